@@ -1,0 +1,76 @@
+"""Folders that release 0.1.0 wrote, beside the JSON that it printed for them."""
+
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+import normlab
+
+RELEASED = Path(__file__).parent / "0.1.0"
+COMMANDS = json.loads((RELEASED / "commands.json").read_text())
+
+pytestmark = pytest.mark.usefixtures("no_figure_files")
+
+
+@pytest.fixture(autouse=True)
+def _released_files():
+    shutil.copytree(RELEASED, ".", dirs_exist_ok=True)
+
+
+def printed_then(name):
+    return json.loads(Path(f"{name}.json").read_text())
+
+
+def assert_keeps(now, then, but=(), rel=1e-9):
+    """Every released field is still there with its value. Later releases may add others."""
+    if isinstance(then, dict):
+        assert now.keys() >= then.keys()
+        for key in then.keys() - but:
+            assert_keeps(now[key], then[key], but, rel)
+    elif isinstance(then, list):
+        for new, old in zip(now, then, strict=True):
+            assert_keeps(new, old, but, rel)
+    else:
+        assert type(now) is type(then)
+        assert now == (pytest.approx(then, rel=rel) if isinstance(then, float) else then)
+
+
+@pytest.mark.parametrize("name", ["run-unfinished", "check", "task", "why"])
+def test_a_folder_reports_the_same_as_json_and_as_attributes(name):
+    result = normlab.report(name.removesuffix("-unfinished"), progress=False)
+    then = printed_then(name)
+    assert isinstance(result, normlab.Result) and result.report_path.is_file()
+    assert_keeps(result.to_dict(), then)
+    assert_keeps({key: getattr(result, key) for key in then}, then)
+
+
+@pytest.mark.parametrize("name", ["check", "task", "why"])
+def test_a_finished_study_reuses_every_run(cli, name):
+    code, output, errors = cli(*shlex.split(COMMANDS[name]), "--json")
+    assert (code, "Training" in errors, "replaces the report" in errors) == (0, False, False)
+    assert_keeps(json.loads(output), printed_then(name), but={"bytes_needed"})
+
+
+def test_an_unfinished_study_with_a_users_placement_resumes(cli):
+    code, output, errors = cli(*shlex.split(COMMANDS["run"]), "--json")
+    assert code == 0 and "Training 2 runs" in errors and "6 already stored" in errors
+    runs = json.loads(output)["runs"]
+    assert [run["resumed_from_step"] for run in runs] == [0, 0, 0, 0, 0, 5, 0, 0]
+    # Another CPU may round the new steps differently.
+    varying = {"resumed_from_step", "seconds", "environment", "sample"}
+    assert_keeps(runs, printed_then("run")["runs"], but=varying, rel=1e-4)
+
+
+def test_a_dry_run_has_its_fields():
+    result = normlab.run("run.toml", out="run", dry_run=True, progress=False)
+    varying = {"finding", "estimated_seconds", "workers"}
+    assert_keeps(result.to_dict(), printed_then("dry-run"), but=varying)
+    assert not hasattr(result, "runs")
+
+
+def test_inspect_has_its_fields():
+    varying = {"source", "gradient", "stream", "branch_to_skip"}  # with torch and its random state
+    assert_keeps(normlab.inspect("encoder.py:build").to_dict(), printed_then("inspect"), varying)
