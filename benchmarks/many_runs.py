@@ -14,7 +14,8 @@ from measuring import NORMLAB, measure
 
 import normlab
 from normlab.runner.execute import Observer
-from normlab.runner.session import Request, open_session
+from normlab.runner.planner import Request
+from normlab.runner.session import open_session
 from normlab.store.folder import Store
 from normlab.study.files import load_study
 
@@ -42,8 +43,8 @@ def main():
             )
             started, request = time.monotonic(), Request(load_study(study), [], out)
             seeded = [(cell, range(SEEDS)) for cell in request.study.cells()]
-            with open_session(request, [cell for cell, _ in seeded], Observer()) as session:
-                session.record(seeded)
+            with open_session(request, [cell for cell, _ in seeded], [], Observer()) as session:
+                session.describe(seeded)
                 jobs = session.missing(session.jobs(seeded))
                 planning = time.monotonic() - started
                 for number, job in enumerate(jobs):

@@ -8,7 +8,7 @@ from normlab import Placement
 
 class GatedPost(Placement):
     final_norm = False
-    learns = {"gate": 0.1}  # noqa: RUF012
+    learns = {"gate": 0.1}
 
     def sublayer(self, x, f, norm):
         return norm(x + self.learned["gate"] * f(x))

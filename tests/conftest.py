@@ -1,5 +1,4 @@
 import os
-import sys
 
 import pytest
 from hypothesis import settings
@@ -29,7 +28,7 @@ def corpus(tmp_path_factory):
 def no_figure_files(monkeypatch):
     """Drawing SVG and PNG files takes seconds, and most tests are about something else."""
     monkeypatch.setattr("normlab.reporting.figure.Figure.to_svg", lambda _: "<svg/>")
-    monkeypatch.setattr("normlab.reporting.publish.svg_to_png", lambda _: b"")
+    monkeypatch.setattr("normlab.reporting.files.svg_to_png", lambda _: b"")
 
 
 @pytest.fixture
@@ -42,10 +41,3 @@ def cli(capsys):
         return code, *capsys.readouterr()
 
     return run
-
-
-@pytest.fixture
-def as_a_new_worker(monkeypatch):
-    for name in ("meta_path", "path"):
-        monkeypatch.setattr(sys, name, list(getattr(sys, name)))
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)

@@ -8,11 +8,11 @@ from collections import defaultdict
 from pathlib import Path
 
 from normlab.analysis.cells import gather
-from normlab.analysis.substitutes import explain
 from normlab.data.corpus import StoredCorpus
 from normlab.data.prepare import prepare
 from normlab.data.reading import read_text
 from normlab.data.spool import new_spool
+from normlab.experiments.why.plan import Why
 from normlab.placements.describe import wirings
 from normlab.placements.rules import BUILT_IN
 from normlab.records import (
@@ -25,7 +25,6 @@ from normlab.records import (
     StudyRecord,
     judge,
 )
-from normlab.runner.why_study import WhyPlan
 from normlab.spec import DataSpec
 from normlab.study.grid import Study
 from normlab.study.settings import resolve
@@ -156,7 +155,7 @@ def made_up_run(run_id, seed, perplexity):
     )
 
 
-def stored(seeded, perplexity_of, runs, why=None):
+def stored(seeded, perplexity_of, runs, **state):
     """The record of a plan. Runs that `runs` lacks are made up and added to it."""
     cells = []
     for number, (cell, seeds) in enumerate(seeded):
@@ -179,7 +178,7 @@ def stored(seeded, perplexity_of, runs, why=None):
         data={"data": DATA},
         wirings=[wiring for name in sorted(placements) for wiring in _wirings(name)],
         notes=[],
-        why=why,
+        **{name: record.model_dump(mode="json") for name, record in state.items()},
     )
 
 
@@ -195,19 +194,37 @@ def made_up_study(vary, perplexity_of, seeds=3):
     return stored(seeded, lambda factors, seed: perplexity_of(*factors.values(), seed), runs), runs
 
 
+class MadeUpDriver:
+    """Carries out a real plan, with `perplexity_of(factors, seed)` in place of training."""
+
+    def __init__(self, experiment, perplexity_of):
+        self.name, self.perplexity_of, self.runs = experiment.name, perplexity_of, {}
+        experiment.plan(self)
+
+    def store(self, seeded, state):
+        self.study = stored(seeded, self.perplexity_of, self.runs, **{self.name: state})
+
+    def train(self, seeded, state, preview=""):
+        self.store(seeded, state)
+        return gather(self.study, self.runs)
+
+    def note(self, text):
+        pass
+
+    def target(self, cell):
+        return None
+
+
 def simulated_why(truth, noise, draw):
     """The default `why` on post-norm, with `truth(factors)` as each cell's perplexity."""
     study = Study("made-up").changed({"model.placement": "post", "train.warmup": 100})
-    plan, runs = WhyPlan.start(study, "train.warmup"), {}
     luck = defaultdict(lambda: draw.gauss(0, 0.1))  # shared by all runs of a seed
 
     def perplexity_of(factors, seed):
         return truth(factors) * math.exp(luck[seed] + draw.gauss(0, noise))
 
-    plan.screen(0)
-    screening = explain(plan.why, gather(stored(plan.seeded, perplexity_of, runs), runs))
-    plan.confirm([candidate.change for candidate in screening.candidates], seeds=5)
-    return stored(plan.seeded, perplexity_of, runs, plan.why), runs
+    driver = MadeUpDriver(Why(study, "train.warmup", fresh_seeds=5), perplexity_of)
+    return driver.study, driver.runs
 
 
 def made_up_cells(vary, perplexity_of, seeds=3):

@@ -1,31 +1,37 @@
-"""Vets and trains a user's model in this process, as a worker would."""
+"""Validate and train a user's model in this process, as a worker would."""
 
 from pathlib import Path
 
 from normlab.study.settings import resolve
-from normlab.targets.parcel import pack
-from normlab.train.own_model import builder_for
 from normlab.train.trial import Trial
-from normlab.train.vetting import vet
+from normlab.user_models.bundle import resolve_target
+from normlab.user_models.importing import UserCode
+from normlab.user_models.validation import validate, validated_problem
 
 TINY = {"model.context": 8, "train.steps": 12, "train.batch": 4}
 
 
-def packed(target, changes):
+def resolved(target, changes):
     name = target if isinstance(target, str) else "<model>"
-    parcel = pack(name, {} if name is target else {name: target}, trust_remote_code=False)
-    return parcel, resolve(TINY | {"model.target": name} | (changes or {}))
+    bundle = resolve_target(name, {} if name is target else {name: target})
+    return UserCode(bundle), resolve(TINY | {"model.target": name} | (changes or {}))
 
 
-def vetted(target, corpus, changes=None, memory=10**10):
-    return vet(*packed(target, changes), corpus, "cpu", memory)[0]
+def validated(target, corpus, changes=None, memory=10**10):
+    code, spec = resolved(target, changes)
+    with code:
+        return validate(code, "", spec, corpus, "cpu", memory).record
 
 
 def trained(target, corpus, changes=None, stop_at=None, seed=0, notes=None):
-    record, (parcel, spec), steps = vetted(target, corpus, changes), packed(target, changes), []
-    builder = builder_for(parcel, spec, 256, makes_task=record.task == "own")
-    trial = Trial(builder.problem(spec, corpus, seed, "cpu", record.in_nats), spec.train, seed)
-    note = (notes if notes is not None else []).append
-    return trial.run(
-        "id", Path("saved"), lambda step, _: steps.append(step), note, lambda: steps[-1] == stop_at
-    )
+    (code, spec), steps = resolved(target, changes), []
+    with code:
+        model = validate(code, "", spec, corpus, "cpu", 10**10)
+        trial = Trial(validated_problem(model, code, spec, corpus, seed, "cpu"), spec.train, seed)
+        return trial.run(
+            "id",
+            Path("saved"),
+            lambda step, _: steps.append(step),
+            (notes if notes is not None else []).append,
+            lambda: steps[-1] == stop_at,
+        )

@@ -14,8 +14,8 @@ from normlab.version import __version__
 if TYPE_CHECKING:
     from normlab.api.catalog import catalog, new
     from normlab.api.inspection import inspect
-    from normlab.api.results import Result
     from normlab.api.studies import check, report, run, why
+    from normlab.reporting.results import Result
 
 __all__ = [
     "InputError",
@@ -36,21 +36,17 @@ __all__ = [
 
 # Loaded on first use, so that `import normlab` and `normlab --help` are quick.
 _HOMES = {
-    "Result": "results",
-    "catalog": "catalog",
-    "check": "studies",
-    "inspect": "inspection",
-    "new": "catalog",
-    "report": "studies",
-    "run": "studies",
-    "why": "studies",
+    "Result": "reporting.results",
+    "inspect": "api.inspection",
+    **dict.fromkeys(["catalog", "new"], "api.catalog"),
+    **dict.fromkeys(["check", "report", "run", "why"], "api.studies"),
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'normlab' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"normlab.api.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"normlab.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,8 +1,10 @@
 """The errors that normlab raises on purpose, and help with wording them."""
 
 import difflib
+import os
 import traceback
 from collections.abc import Iterable
+from pathlib import Path
 
 from normlab.paths import is_library
 
@@ -15,12 +17,26 @@ class InputError(NormlabError, ValueError):
     """A setting, file or argument cannot be used."""
 
 
+class ModelChangedError(InputError):
+    """A run's model is no longer the one that was validated and named."""
+
+    def __init__(self, evidence: str) -> None:
+        super().__init__(
+            f"{evidence} since the study began, so its runs would mix two models. Run the command "
+            "again: each version's runs get their own names."
+        )
+
+
 class StorageError(NormlabError):
     """The disk refused a write. What was stored before it is intact."""
 
 
 class DamagedFileError(NormlabError):
     """A stored file no longer matches its checksum."""
+
+
+class OutOfTimeError(Exception):
+    """A study's time budget has ended."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -40,4 +56,5 @@ def describe_exception(error: BaseException) -> str:
         summary += ". Name a file in a package as a module, such as package.model:build"
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not is_library(frame.filename)]
-    return f"{own[-1].filename}, line {own[-1].lineno}: {summary}" if own else summary
+    where = f"{own[-1].filename}, line {own[-1].lineno}: " if own else ""
+    return where.removeprefix(f"{Path.cwd()}{os.sep}") + summary

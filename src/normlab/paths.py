@@ -19,3 +19,9 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 def is_library(file: str) -> bool:
     """Whether a source file is Python's, normlab's or an installed package's."""
     return file.startswith(_LIBRARIES) or "site-packages" in file or "dist-packages" in file
+
+
+def python_file(name: str) -> str | None:
+    """The file in "file.py:name", or None for any other name."""
+    path = name.rpartition(":")[0]
+    return path if path.endswith(".py") else None

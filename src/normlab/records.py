@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
-from normlab.placements.roads import Wiring
+from normlab.placements.wiring import Wiring
 
 Value = bool | int | float | str
 Status = Literal["trained", "collapsed", "diverged", "untrained", "failed"]
@@ -68,6 +68,9 @@ class Snapshot(Record):
     likeness: list[Measured]
 
 
+MEASURES = tuple(name for name in Snapshot.model_fields if name != "step")
+
+
 class CurvePoint(Record):
     """The rate used by update `step` (from 1), and the mean training loss since the last point."""
 
@@ -96,7 +99,7 @@ class RunRecord(Record):
 
 
 class TargetRecord(Record):
-    """What a first look at a user's model found."""
+    """What validation found out about a user's model."""
 
     id: str  # of its code, the files that it read, and the shapes of its weights
     task: Literal["next-token", "masked-token", "own"]
@@ -121,38 +124,11 @@ class CellRecord(Record):
     target: TargetRecord | None = None
 
 
-class CandidateRecord(Record):
-    """A change that `why` tries, and the cells (by index) that cross it with the step."""
-
-    change: dict[str, Value]
-    without_step: int
-    with_step: int | None = None  # only a candidate chosen for confirmation has this cell
-
-
-class WhyRecord(Record):
-    """How far a `why` study has been planned. Cells are given by their index."""
-
-    step: str
-    on: Value
-    off: Value
-    recipes: list[tuple[int, int]]  # each combination of the varied keys: without, with the step
-    explained: int | None = None  # index into `recipes`
-    candidates: list[CandidateRecord] = []
-    fresh_seeds: list[int] = []
-
-
-class CheckRecord(Record):
-    """The rules of a `check`. Its first two cells are the arms without warmup and with it."""
-
-    needs: float  # the ratio over which warmup is needed
-    helps: float  # the ratio over which it helps
-    most_seeds: int
-    minutes: float
-    search: bool = True
-    out_of_time: bool = False
-
-
 class StudyRecord(Record):
+    """An experiment keeps its own state in one more field, which has the experiment's name."""
+
+    model_config = ConfigDict(extra="allow")
+
     name: str
     title: str
     command: list[str]  # repeats the study
@@ -163,8 +139,12 @@ class StudyRecord(Record):
     data: dict[str, DataRecord]
     wirings: list[Wiring]
     notes: list[str]
-    why: WhyRecord | None = None
-    check: CheckRecord | None = None
+
+    @property
+    def experiment(self) -> tuple[str, dict[str, Any]]:
+        """Its name and its state. Release 0.1.0 stored neither for a grid."""
+        stored = (item for item in (self.model_extra or {}).items() if item[1] is not None)
+        return next(stored, ("grid", {}))
 
 
 def judge(loss: float, initial_loss: float, baselines: Baselines) -> Status:

@@ -172,6 +172,7 @@ KEYS = {
     if key != "args"
 }
 ARGS = "model.args."
+PLACEMENT, TARGET, RATE, WARMUP = "model.placement", "model.target", "train.lr", "train.warmup"
 TARGET_KEYS = ("model.target", "model.task", "model.stand_in")
 # The keys that describe normlab's own transformer, and mean nothing to a user's model.
 BUILT_IN_KEYS = tuple(

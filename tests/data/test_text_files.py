@@ -15,7 +15,7 @@ from normlab import InputError
 from normlab.data import decoding
 
 SHA256 = hashlib.sha256(TEXT.encode()).hexdigest()
-
+PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(40)
 
 FORMS = {
     "utf-8": TEXT.encode(),
@@ -68,6 +68,8 @@ def test_where_a_file_is_cut_into_blocks_changes_nothing(
         ("cp1252", "plain line\n" * 200_000 + "Only here: déjà vu.\n"),
         ("cp1252", "Größe und Maß: schön, übel, äußerst früh.\n" * 20),
         ("cp1251", "Съешь же ещё этих мягких французских булок, да выпей чаю.\n" * 20),
+        ("cp1250", "Příliš žluťoučký kůň úpěl ďábelské ódy, a pak šel domů.\n" * 20),
+        ("cp1250", "Zażółć gęślą jaźń, bo już późno i trzeba wracać do domu.\n" * 20),
         (
             "shift_jis",
             "これは日本語の文章です。今日は天気がとても良いので、散歩に行きます。\n" * 20,
@@ -97,13 +99,13 @@ def test_a_stated_encoding_overrides_the_guess():
         (gzip.compress(b""), "is empty"),
         (b"Too little.", "is too short: .* needs 9 of each"),
         (bytes(range(256)) * 50, "is binary"),
-        (b"%PDF-1.7 " + TEXT.encode(), r"is binary \(a PDF\)"),
+        (b"%PDF-1.7 " + TEXT.encode(), r"is binary \(application/pdf\)"),
         (TEXT.encode() * 9 + b"\0\0\0", "is binary, or damaged"),
         (gzip.compress(TEXT.encode())[:-30], "is truncated"),
         (gzip.compress(TEXT.encode())[:-8] + bytes(8), "is damaged"),
         (TEXT.encode() + "€".encode()[:2], "is truncated"),
         (TEXT.encode("utf-16")[:-1], "is truncated"),
-        (TEXT.encode() + b"caf\xe9\n", "is damaged or mixes encodings.* line 401"),
+        (TEXT.encode() + b"caf\xe9\n", "is not valid utf-8 on line 401.* mixes encodings"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -116,7 +118,7 @@ def test_a_folder_is_read_in_a_stable_order_and_says_what_it_skipped():
     saved("two", "books/b/z.md")
     saved('{"text": "three"}\n', "books/c.jsonl")
     saved("one".encode("utf-16"), "books/a.txt")
-    saved(b"\x89PNG\r\n", "books/b/picture.png")
+    saved(PNG, "books/b/picture.png")
     saved("text" * 400_000 + "\0", "books/b/late.dat")
     saved("", "books/empty.txt")
     saved("x,y\n1,2\n", "books/numbers.csv")
@@ -150,7 +152,7 @@ def test_a_truncated_file_in_a_folder_stops_the_study():
 
 
 def test_a_folder_without_text_is_refused():
-    saved(b"\x89PNG", "books/a.png")
+    saved(PNG, "books/a.png")
     with pytest.raises(InputError, match=r"books is empty of text.*a\.png"):
         read("books")
 

@@ -256,8 +256,11 @@ def no_clue(): return torch.nn.Unflatten(9, (2, 2))
 
 def test_a_factory_in_a_file_or_a_module(cli):
     saved(FACTORIES, "project/my_models.py")
-    saved("WIDTH = 8", "project/neighbour.py")
-    for target in ("project/my_models.py:layer", "project.my_models:layer"):
+    for target, neighbour in (
+        ("project/my_models.py:layer", "project/neighbour.py"),
+        ("project.my_models:layer", "neighbour.py"),
+    ):
+        saved("WIDTH = 8", neighbour)
         code, output, _ = cli("inspect", target, "--json")
         assert (code, json.loads(output)["placement"]) == (0, "post")
     assert not Path("normlab-runs").exists()
@@ -271,7 +274,7 @@ def test_a_factory_in_a_file_or_a_module(cli):
         ("no_such_module:model", "No module named 'no_such_module'"),
         ("nobody/nothing", "Cannot read the config of nobody/nothing"),
         (".", "has no config.json"),
-        ("broken.json", "Cannot read the config of broken.json"),
+        ("broken.json", "broken.json is not valid JSON"),
         ("mine.py", "mine.py:NAME"),
         ("mine.py:lair", "Choose from: layer"),
         ("mine.py:raises", "mine.py, line 5: KeyError: 'depth'"),

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from helpers import saved
+from helpers import ROOT, saved
 
 import normlab
 from normlab.inspection import hub
@@ -129,5 +129,5 @@ def test_remote_code_runs_only_with_the_flag(cli, monkeypatch):
 
 def test_a_missing_extra_is_named(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    code, _, errors = cli("inspect", "google-bert/bert-base-uncased")
+    code, _, errors = cli("inspect", ROOT / "examples/small-llama")
     assert (code, "`hf` extra" in errors) == (2, True)

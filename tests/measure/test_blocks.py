@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from normlab.measure.blocks import likeness, stream_size, take_snapshot
+from normlab.measure.blocks import find_blocks
+from normlab.measure.recorder import Recorder, likeness, stream_size, take_snapshot
 
 
 def test_likeness_is_the_mean_cosine_over_pairs_of_different_tokens():
@@ -36,3 +37,32 @@ def test_a_snapshot_matches_backward_and_leaves_no_trace():
     model.eval()(x).square().sum().backward()
     expected = [torch.cat([p.grad.flatten() for p in model[i].parameters()]).norm() for i in (0, 2)]
     assert snapshot.gradient == pytest.approx([norm.item() for norm in expected], rel=1e-5)
+
+
+def test_a_recorder_listens_to_any_pass_and_runs_nothing_itself():
+    model, calls = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), []
+    model.register_forward_hook(lambda *_: calls.append(1))
+    with Recorder(list(model)) as recorder:
+        output = model(torch.randn(2, 3, 4))
+        output.sum().backward()
+    snapshot = recorder.snapshot(step=5)
+    assert snapshot.stream[1] == pytest.approx(output.square().mean().sqrt().item(), rel=1e-5)
+    assert all(snapshot.gradient) and calls == [1] and not model[0]._forward_hooks
+
+
+def _layer(kind=nn.Sequential):
+    return kind(nn.Linear(8, 8), nn.Linear(8, 8))
+
+
+class A(nn.Sequential):
+    pass
+
+
+class B(nn.Sequential):
+    pass
+
+
+@pytest.mark.parametrize("kinds", [(A, A, B, A, A, B), (B, A, A), (A, B, A), (A, A)])
+def test_every_layer_of_a_stack_is_a_block_whatever_its_class(kinds):
+    blocks = [*map(_layer, kinds)]
+    assert find_blocks(nn.Sequential(nn.Embedding(9, 8), *blocks, nn.Linear(8, 9))) == blocks

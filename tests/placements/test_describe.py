@@ -6,8 +6,9 @@ from helpers import ROOT
 
 from normlab import InputError, Placement
 from normlab.placements.describe import formula, wirings
-from normlab.placements.loading import check_rule, load_placement, read_source
 from normlab.placements.rules import BUILT_IN
+from normlab.user_models.bundle import resolve_target
+from normlab.user_models.placement import validate_placement
 
 
 def route(rule):
@@ -45,7 +46,7 @@ def test_blocks_that_are_wired_differently_are_drawn_separately():
 
 def test_a_rule_may_use_torch_and_may_put_the_branch_first():
     class Highway(Placement):
-        learns = {"g": 0.0}  # noqa: RUF012
+        learns = {"g": 0.0}
 
         def sublayer(self, x, f, norm):
             gate = torch.sigmoid(self.learned["g"])
@@ -63,9 +64,13 @@ def test_a_rule_without_a_main_road_keeps_its_formula():
     assert (formula(Plain, 1, 1), route(Plain)) == ("Norm(x * F(x))", [])
 
 
+def loaded(name):
+    return validate_placement(resolve_target(name), "", 2, Path())
+
+
 def test_the_example_placement_loads():
     name = f"{ROOT / 'examples/gated_post.py'}:GatedPost"
-    assert formula(load_placement(name, read_source(name)), 1, 1) == "Norm(x + gate * F(x))"
+    assert loaded(name)[1][0].formula == "Norm(x + gate * F(x))"
 
 
 HEADER = "from normlab import Placement\nclass Mine(Placement):\n"
@@ -74,13 +79,13 @@ HEADER = "from normlab import Placement\nclass Mine(Placement):\n"
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (None, "cannot read mine.py"),
+        (None, "mine.py does not exist"),
         ("x = (", "SyntaxError"),
         ("\n1 / 0", "mine.py, line 2: ZeroDivisionError"),
         ("class Mine: pass", "Subclass normlab.Placement"),
         (HEADER.replace("Mine", "Mien") + "  pass", "Did you mean Mien"),
         (HEADER + "  pass", "defines sublayer"),
-        (HEADER + "  def sublayer(self, x, f, norm):\n    x + f(x)", "the rule"),
+        (HEADER + "  def sublayer(self, x, f, norm):\n    x + f(x)", "The rule"),
         (HEADER + "  def sublayer(self, x, f, norm):\n    return x + g(x)", "line 4: NameError"),
     ],
 )
@@ -88,15 +93,16 @@ def test_a_mistake_in_a_users_placement_is_named(source, message):
     if source is not None:
         Path("mine.py").write_text(source)
     with pytest.raises(InputError, match=message):
-        check_rule("mine.py:Mine", read_source("mine.py:Mine"), 2)
+        loaded("mine.py:Mine")
 
 
-def test_a_placement_depends_on_the_users_modules_that_it_imports(monkeypatch):
-    Path("mine.py").write_text("import torch, normlab\nfrom my_helper import GAIN")
+def test_a_placement_depends_on_the_users_modules_that_it_imports():
+    Path("mine.py").write_text(
+        f"from my_helper import GAIN\n{HEADER}  sublayer = lambda _, x, f, norm: x + f(x)"
+    )
     Path("my_helper.py").write_text("from my_constants import GAIN")
     Path("my_constants.py").write_text("GAIN = 1")
-    monkeypatch.syspath_prepend(".")
-    before = read_source("mine.py:Mine")
+    before = loaded("mine.py:Mine")[0].fingerprint
     Path("my_constants.py").write_text("GAIN = 2")
-    assert read_source("mine.py:Mine") != before
+    assert loaded("mine.py:Mine")[0].fingerprint != before
     assert before.count("# ") == 2

@@ -10,7 +10,8 @@ import pytest
 from helpers import ROOT, TWO_BY_TWO, made_up_study, simulated_why, the_usual_result
 from playwright.sync_api import sync_playwright
 
-from normlab.reporting.publish import OUTPUTS, publish
+from normlab.experiments.protocol import experiment_named
+from normlab.experiments.publish import output_names, publish
 from normlab.store.folder import Store
 
 HOSTILE = '=1+1</script><img src="http://127.0.0.1:9/x" onerror="alert(1)">\x1b[2J & \'é\''
@@ -21,7 +22,7 @@ def published(study, runs, exports=False):
     store = Store(Path("out"))
     for run in runs.values():
         store.write_run(run)
-    return publish(store, study, exports)[0]
+    return publish(store, study, pytest.fail, exports)._summary
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +89,8 @@ def test_the_other_pages_fit_a_phone_and_export_their_figures(visit, kind):
     published(study, runs, exports=True)
     first = {"rates": "stability", "why": "ranking"}[kind]
     assert visit(width=360).locator("section:has(figure)").first.get_attribute("id") == first
-    assert {f"figures/{path.name}" for path in Path("out/figures").iterdir()} <= set(OUTPUTS)
+    foreseen = output_names(experiment_named(study.experiment[0]))
+    assert {f"figures/{path.name}" for path in Path("out/figures").iterdir()} <= set(foreseen)
     assert Path(f"out/figures/{first}.png").stat().st_size > 10_000
 
 

@@ -119,7 +119,9 @@ def test_runs_are_reused_until_the_code_or_a_file_that_it_reads_changes(cli):
     assert trains()
     saved("9", "width.txt")
     assert trains()
-    assert not list(Path().rglob("__pycache__")) and not list(Path("out").rglob("*.pkl"))
+    assert not list(Path().rglob("__pycache__"))
+    stored = b"".join(path.read_bytes() for path in Path("out").rglob("*") if path.is_file())
+    assert b"factory.py:make" in stored and b"class Model" not in stored
 
 
 def test_why_finds_which_argument_of_a_users_model_replaces_warmup():

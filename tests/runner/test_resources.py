@@ -37,7 +37,7 @@ def test_a_containers_limits_are_respected(monkeypatch, membership, files, cores
 
 
 def test_workers_are_limited_by_memory_and_the_user_is_told(monkeypatch):
-    places = {"data_folder": "", "data_id": "", "out": "", "placement_source": None}
+    places = {"data_folder": "", "data_id": "", "out": "", "bundle_folder": "", "model": {}}
     job = Job(id="", label="", seed=0, spec=RunSpec(), vocab=1024, scored_tokens=9, **places)
     monkeypatch.setattr(resources, "memory_limit", lambda: 1_500_000_000)
     notes = []
@@ -59,7 +59,7 @@ def test_workers_are_limited_by_memory_and_the_user_is_told(monkeypatch):
 def test_runs_spread_over_gpus_and_small_ones_share(
     monkeypatch, width, gpus, cores, asked, workers
 ):
-    places = {"data_folder": "", "data_id": "", "out": "", "placement_source": None}
+    places = {"data_folder": "", "data_id": "", "out": "", "bundle_folder": "", "model": {}}
     spec = RunSpec(model={"width": width})
     job = Job(id="", label="", seed=0, spec=spec, vocab=1024, scored_tokens=9, **places)
     monkeypatch.setattr(resources, "usable_cores", lambda: cores)

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import normlab
 from normlab import InputError
+from normlab.experiments.why.candidates import candidates_for, on_value, step_key
 from normlab.spec import KEYS
-from normlab.study.candidates import candidates_for, on_value, step_key
 from normlab.study.files import bundled_studies, load_study, parse_assignment, study_from_table
 from normlab.study.grid import Study
 from normlab.study.settings import idle_keys

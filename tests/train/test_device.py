@@ -44,7 +44,8 @@ def test_a_missing_device_is_refused(machine, name, gpus):
 @pytest.mark.usefixtures("no_figure_files")
 def test_auto_trains_on_what_there_is_and_records_it():
     result = normlab.run(write_tiny_study(), device="auto", jobs=1)
-    found = device.devices_for("auto")[0].partition(":")[0]
+    has_mps = torch.backends.mps.is_available()
+    found = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
     assert [run["environment"]["device"] for run in result.runs] == [found] * 2
 
 

@@ -6,10 +6,11 @@ If a change moves these curves on purpose, raise NUMERICS in version.py and reco
 import pytest
 from helpers import DATA, built_in_trial
 
-from normlab.runner.plan import run_id
+from normlab.runner.planner import run_id
 from normlab.spec import RunSpec
 from normlab.store.files import digest
 from normlab.study.settings import resolve
+from normlab.user_models.resolved import BuiltInModel
 from normlab.version import NUMERICS
 
 SMALL = {"model.depth": 2, "model.width": 16, "model.context": 8, "train.steps": 30}
@@ -44,7 +45,7 @@ def test_training_follows_the_reference_curve(corpus, name, kernels):
 
 
 def test_a_runs_name_is_stable():
-    assert run_id(resolve(RECIPES["post"]), 0, DATA, None) == "06bc3b0ac13a447c3f61"
+    assert run_id(resolve(RECIPES["post"]), 0, DATA, BuiltInModel()) == "06bc3b0ac13a447c3f61"
 
 
 def test_no_default_has_changed():

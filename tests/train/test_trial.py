@@ -6,11 +6,12 @@ import pytest
 import torch
 from helpers import built_in_trial
 
-from normlab.runner.plan import run_id
+from normlab.runner.planner import run_id
 from normlab.spec import KEYS, TARGET_KEYS
 from normlab.study.settings import resolve
 from normlab.train import trial as trial_module
 from normlab.train.language import next_token_loss
+from normlab.user_models.resolved import BuiltInModel
 
 TINY = {"model.depth": 2, "model.width": 16, "model.context": 8, "train.steps": 6, "train.batch": 4}
 CHECKPOINT = Path("checkpoint.safetensors")
@@ -172,7 +173,7 @@ TESTED_ELSEWHERE = (*TARGET_KEYS, "train.compile", "train.kernels")
 def test_every_key_changes_the_name_of_a_run_and_its_result(corpus, key):
     plain, changed = new_trial(corpus, {}), new_trial(corpus, {key: OTHER_VALUES[key]})
     specs = resolve(TINY), resolve(TINY | {key: OTHER_VALUES[key]})
-    assert len({run_id(spec, 0, corpus.record, None) for spec in specs}) == 2
+    assert len({run_id(spec, 0, corpus.record, BuiltInModel()) for spec in specs}) == 2
     assert list(plain.updates())[-1].loss != list(changed.updates())[-1].loss
 
 

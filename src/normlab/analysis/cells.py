@@ -5,10 +5,13 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import fmean
 
 from normlab.analysis.intervals import Estimate, estimate, over_seeds
 from normlab.analysis.labels import cell_label
 from normlab.records import CellRecord, DataRecord, RunRecord, StudyRecord, Value, score_of
+from normlab.spec import RunSpec
+from normlab.study.settings import resolve
 
 Factors = tuple[tuple[str, Value], ...]
 
@@ -22,6 +25,10 @@ class CellRuns:
     @property
     def factors(self) -> dict[str, Value]:
         return self.record.factors
+
+    @cached_property
+    def spec(self) -> RunSpec:
+        return resolve(self.record.settings)
 
     @property
     def label(self) -> str:
@@ -42,6 +49,10 @@ class CellRuns:
         }
 
     @property
+    def mean_score(self) -> float:
+        return fmean(self.scores.values())
+
+    @property
     def is_capped(self) -> bool:
         runs = self.runs if self.scores else []
         return any(run.loss is None or self.score(run.loss) > self.cap(run) for run in runs)
@@ -59,7 +70,7 @@ class CellRuns:
     def basis(self) -> tuple[str, str]:
         """Scores can be compared only between cells that agree in this."""
         task = self.record.target.task if self.record.target else "next-token"
-        return self.data.id if self.data else str(self.record.settings["model.target"]), task
+        return self.data.id if self.data else self.spec.model.target, task
 
     def score(self, loss: float) -> float:
         return score_of(loss, self.in_nats)
@@ -87,6 +98,11 @@ class CellRuns:
         return len(self.runs) == len(self.record.runs)
 
     @property
+    def is_pending(self) -> bool:
+        """Whether a run has yet to be tried."""
+        return len(self.stored) < len(self.record.runs)
+
+    @property
     def trains(self) -> bool:
         return bool(self.runs) and all(run.status == "trained" for run in self.runs)
 
@@ -107,8 +123,9 @@ class CellRuns:
         at_init = (getattr(run.snapshots[0], measure) for run in self.runs)
         return any(value is not None for values in at_init for value in values)
 
-    def setting(self, key: str) -> float:
-        return float(self.record.settings[key])
+    def factors_among(self, keys: Iterable[str]) -> dict[str, Value]:
+        """Where models are mixed, a cell lacks the keys of the other kind."""
+        return {key: self.factors[key] for key in keys if key in self.factors}
 
     def relabelled(self, factors: dict[str, Value]) -> "CellRuns":
         return replace(self, record=self.record.model_copy(update={"factors": factors}))
@@ -128,6 +145,10 @@ def gather(study: StudyRecord, runs: Mapping[str, RunRecord]) -> list[CellRuns]:
         )
         for cell in study.cells
     ]
+
+
+def varied_keys(cells: Iterable[CellRuns]) -> list[str]:
+    return list(dict.fromkeys(key for cell in cells for key in cell.factors))
 
 
 def share_done(cells: Iterable[CellRuns]) -> str:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 
 from normlab.analysis.cells import CellRuns, Factors, share_done
 from normlab.analysis.labels import cell_label, count, listing, sentence
-from normlab.analysis.rates import RATE
 
 HIGHER_RATES, LOWER_RATES = (1, 1.5, 2.5, 4), (0.2, 0.4, 0.7, 1)
 
@@ -27,7 +26,7 @@ def so_far(finding: Finding, cells: Sequence[CellRuns]) -> Finding:
 
 
 def scaled_rates(cell: CellRuns, factors: Iterable[float]) -> list[float]:
-    return [float(f"{cell.setting(RATE) * factor:.3g}") for factor in factors]
+    return [float(f"{cell.spec.train.lr * factor:.3g}") for factor in factors]
 
 
 def caveats(cells: Sequence[CellRuns]) -> list[str]:

@@ -33,11 +33,6 @@ class Estimate:
     def below(self, bound: float) -> bool:
         return self.high is not None and self.high < bound
 
-    def exponentiated(self) -> dict[str, float | list[float | None] | None]:
-        """A loss as a perplexity, or a difference of losses as a ratio of perplexities."""
-        interval = None if self.low is None else [perplexity(self.low), perplexity(self.high)]
-        return {"value": perplexity(self.mean), "interval": interval, "seeds": self.seeds}
-
     @property
     def value_text(self) -> str:
         return number(perplexity(self.mean))

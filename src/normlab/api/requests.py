@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from normlab.paths import user_path
-from normlab.reporting.publish import OUTPUTS
-from normlab.runner.session import Request
-from normlab.spec import BUILT_IN_KEYS
+from normlab.runner.planner import Request
+from normlab.spec import BUILT_IN_KEYS, TARGET
 from normlab.study.files import load_study, study_from_table
 from normlab.study.grid import Study
 from normlab.study.settings import flatten
@@ -18,7 +17,6 @@ from normlab.study.writing import toml_value
 from normlab.task import Task
 
 PathLike = str | os.PathLike[str]
-TARGET = "model.target"
 
 
 @dataclass(frozen=True)
@@ -51,17 +49,9 @@ class Options:
         command += [] if self.out is None else ["--out", os.fspath(self.out)]
         command += [] if self.device == "cpu" else ["--device", self.device]
         command += ["--trust-remote-code"] * self.trust_remote_code
-        return Request(
-            study.changed(changes),
-            command,
-            Path("normlab-runs", study.name) if self.out is None else user_path(self.out),
-            OUTPUTS,
-            self.jobs,
-            self.device,
-            self.scheduler,
-            self.objects,
-            self.trust_remote_code,
-        )
+        out = Path("normlab-runs", study.name) if self.out is None else user_path(self.out)
+        how = self.jobs, self.device, self.scheduler, self.objects, self.trust_remote_code
+        return Request(study.changed(changes), command, out, *how)
 
     def label(self, target: Any) -> str:
         """A name or a path as it is. A Python object is kept, under a label such as <build>."""

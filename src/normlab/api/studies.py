@@ -2,30 +2,35 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from normlab.analysis.cells import gather
 from normlab.analysis.labels import count, value_label
-from normlab.api.requests import TARGET, Options, PathLike, short_name
-from normlab.api.results import Result, dry_run_result
+from normlab.api.progress import Progress
+from normlab.api.requests import Options, PathLike, short_name
 from normlab.errors import InputError
+from normlab.experiments import driver
+from normlab.experiments.check.plan import LOOKS, Check
+from normlab.experiments.check.report import CheckResult
+from normlab.experiments.check.verdict import CheckRecord
+from normlab.experiments.grid.plan import Grid
+from normlab.experiments.grid.report import GridResult
+from normlab.experiments.protocol import Experiment, ResultT
+from normlab.experiments.publish import publish, read_runs, stored_study
+from normlab.experiments.why.plan import FEWEST_FRESH_SEEDS, Why
+from normlab.experiments.why.report import WhyResult
 from normlab.paths import user_path
-from normlab.records import CheckRecord, StudyRecord
-from normlab.reporting.publish import PAGE, publish, read_runs, stored_study
+from normlab.reporting.files import PAGE
+from normlab.reporting.results import StudyResult
 from normlab.reporting.tensorboard import export_curves
-from normlab.runner.check_study import LOOKS, check_cost, run_check
 from normlab.runner.execute import Observer
-from normlab.runner.grid_study import Publish, grid_cost, run_grid
-from normlab.runner.session import Request
-from normlab.runner.why_study import FEWEST_FRESH_SEEDS, run_why, why_cost
+from normlab.runner.planner import Request
+from normlab.spec import TARGET
 from normlab.store.folder import STORE_NAME, Store
 from normlab.study.grid import Study
 from normlab.study.settings import flatten
-from normlab.terminal.progress import Progress
-
-_CHECK_DEFAULTS = {"minutes": 15, "needs": 1.5, "helps": 1.05}
 
 
 def run(
@@ -41,7 +46,7 @@ def run(
     trust_remote_code: bool = False,
     dry_run: bool = False,
     progress: bool = True,
-) -> Result:
+) -> GridResult | Any:
     """Train every cell of a study with every seed, and write its report.
 
     Only the runs that `out` lacks are trained. A run that crashes is listed as `failed`.
@@ -65,10 +70,7 @@ def run(
     """
     options = Options(data, set, seeds, out, jobs, device, scheduler, trust_remote_code)
     request = options.for_study("run", study)
-    with _observer(progress) as observer:
-        if dry_run:
-            return dry_run_result(request.study.name, grid_cost(request, observer))
-        return _carry_out(request, observer, lambda draw: run_grid(request, observer, draw))
+    return _carry_out(Grid(request.study), request, dry_run, progress)
 
 
 def why(
@@ -85,7 +87,7 @@ def why(
     trust_remote_code: bool = False,
     dry_run: bool = False,
     progress: bool = True,
-) -> Result:
+) -> WhyResult | Any:
     """Find the other choices that make a step of a recipe unnecessary.
 
     `step` is a key with an off value. `seeds` is the number of fresh seeds that confirm the best
@@ -98,14 +100,7 @@ def why(
     fresh = len(request.study.seeds)
     if seeds is None and "seeds" not in (set or {}):
         fresh = max(fresh, FEWEST_FRESH_SEEDS)
-    with _observer(progress) as observer:
-        if dry_run:
-            cost = why_cost(request, step, fresh, observer)
-            remark = "The measurements will decide which of the changes get further seeds."
-            return dry_run_result(request.study.name, cost, True, remark)
-        return _carry_out(
-            request, observer, lambda draw: run_why(request, step, fresh, observer, draw)
-        )
+    return _carry_out(Why(request.study, step, fresh), request, dry_run, progress)
 
 
 def check(
@@ -127,7 +122,7 @@ def check(
     trust_remote_code: bool = False,
     dry_run: bool = False,
     progress: bool = True,
-) -> Result:
+) -> CheckResult | Any:
     """Find whether a model needs warmup at a learning rate, and how much.
 
     The arguments that are not listed here are those of `run`.
@@ -160,24 +155,21 @@ def check(
     study = Study(f"check-{short_name(name)}").changed(recipe)
     rate = value_label(study.fixed.get("train.lr", ""))
     command = ["normlab", "check", name, "--lr", rate]
+    defaults = check.__kwdefaults__ or {}
     for flag, value in limits.items():
-        command += [] if value == _CHECK_DEFAULTS[flag] else [f"--{flag}", value_label(value)]
+        command += [] if value == defaults[flag] else [f"--{flag}", value_label(value)]
     command += ["--no-search"] * (not search) + ["--stand-in"] * stand_in
     title = f"Does {name} need warmup at a rate of {rate}?"
     request = options.request(replace(study, title=title), command)
     is_fixed = seeds is not None or "seeds" in changed
     most_seeds = len(request.study.seeds) if is_fixed else LOOKS[-1]
     rules = CheckRecord(**limits, most_seeds=most_seeds, search=search)
-    with _observer(progress) as observer:
-        if dry_run:
-            remark = (
-                f"More seeds or a search may follow, within {count(math.ceil(minutes), 'minute')}."
-            )
-            return dry_run_result(study.name, check_cost(request, observer), remark=remark)
-        return _carry_out(request, observer, lambda draw: run_check(request, rules, observer, draw))
+    return _carry_out(Check(request.study, rules), request, dry_run, progress)
 
 
-def report(out: PathLike, *, tensorboard: PathLike | None = None, progress: bool = True) -> Result:
+def report(
+    out: PathLike, *, tensorboard: PathLike | None = None, progress: bool = True
+) -> StudyResult:
     """Draw the report of a stored study again, finished or not. Nothing is trained.
 
     `tensorboard` is a folder to export the runs' curves to.
@@ -189,16 +181,13 @@ def report(out: PathLike, *, tensorboard: PathLike | None = None, progress: bool
         if tensorboard is not None:
             runs = export_curves(gather(study, read_runs(store, study)[0]), user_path(tensorboard))
             observer.note(f"Exported {count(runs, 'run')}: tensorboard --logdir {tensorboard}")
-        return _published(store, study, observer, final=True)
+        return publish(store, study, observer.note)
 
 
 def _check_limits(limits: Mapping[str, float]) -> None:
     for name, value in limits.items():
-        if (
-            isinstance(value, bool)
-            or not isinstance(value, int | float)
-            or not 0 < value < math.inf
-        ):
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        if not is_number or not 0 < value < math.inf:
             raise InputError(f"--{name} cannot be {value!r}. Give a number above 0.")
     if not 1 < limits["helps"] < limits["needs"]:
         raise InputError(
@@ -211,23 +200,9 @@ def _observer(progress: bool) -> contextlib.AbstractContextManager[Observer]:
     return Progress() if progress else contextlib.nullcontext(Observer())
 
 
-def _published(store: Store, study: StudyRecord, observer: Observer, final: bool) -> Result:
-    summary, warnings = publish(store, study, exports=final)
-    for warning in warnings:
-        observer.note(warning)
-    return Result(summary, store.out / PAGE)
-
-
-def _carry_out(request: Request, observer: Observer, work: Callable[[Publish], None]) -> Result:
-    results = []
-
-    def draw(study: StudyRecord, final: bool) -> None:
-        result = _published(Store(request.out), study, observer, final)
-        results.append(result)
-        if not final and isinstance(observer, Progress):
-            observer.note("\nThe result so far:")
-            result.show(observer.console)
-            observer.note(f"Report so far: {result.report_path}\n")
-
-    work(draw)
-    return results[-1]
+def _carry_out(
+    experiment: Experiment[ResultT], request: Request, dry_run: bool, progress: bool
+) -> ResultT | Any:
+    """`Any` stands for a dry run's result, so that the usual fields need no narrowing."""
+    with _observer(progress) as observer:
+        return (driver.dry_run if dry_run else driver.run_experiment)(experiment, request, observer)

@@ -5,16 +5,19 @@ import json as json_module
 import shlex
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from cyclopts import Parameter
 
 import normlab
 
 if TYPE_CHECKING:
-    from normlab.api.results import Result
+    from normlab.reporting.results import Result
+
+Changes = Annotated[list[str] | None, Parameter(metavar="KEY=VALUE", json_list=False)]
+ResultT = TypeVar("ResultT", bound="Result")
 
 
 @Parameter(name="*")
@@ -30,39 +33,31 @@ class Output:
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class Training:
+    """
+    Args:
+        data: A built-in corpus, a file or a folder.
+        set: Change a setting; repeatable. One value fixes a key, and a list varies it.
+        seeds: How many seeds.
+        out: The output folder; by default normlab-runs/ and the study's name.
+        jobs: Worker processes; by default one a core, as far as memory allows.
+        device: cpu, auto, cuda, cuda:N or mps.
+        scheduler: Train on a Dask cluster: its scheduler's address, or its scheduler file.
+        trust_remote_code: Let a Hugging Face model run its own code.
+        dry_run: List the cells and estimate the time, and write nothing.
+    """
+
     data: Annotated[str | None, Parameter(metavar="SOURCE")] = None
-    "A built-in corpus, a file or a folder."
-
-    set: Annotated[
-        list[str], Parameter(metavar="KEY=VALUE", json_list=False, show_default=False)
-    ] = field(default_factory=list)
-    "Change a setting; repeatable. One value fixes a key, and a list varies it."
-
+    set: Changes = None
     seeds: int | None = None
-    "How many seeds."
-
     out: Annotated[str | None, Parameter(metavar="DIR")] = None
-    "The output folder; by default normlab-runs/ and the study's name."
-
     jobs: int | None = None
-    "Worker processes; by default one a core, as far as memory allows."
-
     device: str = "cpu"
-    "cpu, auto, cuda, cuda:N or mps."
-
     scheduler: Annotated[str | None, Parameter(metavar="ADDRESS")] = None
-    "Train on a Dask cluster: its scheduler's address, or its scheduler file."
-
     trust_remote_code: bool = False
-    "Let a Hugging Face model run its own code."
-
     dry_run: bool = False
-    "List the cells and estimate the time, and write nothing."
 
     def arguments(self) -> dict[str, Any]:
-        from normlab.study.files import parse_assignment
-
-        return vars(self) | {"set": dict(map(parse_assignment, self.set))}
+        return vars(self) | {"set": _parsed(self.set)}
 
 
 def run(
@@ -70,10 +65,8 @@ def run(
 ) -> int:
     """Train a study's cells and explain the result.
 
-    Parameters
-    ----------
-    study
-        A TOML file, or the name of a bundled study.
+    Args:
+        study: A TOML file, or the name of a bundled study.
     """
     options = (training or Training()).arguments()
     return _exit_code(present(lambda: normlab.run(study, **options), output))
@@ -89,12 +82,9 @@ def why(
 ) -> int:
     """Find which other choice a recipe step is compensating for.
 
-    Parameters
-    ----------
-    study
-        A TOML file, or the name of a bundled study.
-    step
-        The step to remove: any key with an off value, such as train.clip.
+    Args:
+        study: A TOML file, or the name of a bundled study.
+        step: The step to remove: any key with an off value, such as train.clip.
     """
     options = (training or Training()).arguments()
     return _exit_code(present(lambda: normlab.why(study, step=step, **options), output))
@@ -115,22 +105,14 @@ def check(
 ) -> int:
     """Find whether your model needs warmup at a learning rate, and how much.
 
-    Parameters
-    ----------
-    target
-        file.py:name or module:name of a factory, or a Hugging Face name, folder or config.json.
-    lr
-        The peak learning rate.
-    minutes
-        The budget. If it ends before the evidence is in, the verdict is inconclusive.
-    needs
-        Warmup is needed if perplexity is over this many times worse without it.
-    helps
-        Warmup helps if perplexity is over this many times worse without it.
-    no_search
-        Stop at the verdict, without looking for the shortest warmup.
-    stand_in
-        Train a narrower copy of a Hugging Face model in its place.
+    Args:
+        target: A factory's file.py:name or module:name, or a Hugging Face name, folder or config.
+        lr: The peak learning rate.
+        minutes: The budget. If it ends before the evidence is in, the verdict is inconclusive.
+        needs: Warmup is needed if perplexity is over this many times worse without it.
+        helps: Warmup helps if perplexity is over this many times worse without it.
+        no_search: Stop at the verdict, without looking for the shortest warmup.
+        stand_in: Train a narrower copy of a Hugging Face model in its place.
     """
     options = (training or Training()).arguments()
     options |= {"minutes": minutes, "needs": needs, "helps": helps, "stand_in": stand_in}
@@ -142,6 +124,7 @@ def inspect(
     target: str,
     /,
     *,
+    set: Changes = None,
     pretrained: bool = False,
     trust_remote_code: bool = False,
     expect: Annotated[str | None, Parameter(metavar="PLACEMENT")] = None,
@@ -151,32 +134,20 @@ def inspect(
 ) -> int:
     """Show where the norms sit in a model, and catch wiring faults.
 
-    Parameters
-    ----------
-    target
-        file.py:name or module:name of a factory, or a Hugging Face name, folder or config.json.
-    pretrained
-        Load a Hugging Face model's weights. By default none are downloaded.
-    trust_remote_code
-        Let a Hugging Face model run its own code on this machine.
-    expect
-        Exit 1 unless the placement is this one.
-    against
-        Exit 1 if this other target differs in structure.
-    out
-        Write a page with the diagram and charts to this folder.
+    Args:
+        target: A factory's file.py:name or module:name, or a Hugging Face name, folder or config.
+        set: Give a factory an argument, or a config a field: model.args.NAME=VALUE. Repeatable.
+        pretrained: Load a Hugging Face model's weights. By default none are downloaded.
+        trust_remote_code: Let a Hugging Face model run its own code on this machine.
+        expect: Exit 1 unless the placement is this one.
+        against: Exit 1 if this other target differs in structure.
+        out: Write a page with the diagram and charts to this folder.
     """
     if output and output.open and out is None:
         raise normlab.InputError("--open needs a page to open. Add --out DIR.")
-    work = partial(
-        normlab.inspect,
-        target,
-        pretrained=pretrained,
-        trust_remote_code=trust_remote_code,
-        expect=expect,
-        against=against,
-        out=out,
-    )
+    options: dict[str, Any] = {"pretrained": pretrained, "trust_remote_code": trust_remote_code}
+    options |= {"set": _parsed(set), "expect": expect, "against": against, "out": out}
+    work = partial(normlab.inspect, target, **options)
     return int(bool(present(work, output).mismatches))
 
 
@@ -189,13 +160,10 @@ def report(
 ) -> None:
     """Draw a stored study's report again, finished or not.
 
-    Parameters
-    ----------
-    folder
-        The study's output folder.
-    tensorboard
-        Also export the curves to this folder. Given alone, it is the study's folder, and the
-        curves go to its subfolder "tensorboard".
+    Args:
+        folder: The study's output folder.
+        tensorboard: Also export the curves to this folder. Given alone, it is the study's folder,
+            and the curves go to its subfolder "tensorboard".
     """
     if folder is None:
         if tensorboard is None:
@@ -207,13 +175,11 @@ def report(
 def list_(*, json: bool = False) -> None:
     """List the bundled studies, the placements and the corpora.
 
-    Parameters
-    ----------
-    json
-        Print one JSON document.
+    Args:
+        json: Print one JSON document.
     """
     from normlab.reporting.summary import Table
-    from normlab.terminal.display import new_console, show_table
+    from normlab.reporting.terminal import new_console, show_table
 
     catalog = normlab.catalog()
     if json:
@@ -222,29 +188,26 @@ def list_(*, json: bool = False) -> None:
     for title, entries in catalog.items():
         headers = [name.capitalize() for name in entries[0]]
         rows = [list(entry.values()) for entry in entries]
-        note = "F is attention, then the MLP. Constants are for 12 blocks." * (
-            title == "placements"
-        )
+        note = "F is attention, then the MLP. Constants are for 12 blocks."
+        note = note if title == "placements" else ""
         show_table(new_console(), Table(title.capitalize(), headers, rows, note))
 
 
 def new(file: str, /) -> None:
     """Write a commented study to edit.
 
-    Parameters
-    ----------
-    file
-        Where to write it. An existing file is never overwritten.
+    Args:
+        file: Where to write it. An existing file is never overwritten.
     """
-    from normlab.terminal.display import new_console, say
+    from normlab.reporting.terminal import new_console, say
 
     path = normlab.new(file)
     say(new_console(), f"Wrote {path}. Edit it, then: normlab run {shlex.quote(str(path))}")
 
 
-def present(work: Callable[[], "Result"], output: Output | None) -> "Result":
-    from normlab.reporting.document import to_json
-    from normlab.terminal.display import new_console, say
+def present(work: Callable[[], ResultT], output: Output | None) -> ResultT:
+    from normlab.reporting.files import to_json
+    from normlab.reporting.terminal import new_console, say
 
     output = output or Output()
     with contextlib.redirect_stdout(sys.stderr):  # a user's own code may print
@@ -259,6 +222,12 @@ def present(work: Callable[[], "Result"], output: Output | None) -> "Result":
         if output.open and not result.open():
             say(new_console(stderr=True), "No browser was found. Open the report yourself.")
     return result
+
+
+def _parsed(changes: list[str] | None) -> dict[str, Any]:
+    from normlab.study.files import parse_assignment
+
+    return dict(map(parse_assignment, changes or []))
 
 
 def _exit_code(result: "Result") -> int:

@@ -40,14 +40,21 @@ def execute(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    if "--json" in sys.argv:  # keep out what a user's model, its C code or its children print
+        sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
+        os.dup2(2, 1)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    sys.exit(execute(sys.argv[1:]))
+    code = execute(sys.argv[1:])
+    if "--json" in sys.argv:  # and what they print at exit
+        sys.stdout.close()
+        sys.stdout = sys.stderr
+    sys.exit(code)
 
 
 def _fail(message: str, code: int) -> int:
-    from normlab.terminal.display import new_console, say
+    from normlab.reporting.terminal import new_console, say
 
     say(new_console(stderr=True), f"normlab: {message}", "red")
     return code

@@ -30,13 +30,13 @@ def mark_mixing_norms(stacks: Sequence[Stack]) -> list[Node]:
 
 
 def _placed_norms(stacks: Sequence[Stack]) -> Iterator[tuple[Unit, Node, Node]]:
-    """Each norm at the edge of a branch or on a main road, with the stream that it reads."""
+    """Each norm at the edge of a branch or on a residual stream, with the stream that it reads."""
     for stack in stacks:
         for unit in stack.units:
             for branch in unit.branches:
                 yield from ((unit, unit.join.fork, norm) for norm in branch.opening)
                 yield from ((unit, chain(n.sources[0])[-1][0], n) for n in branch.closing)
-            following = unit.road_norms + (stack.final_norms if unit is stack.units[-1] else [])
+            following = unit.stream_norms + (stack.final_norms if unit is stack.units[-1] else [])
             yield from ((unit, unit.join.node, norm) for norm in dict.fromkeys(following))
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from normlab.readings import NormKind
+from normlab.inspection.records import NormKind
 
 Function = Callable[[Tensor], Tensor]
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normlab.spec import ModelSpec
+
 # Odd, so that no axis is mistaken for the width.
 _BATCH, _LENGTH = 2, 7
 _AUDIO_SAMPLES = 8000
@@ -47,7 +49,7 @@ def _for_any(model: nn.Module, make: _Maker) -> Iterator[Any]:
             shapes += [(_BATCH, layer.in_channels, side, side) for side in (32, 224)]
         elif isinstance(layer, nn.Linear):
             shapes.append((_BATCH, _LENGTH, layer.in_features))
-    for length in (_LENGTH, 2) if vocabs else ():
+    for length in (_LENGTH, 2, ModelSpec().context) if vocabs else ():
         yield tuple(make.ids(min(vocabs), length) for _ in range(max(1, needed)))
     for shape in list(dict.fromkeys(shapes))[:4]:
         yield tuple(make.floats(*shape) for _ in range(max(1, needed)))

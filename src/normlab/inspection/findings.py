@@ -8,10 +8,10 @@ from torch import Tensor
 
 from normlab.analysis.labels import count
 from normlab.inspection.graph import Node, Role
+from normlab.inspection.records import Issue
 from normlab.inspection.scales import chain
 from normlab.inspection.stacks import Stack, Unit
 from normlab.inspection.sublayers import module_of
-from normlab.readings import Issue
 
 _NEEDS_FINAL_NORM = ("pre", "parallel", "sandwich", "branch-post")
 _NAMED = 4
@@ -116,7 +116,7 @@ def _name(norm: Node) -> str:
 def _doubled_norms(stack: Stack) -> Iterator[tuple[Node, Node]]:
     norms = list(stack.final_norms)
     for unit in stack.units:
-        norms += [*unit.road_norms, *(n for b in unit.branches for n in b.opening + b.closing)]
+        norms += [*unit.stream_norms, *(n for b in unit.branches for n in b.opening + b.closing)]
     for norm in dict.fromkeys(norms):
         path = [node for node, _ in chain(norm.sources[0])]
         # A norm whose result also serves as a skip is not made idle by one on the branch.

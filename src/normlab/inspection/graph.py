@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normlab.readings import NormKind
+from normlab.inspection.records import NormKind
 
 
 class Role(enum.Enum):

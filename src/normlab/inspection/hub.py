@@ -1,29 +1,28 @@
-"""Builds a Hugging Face model from its name, folder or config.json."""
+"""The ways to build a Hugging Face model for tracing, with or without its weights."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from normlab.inspection.subject import Subject
-from normlab.paths import user_path
-from normlab.targets.hub import import_transformers, shrunken
-from normlab.targets.naming import refusal
+from normlab.inspection.reading import Subject
+from normlab.user_models.bundle import Bundle, refusal
+from normlab.user_models.hub import import_transformers, load_config, shrunken
 
 LARGEST_REAL = 250_000_000  # parameters; above it, a config is traced without weights
 
 
 @dataclass(frozen=True)
 class Hub:
-    name: str
-    trust_remote_code: bool = False
+    bundle: Bundle
 
-    def subjects(self, pretrained: bool) -> Iterator[Subject]:
+    def subjects(self, args: Mapping[str, Any], pretrained: bool) -> Iterator[Subject]:
         """The ways to trace the model, best first. A later one is built only if it is asked for."""
-        config = self._config()
+        config = load_config(self.bundle, args)
         if pretrained:
             yield self._pretrained(config)
             return
@@ -39,22 +38,12 @@ class Hub:
         if sum(p.numel() for p in self._build(small, "meta").parameters()) <= 4 * LARGEST_REAL:
             yield Subject(self._build(small, "cpu"), None, "shrunken", parameters=size)
 
-    def _config(self) -> Any:
-        transformers = import_transformers()
-        path = user_path(self.name)
-        try:
-            return transformers.AutoConfig.from_pretrained(
-                path if path.exists() else self.name, trust_remote_code=self.trust_remote_code
-            )
-        except Exception as error:
-            raise refusal(self.name, "read the config of", error) from error
-
     def _class_for(self, config: Any) -> Any:
         """The architecture that the config names, or else the most usual head."""
         transformers = import_transformers()
         remote = getattr(config, "auto_map", None) or {}
         for name in getattr(config, "architectures", None) or []:
-            if not (remote and self.trust_remote_code) and hasattr(transformers, name):
+            if not (remote and self.bundle.trust_remote_code) and hasattr(transformers, name):
                 return getattr(transformers, name)
         for head in ("Seq2SeqLM", "MaskedLM", "CausalLM"):
             auto = getattr(transformers, f"AutoModelFor{head}")
@@ -70,27 +59,27 @@ class Hub:
                 torch.default_generator.manual_seed(0)
                 model: nn.Module = (
                     kind.from_config(
-                        config, dtype=torch.float32, trust_remote_code=self.trust_remote_code
+                        config, dtype=torch.float32, trust_remote_code=self.bundle.trust_remote_code
                     )
                     if hasattr(kind, "from_config")
                     else kind._from_config(config, dtype=torch.float32)
                 )
         except Exception as error:
-            raise refusal(self.name, "build", error) from error
+            raise refusal(self.bundle.target, "build", error) from error
         return model
 
     def _pretrained(self, config: Any) -> Subject:
-        path = user_path(self.name)
+        path = Path(self.bundle.path)
         try:
             model, loading = self._class_for(config).from_pretrained(
-                path.parent if path.is_file() else path if path.exists() else self.name,
+                path.parent if path.is_file() else self.bundle.path,
                 config=config,
                 dtype=torch.float32,
-                trust_remote_code=self.trust_remote_code,
+                trust_remote_code=self.bundle.trust_remote_code,
                 output_loading_info=True,
             )
         except Exception as error:
-            raise refusal(self.name, "load the weights of", error) from error
+            raise refusal(self.bundle.target, "load the weights of", error) from error
         missing = sorted(loading["missing_keys"])
         notes = (
             [f"Not in the checkpoint, and so fresh: {', '.join(missing[:5])}."] if missing else []

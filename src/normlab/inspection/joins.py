@@ -31,7 +31,7 @@ class Join:
 
 
 def find_joins(nodes: Sequence[Node]) -> list[Join]:
-    """The joins of the main roads, in the order computed."""
+    """The residual additions, in the order computed."""
     absorbed: set[Node] = set()
     sums = {}
     for node in reversed(nodes):
@@ -42,24 +42,24 @@ def find_joins(nodes: Sequence[Node]) -> list[Join]:
         if join := _as_join(node, sums[node], joins):
             join = _without_extras(join, sums[node], joins)
             joins[join.node] = join
-    return _on_main_roads(joins)
+    return _on_residual_streams(joins)
 
 
-def road_behind(node: Node, joins: Mapping[Node, Join]) -> list[Node]:
-    """From `node` back along the main road, up to and with the join or the layer that it meets."""
-    road = [node]
-    while road[-1] not in joins:
-        last = road[-1]
+def stream_before(node: Node, joins: Mapping[Node, Join]) -> list[Node]:
+    """The residual stream from `node` back to, and including, the previous addition or layer."""
+    path = [node]
+    while path[-1] not in joins:
+        last = path[-1]
         if step := step_back(last):
-            road.append(step[0])
+            path.append(step[0])
         elif last.role in (Role.NORM, Role.POINTWISE, Role.MOVE) and (
             whole := [source for source in last.sources if source.size == last.size]
         ):
             # With two whole inputs, as when conditioning is added, the stream has the most past.
-            road.append(max(whole, key=lambda source: source.ancestry.bit_count()))
+            path.append(max(whole, key=lambda source: source.ancestry.bit_count()))
         else:
             break
-    return road
+    return path
 
 
 def _addends(node: Node) -> list[tuple[Node, Scale]]:
@@ -133,16 +133,16 @@ def _without_extras(join: Join, terms: list[Term], earlier: Mapping[Node, Join])
 
 
 def _is_further_along(node: Node, fork: Node, joins: Mapping[Node, Join]) -> bool:
-    """Whether the main road leads from `fork` to `node`, through at least one join."""
-    road = road_behind(node, joins)
-    while road[-1] in joins and road[-1].comes_from(fork):
-        road = road_behind(joins[road[-1]].fork, joins)
-        if fork in road or road[0] in dict(chain(fork)) or road[-1] in dict(chain(fork)):
+    """Whether the residual stream leads from `fork` to `node`, through at least one join."""
+    path = stream_before(node, joins)
+    while path[-1] in joins and path[-1].comes_from(fork):
+        path = stream_before(joins[path[-1]].fork, joins)
+        if fork in path or path[0] in dict(chain(fork)) or path[-1] in dict(chain(fork)):
             return True
     return False
 
 
-def _on_main_roads(joins: dict[Node, Join]) -> list[Join]:
+def _on_residual_streams(joins: dict[Node, Join]) -> list[Join]:
     """Drop a join inside another's branch, unless that branch is itself a stack of blocks."""
     dropped: set[Join] = set()
     for join in reversed(joins.values()):
@@ -154,6 +154,6 @@ def _on_main_roads(joins: dict[Node, Join]) -> list[Join]:
 
 def _is_stack(inner: list[Join], outer: Join, joins: Mapping[Node, Join]) -> bool:
     weighted = {join.node for join in inner if any(n.is_weighted_layer for n in join.branch_nodes)}
-    in_series = any(road_behind(joins[node].fork, joins)[-1] in weighted for node in weighted)
+    in_series = any(stream_before(joins[node].fork, joins)[-1] in weighted for node in weighted)
     covered = {node for join in inner for node in join.branch_nodes}
     return in_series and all(node in covered for node in outer.branch_nodes if is_attention(node))

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from normlab.inspection.graph import TORCHSCRIPT, Node
-from normlab.inspection.values import tensors_in
+from normlab.measure.tensors import tensors_in
 
 _TORCH = str(Path(torch.__file__).parent)
 _TORCH_MODELS = str(Path(_TORCH, "nn", "modules", "transformer.py"))

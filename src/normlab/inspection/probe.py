@@ -13,7 +13,7 @@ from normlab.errors import InputError, describe_exception
 from normlab.inspection.graph import Node, upstream
 from normlab.inspection.tracing import MOST_OPERATIONS, TooLongError, Tracer
 from normlab.inspection.untouched import borrowed
-from normlab.inspection.values import tensors_in
+from normlab.measure.tensors import tensors_in
 
 _MINOR_OUTPUT = 1e-6  # reaches a second head's parameters without bending the profile
 
@@ -106,10 +106,8 @@ def _gradients(model: nn.Module, result: Any) -> tuple[dict[str, float] | None, 
     try:
         torch.autograd.backward(outputs, [d * w for d, w in zip(directions, weights, strict=True)])
     except Exception as error:
-        return (
-            None,
-            f"The backward pass failed, so no gradient was measured. {describe_exception(error)}",
-        )
+        cause = describe_exception(error)
+        return None, f"The backward pass failed, so no gradient was measured. {cause}"
     norms = {
         name: float((grad.to_dense() if grad.is_sparse else grad).abs().double().norm())
         for name, parameter in model.named_parameters()

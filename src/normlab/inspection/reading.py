@@ -1,9 +1,10 @@
-"""From a model and its inputs to the whole reading."""
+"""Trace a model on its inputs, and read its structure and faults."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from normlab.analysis.labels import count
 from normlab.inspection.axes import mark_mixing_norms
@@ -12,10 +13,19 @@ from normlab.inspection.graph import Node, Role, link
 from normlab.inspection.joins import find_joins
 from normlab.inspection.norms import find_norms
 from normlab.inspection.probe import Probe, probe
+from normlab.inspection.records import Family, Issue, NormKind, Reading, Sublayer
 from normlab.inspection.stacks import Stack, find_stacks
-from normlab.inspection.subject import Subject
 from normlab.inspection.sublayers import describe_sublayers, unexplained_layers
-from normlab.readings import Family, Issue, NormKind, Reading, Sublayer
+
+
+@dataclass(frozen=True)
+class Subject:
+    model: nn.Module
+    inputs: Any
+    mode: Literal["real", "meta", "shrunken"] = "real"
+    weights: Literal["fresh", "trained"] | None = None  # if known
+    parameters: int = 0  # of the model that this one stands in for
+    notes: list[str] = field(default_factory=list)
 
 
 def read(subject: Subject) -> Reading:
@@ -79,7 +89,9 @@ def _placement(stacks: Sequence[Stack], sublayers: Sequence[Sublayer]) -> Family
 
 def _norm_kind(nodes: Sequence[Node], stacks: Sequence[Stack], placement: Family) -> NormKind:
     units = [unit for stack in stacks for unit in stack.counted]
-    placed = [n for u in units for b in u.branches for n in (*b.opening, *b.closing, *u.road_norms)]
+    placed = [
+        n for u in units for b in u.branches for n in (*b.opening, *b.closing, *u.stream_norms)
+    ]
     at_ends = [n for stack in stacks for n in (*stack.units[0].before, *stack.final_norms)]
     for group in (placed, at_ends, nodes if placement == "unknown" else []):
         if kinds := {node.norm.kind for node in group if node.norm}:
@@ -99,7 +111,7 @@ def _has_embedding_norm(stack: Stack, stacks: Sequence[Stack], nodes: Sequence[N
 
 
 def _has_final_norm(stacks: Sequence[Stack]) -> bool | None:
-    """True only if every stack that ends a road has one, as both of T5's do."""
+    """True only if every stack that ends a residual stream has one, as both of T5's do."""
     bare = [stack for stack in stacks if not stack.leads_on and not stack.final_norms]
     if not stacks or any(stack.obscured_by for stack in bare):
         return None

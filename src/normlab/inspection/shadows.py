@@ -1,4 +1,4 @@
-"""Real values for the small constants of a trace on the meta device.
+"""Compute the small constants of a meta-device trace on the CPU.
 
 Masks and positions need no weights, and models often branch on them with `.item()`.
 """
@@ -21,12 +21,9 @@ def shadow(node: Node) -> Tensor | None:
 
     def on_cpu(argument: Any) -> Any:
         if isinstance(argument, Node):  # one without a value only lends its shape
-            known = argument.value
-            return (
-                torch.zeros(argument.shape, dtype=argument.dtype)
-                if known is None
-                else known.clone()
-            )
+            if argument.value is None:
+                return torch.zeros(argument.shape, dtype=argument.dtype)
+            return argument.value.clone()
         return torch.device("cpu") if isinstance(argument, torch.device) else argument
 
     try:

@@ -1,22 +1,22 @@
-"""Strings joins together along their main roads, and says which norm belongs to which."""
+"""Group consecutive residual additions into stacks, and assign each norm to a sublayer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from normlab.inspection.branches import Branch, is_nonlinear, read_branches
 from normlab.inspection.graph import Node, Role, upstream
-from normlab.inspection.joins import Join, road_behind
+from normlab.inspection.joins import Join, stream_before
+from normlab.inspection.records import Family
 from normlab.inspection.scales import chain
-from normlab.readings import Family
 
 
 @dataclass(eq=False)
 class Unit:
-    """One sublayer: a join, its branches, and the main road from it to the next fork."""
+    """One sublayer: a join, its branches, and the residual stream from it to the next fork."""
 
     join: Join
     branches: list[Branch]
-    before: list[Node]  # the main road up to its fork, in order
+    before: list[Node]  # the residual stream up to its fork, in order
     after: list[Node] = field(default_factory=list)
     doubt: str = ""
     exception: str = ""  # why it does not count towards the model's placement
@@ -26,7 +26,7 @@ class Unit:
         return " + ".join(branch.kind for branch in self.branches)
 
     @property
-    def road_norms(self) -> list[Node]:
+    def stream_norms(self) -> list[Node]:
         return [node for node in self.after if node.norm]
 
     @property
@@ -40,7 +40,7 @@ class Unit:
     @property
     def remark(self) -> str:
         doubts = [self.doubt, *(branch.doubt for branch in self.branches)]
-        if not self.has_branch_norm and not self.road_norms:
+        if not self.has_branch_norm and not self.stream_norms:
             doubts += [
                 f"{n} follows the sum, and is no known norm" for n in self.after if is_nonlinear(n)
             ]
@@ -51,7 +51,7 @@ class Unit:
     @property
     def family(self) -> Family:
         opens, closes = bool(self.branches[0].opening), bool(self.branches[0].closing)
-        if self.road_norms and not self.doubt:
+        if self.stream_norms and not self.doubt:
             return "post"  # whatever its branch holds
         if self.remark:
             return "unknown"
@@ -65,7 +65,7 @@ class Stack:
     units: list[Unit]
     final_norms: list[Node] = field(default_factory=list)
     obscured_by: Node | None = None  # after the last block, where a final norm would be
-    leads_on: bool = False  # its output becomes another stack's main road
+    leads_on: bool = False  # its output becomes another stack's residual stream
     skips_from_normalized: list[Unit] = field(default_factory=list)
 
     @property
@@ -78,10 +78,10 @@ def find_stacks(joins: Sequence[Join]) -> list[Stack]:
     open_stacks: dict[Node, Stack] = {}  # by their last join so far
     stacks = []
     for join in joins:
-        start, *road = road_behind(join.fork, by_node)[::-1]
-        unit = Unit(join, read_branches(join), before=road)
+        start, *path = stream_before(join.fork, by_node)[::-1]
+        unit = Unit(join, read_branches(join), before=path)
         if stack := open_stacks.pop(start, None):
-            stack.units[-1].after = road
+            stack.units[-1].after = path
             stack.units.append(unit)
         else:
             stacks.append(stack := Stack([unit]))
@@ -144,7 +144,7 @@ def _read_tail(stack: Stack) -> None:
 def _ends_with_own_norm(stack: Stack) -> bool:
     """A norm after the last sum is either post-norm's own, or the final norm."""
     *earlier, last = stack.units
-    if any(branch.doubt for branch in last.branches) and not any(u.road_norms for u in earlier):
+    if any(branch.doubt for branch in last.branches) and not any(u.stream_norms for u in earlier):
         return False
     if not earlier:
         return not last.has_branch_norm
@@ -154,15 +154,15 @@ def _ends_with_own_norm(stack: Stack) -> bool:
         key=lambda unit: (unit.kind == last.kind, unit.join.node.source == last.join.node.source),
     )
     if last.has_branch_norm:
-        return bool(peer.road_norms) and peer.has_branch_norm
-    return bool(peer.road_norms or earlier[-1].road_norms) or peer.has_branch_norm
+        return bool(peer.stream_norms) and peer.has_branch_norm
+    return bool(peer.stream_norms or earlier[-1].stream_norms) or peer.has_branch_norm
 
 
 def _mark_ends(stack: Stack) -> None:
     """The ends of a stack may differ for good reasons, which make no model `mixed`."""
     units = stack.units
     first, last = units[0], units[-1]
-    if last in stack.skips_from_normalized and not last.road_norms and not last.remark:
+    if last in stack.skips_from_normalized and not last.stream_norms and not last.remark:
         last.exception = "its norm stands before its fork"
     if len(units) < 2 or first.exception:
         return

@@ -8,12 +8,12 @@ from normlab.inspection.attention import is_attention
 from normlab.inspection.branches import FEED_FORWARD, Branch, is_nonlinear
 from normlab.inspection.graph import Node, between
 from normlab.inspection.joins import Term
+from normlab.inspection.records import Sublayer
 from normlab.inspection.scales import Scale, step_back
 from normlab.inspection.stacks import Stack, Unit
-from normlab.placements.roads import Station, Stretch
-from normlab.readings import Sublayer
+from normlab.placements.wiring import Operation, Residual
 
-_MORE = Station("other", "+ ...")  # something else joins the main road, such as a long skip
+_MORE = Operation("other", "+ ...")  # something else joins the stream, such as a long skip
 
 
 def describe_sublayers(
@@ -33,7 +33,7 @@ def describe_sublayers(
 
 
 def unexplained_layers(nodes: Sequence[Node], stacks: Sequence[Stack]) -> Iterator[Sublayer]:
-    """Attention or an MLP that sits on a main road with no skip that could be recognised."""
+    """Attention or an MLP that transforms the stream itself, with no recognised skip."""
     main = [stack for stack in stacks if stack.counted]
     covered = {node for stack in stacks for unit in stack.units for node in unit.join.branch_nodes}
     for number, stack in enumerate(stacks, start=1):
@@ -65,7 +65,7 @@ def unexplained_layers(nodes: Sequence[Node], stacks: Sequence[Stack]) -> Iterat
 
 
 def unit_parameters(unit: Unit) -> frozenset[str]:
-    nodes = [*unit.join.branch_nodes, *unit.road_norms]
+    nodes = [*unit.join.branch_nodes, *unit.stream_norms]
     scales = [unit.join.skip.scale, *(term.scale for term in unit.join.branches)]
     return frozenset().union(*(n.weights for n in nodes), *(scale.parameters for scale in scales))
 
@@ -96,7 +96,7 @@ def _describe(
         qk_norm=any(branch.qk_norm for branch in unit.branches),
         counted=not unit.exception,
         remark=unit.exception or (unit.remark if unit.family == "unknown" else ""),
-        stretch=_stretch(unit),
+        residual=_residual(unit),
         gradient=_finite(math.sqrt(sum(squares))) if squares else None,
         stream=_finite((unit.after or [unit.join.node])[-1].rms) if measured else None,
         branch_to_skip=_finite(branch / skip) if measured and skip and branch is not None else None,
@@ -118,58 +118,60 @@ def _size(terms: Sequence[Term]) -> float | None:
     return None if None in sizes else math.hypot(*(size or 0 for size in sizes))
 
 
-def _norms(nodes: Sequence[Node]) -> list[Station]:
-    return [Station("norm", node.norm.label) for node in nodes if node.norm]
+def _norms(nodes: Sequence[Node]) -> list[Operation]:
+    return [Operation("norm", node.norm.label) for node in nodes if node.norm]
 
 
-def _scaled(scale: Scale, anonymous: bool) -> list[Station]:
-    return [Station("scale", f"× {text}")] if (text := scale.text(anonymous)) else []
+def _scaled(scale: Scale, anonymous: bool) -> list[Operation]:
+    return [Operation("scale", f"× {text}")] if (text := scale.text(anonymous)) else []
 
 
-def _side(unit: Unit, branch: Branch, anonymous: bool) -> list[Station]:
+def _side(unit: Unit, branch: Branch, anonymous: bool) -> list[Operation]:
     is_doubtful = bool(branch.doubt) and unit.family == "unknown"
     return [
         *_norms(branch.opening),
         *_scaled(branch.input_scale, anonymous),
-        Station("other", f"{branch.kind}?") if is_doubtful else Station("layer", branch.kind),
+        Operation("other", f"{branch.kind}?") if is_doubtful else Operation("layer", branch.kind),
         *_norms(branch.closing),
         *_scaled(branch.scale, anonymous),
     ]
 
 
-def _skip(unit: Unit, anonymous: bool) -> list[Station]:
+def _skip(unit: Unit, anonymous: bool) -> list[Operation]:
     scale = unit.join.skip.scale
-    return [Station("other", "detach")] * scale.detached + _scaled(scale, anonymous)
+    return [Operation("other", "detach")] * scale.detached + _scaled(scale, anonymous)
 
 
-def _after(unit: Unit, anonymous: bool) -> list[Station]:
-    stations = []
+def _after(unit: Unit, anonymous: bool) -> list[Operation]:
+    operations = []
     for node in unit.after:
         if step := step_back(node):
-            stations += _scaled(step[1], anonymous)
+            operations += _scaled(step[1], anonymous)
         if node.name == "add" and len(node.sources) > 1:
-            stations.append(_MORE)
-        stations += [Station("other", node.name)] if is_nonlinear(node) else _norms([node])
-    return stations + [Station("other", "?")] * bool(unit.doubt)
+            operations.append(_MORE)
+        operations += [Operation("other", node.name)] if is_nonlinear(node) else _norms([node])
+    return operations + [Operation("other", "?")] * bool(unit.doubt)
 
 
-def _applied(stations: Sequence[Station], text: str, is_sum: bool = False) -> str:
-    for station in stations:
-        if station.kind == "scale":
-            text = f"{station.label.removeprefix('× ')} * {f'({text})' if is_sum else text}"
+def _applied(operations: Sequence[Operation], text: str, is_sum: bool = False) -> str:
+    for operation in operations:
+        if operation.kind == "scale":
+            text = f"{operation.label.removeprefix('× ')} * {f'({text})' if is_sum else text}"
         else:
-            text = f"{text} {station.label}" if station is _MORE else f"{station.label}({text})"
-        is_sum = station is _MORE
+            text = (
+                f"{text} {operation.label}" if operation is _MORE else f"{operation.label}({text})"
+            )
+        is_sum = operation is _MORE
     return text
 
 
 def _formula(unit: Unit, anonymous: bool) -> str:
-    roads = [_skip(unit, anonymous), *(_side(unit, b, anonymous) for b in unit.branches)]
-    total = " + ".join(_applied(road, "x") for road in roads)
+    terms = [_skip(unit, anonymous), *(_side(unit, b, anonymous) for b in unit.branches)]
+    total = " + ".join(_applied(term, "x") for term in terms)
     return _applied(_after(unit, anonymous), total, is_sum=True)
 
 
-def _stretch(unit: Unit) -> Stretch:
+def _residual(unit: Unit) -> Residual:
     side = _side(unit, unit.branches[0], anonymous=False)
-    side = [Station("layer", unit.kind) if each.kind == "layer" else each for each in side]
-    return Stretch(tuple(side), tuple(_skip(unit, False)), tuple(_after(unit, False)))
+    side = [Operation("layer", unit.kind) if each.kind == "layer" else each for each in side]
+    return Residual(tuple(side), tuple(_skip(unit, False)), tuple(_after(unit, False)))

@@ -1,12 +1,10 @@
-"""Resolves what the user named into a model, and reads it on the first inputs that it accepts."""
+"""Build a target's model, and read it on the first inputs that it accepts."""
 
 import contextlib
-import importlib
+import inspect
 import os
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -15,32 +13,44 @@ from normlab.errors import InputError, describe_exception
 from normlab.inspection.example_inputs import example_inputs
 from normlab.inspection.hub import Hub
 from normlab.inspection.probe import ForwardError, describe_inputs
-from normlab.inspection.reading import read
-from normlab.inspection.subject import Subject
+from normlab.inspection.reading import Subject, read
+from normlab.inspection.records import Reading
+from normlab.inspection.untouched import borrowed
 from normlab.paths import user_path
-from normlab.readings import Reading
-from normlab.targets.hub import quiet_transformers
-from normlab.targets.naming import check_hub_path, look_up, names_a_factory, search_folders
+from normlab.spec import DataSpec, ModelSpec
 from normlab.task import Task
-from normlab.user_code import execute_source
+from normlab.train.batches import BatchStream
+from normlab.user_models.bundle import resolve_target
+from normlab.user_models.factory import bind_arguments
+from normlab.user_models.hub import quiet_transformers
+from normlab.user_models.importing import UserCode
+
+_TEXT_SHAPE = DataSpec().vocab, ModelSpec().context
 
 
-def read_target(target: Any, inputs: Any, pretrained: bool, trust_remote_code: bool) -> Reading:
-    if isinstance(target, os.PathLike):
-        target = os.fspath(target)
-    if isinstance(target, str) and not names_a_factory(target):
-        check_hub_path(target)
-        with quiet_transformers():
-            return _first_reading(Hub(target, trust_remote_code).subjects(pretrained), inputs)
-    if pretrained:
-        raise InputError("--pretrained is for Hugging Face names. Let a factory load its weights.")
-    with contextlib.ExitStack() as stack:
-        if isinstance(target, str):
-            target = _made_by(target, stack.enter_context(_factory(target)))
-        model, own_inputs = _unpacked(target)
-        on_meta = any(parameter.is_meta for parameter in model.parameters())
-        subject = Subject(model, None, "meta" if on_meta else "real")
-        return _first_reading([subject], own_inputs if inputs is None else inputs)
+def read_target(
+    target: Any, inputs: Any, args: Mapping[str, Any], pretrained: bool, trust_remote_code: bool
+) -> Reading:
+    try:
+        with contextlib.ExitStack() as stack:
+            if isinstance(target, str | os.PathLike):
+                bundle = resolve_target(os.fspath(target), trust_remote_code=trust_remote_code)
+                if bundle.kind == "hub":
+                    stack.enter_context(quiet_transformers())
+                    return _first_reading(Hub(bundle).subjects(args, pretrained), inputs)
+                # Findings name the file as the user did.
+                bundle = bundle.model_copy(update={"path": str(user_path(bundle.home))})
+                target = stack.enter_context(UserCode(bundle)).load()
+            if pretrained:
+                raise InputError(
+                    "--pretrained is for Hugging Face names. Let a factory load its weights."
+                )
+            model, own_inputs = _build(target, args)
+            on_meta = any(parameter.is_meta for parameter in model.parameters())
+            subject = Subject(model, None, "meta" if on_meta else "real")
+            return _first_reading([subject], own_inputs if inputs is None else inputs)
+    except SystemExit as error:  # its exit code must not pass for normlab's
+        raise InputError(f"The model exited. {describe_exception(error)}") from error
 
 
 def _first_reading(subjects: Iterable[Subject], inputs: Any) -> Reading:
@@ -61,44 +71,36 @@ def _first_reading(subjects: Iterable[Subject], inputs: Any) -> Reading:
     )
 
 
-@contextlib.contextmanager
-def _factory(target: str) -> Iterator[Any]:
-    """The object that "file.py:name" or "module:name" names. Its neighbours can be imported."""
-    home = target.rpartition(":")[0]
-    folders, is_file = search_folders(home), home.endswith(".py")
-    sys.path[:0] = folders
-    try:
+def _task_inputs(task: Task, model: nn.Module) -> Any:
+    """What the task's loss passes to the model for its first batch."""
+    calls: list[Any] = []
+    with borrowed(model) as lent, contextlib.suppress(Exception):  # the trace will name any fault
+        lent.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True)
+        task.loss(lent, BatchStream(task.batches, seed=0).at(0))
+    args, kwargs = calls[0] if calls else (None, {})
+    names = inspect.signature(model.forward).parameters
+    return dict(zip(names, args or (), strict=False)) | kwargs if kwargs else args
+
+
+def _build(target: Any, args: Mapping[str, Any]) -> tuple[nn.Module, Any]:
+    """The model, and any example inputs that came with it."""
+    if isinstance(target, Task):
+        model, _ = _build(target.model, args)
+        return model, _task_inputs(target, model)
+    if callable(target) and not isinstance(target, nn.Module):
+        make = bind_arguments(target, args, _TEXT_SHAPE)
         try:
-            names = _run_file(user_path(home)) if is_file else vars(importlib.import_module(home))
-        except (Exception, SystemExit) as error:
-            cause = describe_exception(error)
-            raise InputError(f"{home} failed to load. {cause}") from error
-        yield look_up(target, names)
-    finally:
-        for folder in filter(sys.path.__contains__, folders):
-            sys.path.remove(folder)
-
-
-def _run_file(path: Path) -> dict[str, Any]:
-    return vars(execute_source(str(path), path.read_bytes()))
-
-
-def _made_by(target: str, factory: Any) -> Any:
-    if isinstance(factory, nn.Module) or not callable(factory):
-        return factory
-    try:
-        return factory()
-    except (Exception, SystemExit) as error:
-        raise InputError(f"{target} raised. {describe_exception(error)}") from error
-
-
-def _unpacked(made: Any) -> tuple[nn.Module, Any]:
-    if isinstance(made, Task):
-        return _made_by("The task's model", made.model), None
-    if isinstance(made, nn.Module):
-        return made, None
-    if isinstance(made, tuple | list) and len(made) > 1 and isinstance(made[0], nn.Module):
-        return made[0], made[1] if len(made) == 2 else tuple(made[1:])
+            target = make()
+        except Exception as error:
+            raise InputError(f"The factory raised. {describe_exception(error)}") from error
+        if isinstance(target, Task):
+            return _build(target, {})
+    elif args:
+        raise InputError("model.args are for a factory or a config, and this model is built.")
+    if isinstance(target, nn.Module):
+        return target, None
+    if isinstance(target, tuple | list) and len(target) > 1 and isinstance(target[0], nn.Module):
+        return target[0], target[1] if len(target) == 2 else tuple(target[1:])
     raise InputError(
-        f"Expected a torch.nn.Module, or one with example inputs, and got {type(made).__name__}."
+        f"Expected a torch.nn.Module, or one with example inputs, and got {type(target).__name__}."
     )

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from normlab.inspection.decompositions import decomposition
 from normlab.inspection.graph import Call, Node, role_of
 from normlab.inspection.operations import data_inputs, source_line, written_by
-from normlab.inspection.respelling import respelled
 from normlab.inspection.shadows import shadow
-from normlab.inspection.values import tensors_in
+from normlab.measure.tensors import tensors_in
 
 MOST_OPERATIONS = 150_000
 
@@ -115,9 +115,9 @@ class Tracer(TorchDispatchMode):
         if name == "local_scalar_dense" and args[0].is_meta and inputs[0].value is not None:
             return inputs[0].value.item()
         plain = None
-        if any(node.live for node in inputs) and (spell := respelled(name, arguments, keywords)):
+        if any(n.live for n in inputs) and (decomposed := decomposition(name, arguments, keywords)):
             with self:
-                plain = spell(*args, **{k: v for k, v in kwargs.items() if k != "out"})
+                plain = decomposed(*args, **{k: v for k, v in kwargs.items() if k != "out"})
         result = func(*args, **kwargs)
         several = isinstance(result, tuple | list)
         produced = list(result) if several else [result] if result is not None else written

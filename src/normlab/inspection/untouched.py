@@ -56,18 +56,28 @@ def _own_random_state() -> Iterator[None]:
 def _own_attributes(module: nn.Module) -> Iterator[None]:
     """Undoes whatever a forward pass assigns or appends: modes, caches, counters and hooks."""
     training, attributes = module.training, dict(vars(module))
-    contents: list[tuple[Any, Any]] = [
-        (value, value.copy()) for value in attributes.values() if isinstance(value, dict | list)
-    ]
+    contents = [(v, _items(v)) for v in attributes.values() if isinstance(v, dict | list)]
     try:
         yield
     finally:
-        for container, content in contents:
-            container.clear()
-            container.update(content) if isinstance(content, dict) else container.extend(content)
+        for container, (keys, values) in contents:
+            new_keys, new_values = _items(container)
+            # An unchanged container is left alone: it may be frozen.
+            if [*map(id, new_keys + new_values)] != [*map(id, keys + values)]:
+                container.clear()
+                if isinstance(container, dict):
+                    container.update(dict(zip(keys, values, strict=True)))
+                else:
+                    container.extend(values)
         vars(module).clear()
         vars(module).update(attributes)
         module.training = training  # a scripted module keeps it elsewhere
+
+
+def _items(container: dict[Any, Any] | list[Any]) -> tuple[list[Any], list[Any]]:
+    if isinstance(container, dict):
+        return list(container), list(container.values())
+    return [], list(container)
 
 
 @contextlib.contextmanager

@@ -27,7 +27,8 @@ def use_onednn(model: nn.Module) -> None:
 def prefers_onednn() -> bool:
     """torch multiplies matrices with MKL, which leaves AVX-512 unused on AMD. oneDNN uses it.
 
-    This is decided by the kind of CPU and not by timing, so that a resumed run decides alike.
+    It gains on Zen 5, and loses without AVX-512. The kind of CPU decides, and never a timing,
+    so that a resumed run decides alike.
     """
     vendor = platform.processor()
     with contextlib.suppress(OSError), Path("/proc/cpuinfo").open(encoding="utf-8") as facts:

@@ -4,16 +4,16 @@ import itertools
 from collections.abc import Callable
 from functools import partial
 
-from normlab.placements.roads import Station, Stretch, Wiring
 from normlab.placements.rules import Placement
 from normlab.placements.symbols import Symbol, call, walk
+from normlab.placements.wiring import Operation, Residual, Wiring
 
 _X = Symbol("x")
 _LAYERS = ("Attention", "MLP", "F")
 
 
-class _NoRoadError(Exception):
-    """The rule is not a main road with side roads, so only its formula can be shown."""
+class _NotResidualError(Exception):
+    """The rule is not a residual stream with branches, so only its formula can be shown."""
 
 
 def count_norms(rule: type[Placement], number: int, depth: int) -> int:
@@ -52,67 +52,69 @@ def _wiring(title: str, rule: type[Placement], numbers: list[int], depth: int) -
     first, last = numbers[0], numbers[-1]
     blocks = f"block {first}" if first == last else f"blocks {first} to {last}"
     try:
-        before, stretches = _road(_trace_block(_on_symbols(rule, first, depth)))
-    except _NoRoadError:
-        before, stretches = (), ()
-    return Wiring(title, blocks, formula(rule, first, depth), stretches, before)
+        before, residuals = _residuals(_trace_block(_on_symbols(rule, first, depth)))
+    except _NotResidualError:
+        before, residuals = (), ()
+    return Wiring(title, blocks, formula(rule, first, depth), residuals, before)
 
 
-def _road(stream: Symbol) -> tuple[tuple[Station, ...], tuple[Stretch, ...]]:
-    """Follow the main road back from a block's output to its input."""
-    stretches: list[Stretch] = []
+def _residuals(stream: Symbol) -> tuple[tuple[Operation, ...], tuple[Residual, ...]]:
+    """Follow the residual stream back from a block's output to its input."""
+    residuals: list[Residual] = []
     while True:
         join, after = _follow(stream, until=lambda symbol: symbol is _X or symbol.name == "+")
         if join is _X:
-            return after, tuple(stretches)
+            return after, tuple(residuals)
         terms = [join.inputs[1], join.inputs[0]]
         while (found := _split_sum(terms)) is None:
             if terms[-1].name != "+":
-                raise _NoRoadError
+                raise _NotResidualError
             terms += reversed(terms.pop().inputs)
         stream, skip, side = found
-        stretches.insert(0, Stretch(side, skip, after))
+        residuals.insert(0, Residual(side, skip, after))
 
 
 def _split_sum(
     terms: list[Symbol],
-) -> tuple[Symbol, tuple[Station, ...], tuple[Station, ...]] | None:
-    """Find the fork, skip and side road of a sum whose terms all lead back to one point."""
+) -> tuple[Symbol, tuple[Operation, ...], tuple[Operation, ...]] | None:
+    """Find the fork, skip and branch of a sum whose terms all lead back to one point."""
     shared = set.intersection(*(set(walk(term)) for term in terms))
     try:
         fork, _ = _follow(terms[-1], until=shared.__contains__)
         paths = [_follow(term, until=lambda symbol: symbol is fork)[1] for term in terms]
-    except _NoRoadError:
+    except _NotResidualError:
         return None
     sides = [path for path in reversed(paths) if any(s.kind == "layer" for s in path)]
     skips = [path for path in paths if path not in sides]
     if len(skips) != 1 or len({len(side) for side in sides}) != 1:
         return None
     side_by_side = tuple(
-        Station(stations[0].kind, " + ".join(dict.fromkeys(s.label for s in stations)))
-        for stations in zip(*sides, strict=True)
+        Operation(operations[0].kind, " + ".join(dict.fromkeys(s.label for s in operations)))
+        for operations in zip(*sides, strict=True)
     )
     return fork, skips[0], side_by_side
 
 
-def _follow(symbol: Symbol, until: Callable[[Symbol], bool]) -> tuple[Symbol, tuple[Station, ...]]:
-    """Walk back along an unbranched chain, collecting its stations in forward order."""
-    stations: list[Station] = []
+def _follow(
+    symbol: Symbol, until: Callable[[Symbol], bool]
+) -> tuple[Symbol, tuple[Operation, ...]]:
+    """Walk back along an unbranched chain, collecting its operations in forward order."""
+    operations: list[Operation] = []
     while not until(symbol):
         carriers = [source for source in symbol.inputs if _X in set(walk(source))]
         if len(carriers) != 1:
-            raise _NoRoadError
-        stations.insert(0, _station(symbol, carriers[0]))
+            raise _NotResidualError
+        operations.insert(0, _operation(symbol, carriers[0]))
         symbol = carriers[0]
-    return symbol, tuple(stations)
+    return symbol, tuple(operations)
 
 
-def _station(symbol: Symbol, carrier: Symbol) -> Station:
+def _operation(symbol: Symbol, carrier: Symbol) -> Operation:
     if symbol.name == "Norm":
-        return Station("norm", "Norm")
+        return Operation("norm", "Norm")
     if symbol.name in _LAYERS:
-        return Station("layer", symbol.name)
+        return Operation("layer", symbol.name)
     if symbol.name == "*" or (symbol.name == "/" and symbol.inputs[0] is carrier):
         factor = next(source for source in symbol.inputs if source is not carrier)
-        return Station("scale", f"{'×' if symbol.name == '*' else '÷'} {factor}")
-    return Station("other", symbol.name)
+        return Operation("scale", f"{'×' if symbol.name == '*' else '÷'} {factor}")
+    return Operation("other", symbol.name)

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Sequence
 from html import escape
 
-from normlab.placements.roads import Station, Stretch, Wiring
+from normlab.placements.wiring import Operation, Residual, Wiring
 from normlab.reporting.figure import FONT, Figure
 from normlab.reporting.summary import printable
 
@@ -63,9 +63,9 @@ class _Drawing:
 
     def _road(self, wiring: Wiring) -> None:
         top = self._y
-        self._y = self._stations(wiring.before, _MAIN_X, top + 16)
-        for stretch in wiring.stretches:
-            self._stretch(stretch)
+        self._y = self._operations(wiring.before, _MAIN_X, top + 16)
+        for residual in wiring.stretches:
+            self._residual(residual)
         end = self._y + 4
         self._roads += [
             f'<path d="M{_MAIN_X} {top}V{end}" stroke="{_ROAD}" stroke-width="20"/>',
@@ -75,11 +75,11 @@ class _Drawing:
         ]
         self._y = end + 20
 
-    def _stretch(self, stretch: Stretch) -> None:
+    def _residual(self, residual: Residual) -> None:
         fork = self._y + 4
         join = 4 + max(
-            self._stations(stretch.side, _SIDE_X, fork + 18),
-            self._stations(stretch.skip, _MAIN_X, fork + 18) + 10,
+            self._operations(residual.side, _SIDE_X, fork + 18),
+            self._operations(residual.skip, _MAIN_X, fork + 18) + 10,
         )
         self._roads += [
             f'<path d="M{_MAIN_X} {fork}H{_SIDE_X - 12}q12 0 12 12V{join - 12}q0 12 -12 12'
@@ -91,15 +91,15 @@ class _Drawing:
             'stroke-width="2"/>',
             f'<path d="M{_MAIN_X - 7} {join}h14m-7 -7v14" stroke="{_ROAD}" stroke-width="2"/>',
         ]
-        self._y = self._stations(stretch.after, _MAIN_X, join + 26)
+        self._y = self._operations(residual.after, _MAIN_X, join + 26)
 
-    def _stations(self, stations: Sequence[Station], x: int, y: int) -> int:
-        for station in stations:
-            label = textwrap.shorten(station.label, 20, placeholder="…")
+    def _operations(self, operations: Sequence[Operation], x: int, y: int) -> int:
+        for operation in operations:
+            label = textwrap.shorten(operation.label, 20, placeholder="…")
             width = max(84, 8 * len(label) + 16)
             self._boxes.append(
-                f'<g><title>{_text(station.label)}</title><rect x="{x - width // 2}" y="{y}" '
-                f'width="{width}" height="{_BOX_HEIGHT}" rx="6" fill="{_FILLS[station.kind]}" '
+                f'<g><title>{_text(operation.label)}</title><rect x="{x - width // 2}" y="{y}" '
+                f'width="{width}" height="{_BOX_HEIGHT}" rx="6" fill="{_FILLS[operation.kind]}" '
                 f'stroke="{_ROAD}" stroke-width="1.5"/><text x="{x}" y="{y + 19}" font-size="14" '
                 f'text-anchor="middle">{_text(label)}</text></g>'
             )

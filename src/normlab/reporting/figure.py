@@ -12,37 +12,21 @@ from normlab.reporting.summary import printable
 Spec = dict[str, Any]
 
 # Okabe and Ito's colour-blind-safe palette, without the yellow that a projector washes out.
-BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY = PALETTE = (
-    "#0072B2",
-    "#D55E00",
-    "#009E73",
-    "#CC79A7",
-    "#E69F00",
-    "#56B4E9",
-)
+PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+BLUE, VERMILION, GREEN, _, ORANGE, _ = PALETTE
 GREY = "#666666"
 VIRIDIS = ["#440154", "#3b528b", "#21918c", "#5ec962", "#fde725"]
 DASHES = ([1, 0], [7, 4], [2, 3])
 FONT = "Liberation Sans, Helvetica, Arial, sans-serif"
 
+_TITLES = {"titleFontSize": 13, "titleFontWeight": "normal"}
 _CONFIG: Spec = {
     "font": FONT,
     "view": {"stroke": None},
     "title": {"fontSize": 14, "anchor": "start", "frame": "group", "limit": 420},
-    "axis": {
-        "labelFontSize": 12,
-        "titleFontSize": 13,
-        "titleFontWeight": "normal",
-        "gridColor": "#ececec",
-    },
-    "legend": {
-        "labelFontSize": 13,
-        "titleFontSize": 13,
-        "titleFontWeight": "normal",
-        "orient": "top",
-        "labelLimit": 320,
-        "titleLimit": 320,
-    },
+    "axis": {"labelFontSize": 12, "gridColor": "#ececec", **_TITLES},
+    "legend": {"labelFontSize": 13, "orient": "top", "labelLimit": 320, "titleLimit": 320}
+    | _TITLES,
 }
 
 
@@ -109,6 +93,20 @@ def quantity(name: str, title: str | None, **options: Any) -> Spec:
 
 def category(name: str, title: str | None, **options: Any) -> Spec:
     return {"field": name, "type": "ordinal", "title": title, **options}
+
+
+def layer(mark: str, encoding: Spec | None = None, **style: Any) -> Spec:
+    return {"mark": {"type": mark, **style}, "encoding": encoding or {}}
+
+
+def colour_scale(low: float, high: float, kind: str = "log") -> Spec:
+    colours = {"range": VIRIDIS, "interpolate": "rgb", "clamp": True}
+    return {"type": kind, "domain": [low, high], **colours}
+
+
+def block_axis() -> Spec:
+    scale = {"zero": False, "nice": False, "padding": 8}
+    return quantity("block", "block", axis={"tickMinStep": 1, "format": "d"}, scale=scale)
 
 
 def tooltip(**titles: str) -> list[Spec]:

@@ -5,10 +5,9 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from normlab.analysis.cells import CellRuns, grouped
+from normlab.analysis.cells import CellRuns, grouped, varied_keys
 from normlab.analysis.labels import cell_label
-from normlab.analysis.warmup import PLACEMENT, WARMUP
-from normlab.records import CurvePoint, RunRecord, Value
+from normlab.records import CurvePoint, RunRecord
 from normlab.reporting.figure import (
     DASHES,
     GREY,
@@ -16,13 +15,18 @@ from normlab.reporting.figure import (
     Figure,
     Line,
     Spec,
+    block_axis,
+    layer,
     quantity,
     short,
     tooltip,
 )
+from normlab.reporting.measures import CAPTIONS
+from normlab.spec import PLACEMENT, TARGET, WARMUP
 
 MOST_PANELS = 12
 _MOST_SEEDS = 5
+_HOVER_ONLY = {"size": 160, "opacity": 0, "aria": False}
 _POINTS_A_CURVE = 70
 _MOST_POINTS = 12_000  # in one figure, so that the page stays small
 
@@ -37,7 +41,7 @@ class _Layout:
 
     @classmethod
     def of(cls, cells: Sequence[CellRuns], keys: Sequence[str], shared: Sequence[str]) -> "_Layout":
-        levels = {key: list(dict.fromkeys(cell.factors[key] for cell in cells)) for key in keys}
+        levels = {key: list(dict.fromkeys(cell.factors.get(key) for cell in cells)) for key in keys}
         dashed = WARMUP in shared and len(shared) > 1 and len(levels[WARMUP]) <= len(DASHES)
         dash_key = WARMUP if dashed else None
         # A panel has one set of baselines, so the data never varies within one.
@@ -51,18 +55,20 @@ class _Layout:
         colour_key = next(iter(colourable), None)
         styled = [key for key in (colour_key, dash_key) if key]
 
-        def line(factors: dict[str, Value]) -> Line:
-            colour = levels[colour_key].index(factors[colour_key]) if colour_key else 0
-            dash = levels[dash_key].index(factors[dash_key]) if dash_key else 0
-            label = cell_label({key: factors[key] for key in styled})
+        def line(cell: CellRuns) -> Line:
+            colour, dash = (
+                levels[key].index(cell.factors.get(key)) if key else 0
+                for key in (colour_key, dash_key)
+            )
+            label = cell_label(
+                cell.factors_among(k if k in cell.factors else TARGET for k in styled)
+            )
             return Line(label, PALETTE[colour], DASHES[dash])
 
         panels: dict[str, list[tuple[Line, CellRuns]]] = {}
         for cell in cells:
-            rest = {key: cell.factors[key] for key in keys if key not in styled}
-            panels.setdefault(cell_label(rest) if rest else "", []).append(
-                (line(cell.factors), cell)
-            )
+            rest = cell.factors_among(key for key in keys if key not in styled)
+            panels.setdefault(cell_label(rest) if rest else "", []).append((line(cell), cell))
         remark = f" Shown: the first {MOST_PANELS} of {len(panels)} panels."
         shown = dict(list(panels.items())[:MOST_PANELS])
         lines = {style.label: style for panel in shown.values() for style, _ in panel}
@@ -97,23 +103,16 @@ def line_layers(
     series = {"field": "series", "type": "nominal", "title": None, "legend": legend}
     colour = series | {"scale": {"domain": domain, "range": [line.colour for line in lines]}}
     dash = series | {"scale": {"domain": domain, "range": [line.dash for line in lines]}}
-    points = {"size": 40, "opacity": 1} if dots else {"size": 160, "opacity": 0, "aria": False}
-    return {
-        "data": {"values": rows},
-        "encoding": {"x": x, "y": y, "color": colour},
-        "layer": [
-            {
-                "mark": {"type": "line", "strokeWidth": 1.8, "opacity": 0.85, "clip": True},
-                "encoding": {"strokeDash": dash, "detail": {"field": split}},
-            },
-            {"mark": {"type": "circle", "clip": not dots} | points, "encoding": {"tooltip": tips}},
-        ],
-    }
+    points: Spec = {"size": 40, "opacity": 1} if dots else _HOVER_ONLY
+    strokes = {"strokeDash": dash, "detail": {"field": split}}
+    curves = layer("line", strokes, strokeWidth=1.8, opacity=0.85, clip=True)
+    both = [curves, layer("circle", {"tooltip": tips}, clip=not dots, **points)]
+    return {"data": {"values": rows}, "encoding": {"x": x, "y": y, "color": colour}, "layer": both}
 
 
 def loss_figure(cells: Sequence[CellRuns], compared: str | None = None) -> Figure:
     """With `compared`, that key alone varies within a panel."""
-    keys = list(cells[0].factors)
+    keys = varied_keys(cells)
     layout = _Layout.of(cells, keys, [compared] if compared else keys)
     shown = [cell for panel in layout.panels.values() for _, cell in panel]
     curves = [run.curve for cell in shown for run in _shown_runs(cell)]
@@ -142,8 +141,8 @@ def loss_figure(cells: Sequence[CellRuns], compared: str | None = None) -> Figur
 
 def schedule_figure(cells: Sequence[CellRuns]) -> Figure:
     shaping = (WARMUP, "train.lr", "train.schedule", "train.steps", "train.decay_to")
-    keys = [key for key in cells[0].factors if key in shaping]
-    others = [key for key in cells[0].factors if key not in keys]
+    keys = [key for key in varied_keys(cells) if key in shaping]
+    others = [key for key in varied_keys(cells) if key not in keys]
     longest = [
         max(group, key=lambda cell: max(len(run.curve) for run in cell.runs))
         for group in grouped(cells, across=others).values()
@@ -169,38 +168,13 @@ def schedule_figure(cells: Sequence[CellRuns]) -> Figure:
     return Figure("schedule", "The learning rate", reading + layout.remark, panels, layout.lines)
 
 
-_AT_INIT = {
-    "gradient": (
-        "gradient-at-init",
-        "Gradient by block, before any update",
-        "gradient norm",
-        "Block 1 is next to the input, and each line is one seed. A flat line means that all "
-        "blocks get a like share of the gradient. The shape depends on the init, and does not "
-        "tell whether a run will collapse.",
-    ),
-    "stream": (
-        "stream-at-init",
-        "Size of the residual stream, before any update",
-        "root mean square",
-        "The size of each block's output. A norm on the main road holds it at 1; without one, "
-        "every side road adds to it.",
-    ),
-    "likeness": (
-        "likeness-at-init",
-        "Likeness between tokens, before any update",
-        "mean cosine",
-        "How alike the tokens of a sequence look after each block: 0 is unrelated, 1 identical.",
-    ),
-}
-
-
 def profile_figure(cells: Sequence[CellRuns], measure: str) -> Figure:
     # Training settings cannot show before the first update, so those cells would coincide.
-    later = [k for k in cells[0].factors if k.startswith("train.") and k != "train.batch"]
+    later = [k for k in varied_keys(cells) if k.startswith("train.") and k != "train.batch"]
     distinct = [max(g, key=lambda c: len(c.runs)) for g in grouped(cells, across=later).values()]
-    keys = [key for key in cells[0].factors if key not in later]
+    keys = [key for key in varied_keys(cells) if key not in later]
     layout = _Layout.of(distinct, keys, keys)
-    name, title, unit, reading = _AT_INIT[measure]
+    title, unit, reading, _ = CAPTIONS[measure]
     panels = []
     for panel_title, members in layout.panels.items():
         rows = [
@@ -209,11 +183,12 @@ def profile_figure(cells: Sequence[CellRuns], measure: str) -> Figure:
             for run in _shown_runs(cell)
             for block, value in enumerate(getattr(run.snapshots[0], measure), start=1)
         ]
-        x = quantity("block", "block", axis={"tickMinStep": 1, "format": "d"})
-        x["scale"] = {"zero": False, "nice": False}
+        x = block_axis()
         layers = layout.layers(rows, x, quantity("value", unit), tooltip(block="block", value=unit))
         panels.append({"title": panel_title, "height": layout.height(260), **layers})
-    return Figure(name, title, reading + layout.remark, panels, layout.lines)
+    reading += f" Block 1 is next to the input, and each line is one seed.{layout.remark}"
+    title += ", before any update"
+    return Figure(f"{measure}-at-init", title, reading, panels, layout.lines)
 
 
 def _smoothed(curve: Sequence[CurvePoint], points: int) -> list[tuple[int, float]]:
@@ -253,29 +228,16 @@ def _loss_axis(cells: Sequence[CellRuns], losses: Sequence[float]) -> Spec:
 
 
 def _step_axis() -> Spec:
-    return quantity(
-        "step",
-        "step",
-        scale={"nice": False},
-        axis={"tickMinStep": 1, "tickCount": 8, "labelSeparation": 8},
-    )
+    axis = {"tickMinStep": 1, "tickCount": 8, "labelSeparation": 8}
+    return quantity("step", "step", scale={"nice": False}, axis=axis)
 
 
 def _baselines(cell: CellRuns, y: Spec) -> Spec:
     rows = [{"name": name, "loss": short(level)} for name, level in _levels(cell).items()]
-    label = {
-        "type": "text",
-        "align": "left",
-        "x": "width",
-        "dx": 4,
-        "color": GREY,
-        "fontSize": 12,
-    }
+    name = {"text": {"field": "name"}}
+    label = layer("text", name, align="left", x="width", dx=4, color=GREY, fontSize=12)
     return {
         "data": {"values": rows},
         "encoding": {"y": y, "tooltip": tooltip(name="baseline", loss="loss")},
-        "layer": [
-            {"mark": {"type": "rule", "color": "#aaaaaa"}},
-            {"mark": label, "encoding": {"text": {"field": "name"}}},
-        ],
+        "layer": [layer("rule", color="#aaaaaa"), label],
     }

@@ -10,7 +10,6 @@ from markupsafe import Markup
 
 from normlab.analysis.cells import CellRuns
 from normlab.analysis.labels import count, number, value_label
-from normlab.records import StudyRecord
 from normlab.reporting.figure import VIRIDIS, Figure
 from normlab.reporting.summary import Summary, Table, printable
 from normlab.version import __version__
@@ -18,30 +17,21 @@ from normlab.version import __version__
 _MOST_SAMPLES = 24
 
 
-def render_page(
-    summary: Summary,
-    figures: Sequence[Figure],
-    study: StudyRecord | None = None,
-    cells: Sequence[CellRuns] = (),
-) -> str:
+def render_page(summary: Summary, figures: Sequence[Figure], cells: Sequence[CellRuns] = ()) -> str:
     sampled = [(cell, run) for cell in cells for run in cell.runs[:1] if run.prompt or run.sample]
-    return (
-        _templates()
-        .get_template("page.html")
-        .render(
-            summary=summary,
-            figures=figures,
-            charts=[panel for figure in figures for panel in figure.for_page()],
-            vega=Markup(_vega_script()) if any(figure.panels for figure in figures) else "",
-            ramp=", ".join(VIRIDIS),
-            samples=sampled[:_MOST_SAMPLES],
-            samples_left_out=max(0, len(sampled) - _MOST_SAMPLES),
-            study=study,
-            command=shlex.join(summary.command),
-            facts=[_data_table(cells), _settings_table(cells)] if cells else [],
-            environments=_environments(cells),
-            version=__version__,
-        )
+    template = _templates().get_template("page.html")
+    return template.render(
+        summary=summary,
+        figures=figures,
+        charts=[panel for figure in figures for panel in figure.for_page()],
+        vega=Markup(_vega_script()) if any(figure.panels for figure in figures) else "",
+        ramp=", ".join(VIRIDIS),
+        samples=sampled[:_MOST_SAMPLES],
+        samples_left_out=max(0, len(sampled) - _MOST_SAMPLES),
+        command=shlex.join(summary.command),
+        facts=[_data_table(cells), _settings_table(cells)] if cells else [],
+        environments=_environments(cells),
+        version=__version__,
     )
 
 
@@ -68,38 +58,29 @@ def _templates() -> jinja2.Environment:
 def _vega_script() -> str:
     import vl_convert
 
-    return vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;").replace(
-        "</script", "<\\/script"
-    )
+    script = vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;")
+    return script.replace("</script", "<\\/script")
 
 
 def _data_table(cells: Sequence[CellRuns]) -> Table:
     rows = []
-    targets = {cell.record.target.id: cell.record for cell in cells if cell.record.target}
-    for record in list(targets.values())[:_MOST_SAMPLES]:
-        assert record.target
-        size, task = count(record.target.parameters, "weight"), record.target.task
-        rows.append(["Model", f"{record.settings['model.target']}: {size}, {task} task"])
+    models = {target.id: (cell, target) for cell in cells if (target := cell.record.target)}
+    for cell, target in list(models.values())[:_MOST_SAMPLES]:
+        size = count(target.parameters, "weight")
+        rows.append(["Model", f"{cell.spec.model.target}: {size}, {target.task} task"])
     for data in {cell.data.id: cell.data for cell in cells if cell.data}.values():
-        users = [cell for cell in cells if cell.record.data == data.id]
-        settings = users[0].record.settings
+        specs = [cell.spec for cell in cells if cell.record.data == data.id]
         seen = max(
-            cell.setting("train.steps")
-            * cell.setting("train.batch")
-            * cell.setting("train.accumulate")
-            * cell.setting("model.context")
-            for cell in users
+            s.train.steps * s.train.batch * s.train.accumulate * s.model.context for s in specs
         )
+        passes = number(seen / data.train_tokens)
         capped = f"capped: {data.scored_tokens:,} scored"
         scored = capped if data.scored_tokens < data.validation_tokens else "all scored"
         rows += [
-            ["Source", str(settings["data.source"])],
+            ["Source", specs[0].data.source],
             ["SHA-256", data.sha256],
             ["Vocabulary", count(data.vocab, "token")],
-            [
-                "Training",
-                f"{count(data.train_tokens, 'token')}; {number(seen / data.train_tokens)} passes",
-            ],
+            ["Training", f"{count(data.train_tokens, 'token')}; {passes} passes"],
             ["Validation", f"{count(data.validation_tokens, 'token')}; {scored}"],
             ["Baselines", ", ".join(f"{name} {number(value)}" for name, value in data.baselines)],
         ]

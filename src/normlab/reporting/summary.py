@@ -3,7 +3,6 @@
 import re
 import shlex
 from dataclasses import dataclass, field
-from typing import Any
 
 from normlab.analysis.finding import Finding
 from normlab.analysis.labels import value_label
@@ -33,18 +32,12 @@ class Summary:
     finding: Finding
     tables: list[Table]
     notes: list[str]
-    document: dict[str, Any]  # what results.json holds
     command: list[str] = field(default_factory=list)
+    study_file: str = ""  # TOML that repeats the study
     paste: str = ""  # settings that the result recommends
 
     @property
     def next_command(self) -> str | None:
-        return next_command(self.command, self.finding)
-
-
-def next_command(command: list[str], finding: Finding) -> str | None:
-    """The same study over the learning rates that its finding suggests."""
-    if not finding.rates_to_try:
-        return None
-    rates = ", ".join(map(value_label, finding.rates_to_try))
-    return shlex.join([*command, "--set", f"train.lr=[{rates}]"])
+        """The same study over the learning rates that its finding suggests."""
+        rates = ", ".join(map(value_label, self.finding.rates_to_try))
+        return shlex.join([*self.command, "--set", f"train.lr=[{rates}]"]) if rates else None

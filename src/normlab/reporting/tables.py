@@ -1,12 +1,10 @@
 """The tables of a study."""
 
-import math
 from collections.abc import Sequence
 
 from normlab.analysis.cells import CellRuns
 from normlab.analysis.intervals import LEVEL, Estimate
-from normlab.analysis.labels import cell_label, number, value_label
-from normlab.analysis.rates import RATE, RateSweep, Window, mean_score
+from normlab.analysis.labels import number
 from normlab.records import COLLAPSE_MARGIN
 from normlab.reporting.summary import Table
 
@@ -23,7 +21,7 @@ def estimate_columns(estimate: Estimate | None, capped: bool = False) -> list[st
 
 
 def cell_table(cells: Sequence[CellRuns]) -> Table:
-    if all(cell.setting("train.steps") == 0 for cell in cells):
+    if all(cell.spec.train.steps == 0 for cell in cells):
         return Table(
             "Gradient at init",
             ["Cell", "Last block / first", INTERVAL, "Status"],
@@ -63,47 +61,4 @@ def baselines_note(cells: Sequence[CellRuns]) -> str:
     return (
         f"Baselines: uniform {number(baselines.uniform)}, unigram (token frequencies) "
         f"{number(baselines.unigram)}, bigram {number(baselines.bigram)}. {meaning}"
-    )
-
-
-def sweep_table(sweeps: Sequence[RateSweep]) -> Table:
-    rows = [
-        [
-            cell_label(dict(sweep.factors)),
-            value_label(sweep.highest_rate or "none")
-            + " (edge)" * (sweep.highest_rate == sweep.cells[-1].setting(RATE)),
-            value_label(sweep.best.setting(RATE)) + " (edge)" * sweep.best_is_on_edge,
-            f"{mean_score(sweep.best):.3f}",
-            number(math.exp(mean_score(sweep.best))),
-            f"{sweep.sensitivity:.2f}",
-        ]
-        for sweep in sweeps
-    ]
-    return Table(
-        "Across learning rates",
-        [
-            "Recipe",
-            "Highest rate that trains",
-            "Best rate",
-            "Best loss" if sweeps[0].best.in_nats else "Best log loss",
-            sweeps[0].best.measure.capitalize(),
-            "Sensitivity",
-        ],
-        rows,
-        "Sensitivity is the mean loss over the rates, each capped at the loss at init, less the "
-        "best loss. Read it beside the best loss: a model that is bad at every rate scores well. "
-        "(edge) marks an end of the grid.",
-        frozenset(i for i, sweep in enumerate(sweeps) if sweep.highest_rate is None),
-    )
-
-
-def window_table(windows: Sequence[Window]) -> Table:
-    return Table(
-        "Where warmup decides",
-        ["Recipe", "Rates at which it trains only with warmup"],
-        [
-            [cell_label(dict(w.factors)), ", ".join(map(value_label, w.rates)) or "none of these"]
-            for w in windows
-        ],
-        "The window holds for this text and this size, and moves with both.",
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 from normlab.analysis.cells import CellRuns
 from normlab.errors import InputError
-from normlab.records import RunRecord
+from normlab.records import MEASURES, RunRecord
 from normlab.store.files import replacing
 
 _LONGEST_NAME = 100
@@ -50,7 +50,7 @@ def _scalars(run: RunRecord) -> Iterator[tuple[int, dict[str, float | None]]]:
     for point in run.curve:
         yield point.step, {"train/loss": point.loss, "train/rate": point.rate}
     for snapshot in run.snapshots:
-        for measure in ("gradient", "stream", "likeness"):
+        for measure in MEASURES:
             values = enumerate(getattr(snapshot, measure), start=1)
             yield snapshot.step, {f"{measure}/block-{block:02}": value for block, value in values}
     if run.steps_trained:

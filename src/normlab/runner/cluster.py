@@ -30,7 +30,7 @@ _FEWEST_SUBMITTED = 32  # waiting tasks are what makes an adaptive cluster grow
 
 
 @dataclass
-class _Flight:
+class _Submission:
     job: Job
     place: int  # in the order of the jobs
     future: Any = None
@@ -44,8 +44,8 @@ class ClusterPool(Pool):
         self._client = _connect(scheduler) if self._is_own else scheduler
         self._most_at_once = most_at_once
         self._command = f"normlab-{uuid.uuid4().hex}"
-        self._cargo: dict[str, Future] = {}
-        self._flights: dict[str, _Flight] = {}
+        self._uploads: dict[str, Future] = {}
+        self._submissions: dict[str, _Submission] = {}
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         try:
             self._check_workers(note)
@@ -61,27 +61,29 @@ class ClusterPool(Pool):
         return self.size if jobs else 0
 
     def run(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Message]]:
-        waiting = deque(_Flight(job, place) for place, job in enumerate(jobs))
+        waiting = deque(_Submission(job, place) for place, job in enumerate(jobs))
         most = self._most_at_once or max(_FEWEST_SUBMITTED, 2 * self.size)
-        while waiting or self._flights:
-            while waiting and len(self._flights) < most:
+        while waiting or self._submissions:
+            while waiting and len(self._submissions) < most:
                 self._submit(waiting.popleft())
             arrival = self._next_arrival()
-            if isinstance(arrival, _Flight):
-                yield from ((arrival.job, message) for message in self._land(arrival))
-            elif flight := next(
-                (f for f in self._flights.values() if f.job.id == arrival[0]), None
+            if isinstance(arrival, _Submission):
+                yield from ((arrival.job, message) for message in self._collect(arrival))
+            elif submission := next(
+                (f for f in self._submissions.values() if f.job.id == arrival[0]), None
             ):
-                yield flight.job, Message(kind="progress", step=arrival[1], loss=arrival[2])
+                yield submission.job, Message(kind="progress", step=arrival[1], loss=arrival[2])
 
     def close(self) -> None:
         if self._client.status == "running":
             with contextlib.suppress(Exception):  # the workers tidy up by themselves in the end
-                self._client.cancel([flight.future for flight in self._flights.values()])
+                self._client.cancel(
+                    [submission.future for submission in self._submissions.values()]
+                )
                 self._client.unsubscribe_topic(self._command)
                 self._client.run(relay.leave, self._command, on_error="ignore", callback_timeout=5)
-        self._flights.clear()
-        self._cargo.clear()
+        self._submissions.clear()
+        self._uploads.clear()
         self._disconnect()
 
     def _next_arrival(self) -> Any:
@@ -92,55 +94,53 @@ class ClusterPool(Pool):
             if self._client.status != "running":
                 raise self._lost()
 
-    def _submit(self, flight: _Flight) -> None:
-        job = flight.job
+    def _submit(self, submission: _Submission) -> None:
+        job = submission.job
         path = Store(Path(job.out)).checkpoint_path(job.id)
         checkpoint = path.read_bytes() if job.purpose == "train" and path.exists() else None
-        parcel = Path(job.parcel) if job.parcel else None
-        sent = job.model_copy(
-            update={"pause_after": SECONDS_A_TASK, "parcel": parcel.name if parcel else None}
-        )
+        sent = job.model_copy(update={"pause_after": SECONDS_A_TASK})
         with self._reaching(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
-            cargo = [self._shipped(StoredCorpus(Path(job.data_folder), job.data_id).files)]
-            cargo += [self._shipped([parcel])] if parcel else []
-            flight.future = self._client.submit(
+            uploads = [self._upload(StoredCorpus(Path(job.data_folder), job.data_id).files)]
+            if job.model.bundle:
+                uploads.append(self._upload([Path(job.bundle_folder, job.model.bundle)]))
+            submission.future = self._client.submit(
                 relay.relay,
-                *(IDENTITY, self._command, sent.to_line(), checkpoint, *cargo),
+                *(IDENTITY, self._command, sent.to_line(), checkpoint, *uploads),
                 key=f"normlab-{job.purpose}-{uuid.uuid4().hex}",
-                priority=-flight.place,
+                priority=-submission.place,
             )
-        self._flights[flight.future.key] = flight
-        flight.future.add_done_callback(lambda _: self._inbox.put(flight))
+        self._submissions[submission.future.key] = submission
+        submission.future.add_done_callback(lambda _: self._inbox.put(submission))
 
-    def _shipped(self, files: Sequence[Path]) -> Future:
+    def _upload(self, files: Sequence[Path]) -> Future:
         """Sent once. Unlike scattered data, the scheduler keeps it for when a worker is lost."""
         name = files[0].name
-        if name not in self._cargo:
+        if name not in self._uploads:
             contents = [(file.name, file.read_bytes()) for file in files]
-            self._cargo[name] = self._client.submit(dict, contents, key=f"{self._command}-{name}")
-        return self._cargo[name]
+            self._uploads[name] = self._client.submit(dict, contents, key=f"{self._command}-{name}")
+        return self._uploads[name]
 
-    def _land(self, flight: _Flight) -> Iterator[Message]:
-        del self._flights[flight.future.key]
+    def _collect(self, submission: _Submission) -> Iterator[Message]:
+        del self._submissions[submission.future.key]
         try:
             with self._reaching():
-                lines, checkpoint = flight.future.result()
+                lines, checkpoint = submission.future.result()
         except KilledWorker:
             yield Message(kind="crashed", text="Every Dask worker that tried it died.")
             return
         *notes, message = map(Message.from_line, lines)
         yield from notes
-        store = Store(Path(flight.job.out))
-        if flight.resumed_from is None:
-            flight.resumed_from = message.step
+        store = Store(Path(submission.job.out))
+        if submission.resumed_from is None:
+            submission.resumed_from = message.step
         if message.kind == "paused":
-            with replacing(store.checkpoint_path(flight.job.id)) as partial:
+            with replacing(store.checkpoint_path(submission.job.id)) as partial:
                 partial.write_bytes(checkpoint)
-            self._submit(flight)
+            self._submit(submission)
             return
         if message.run:
-            run = message.run.model_copy(update={"resumed_from_step": flight.resumed_from})
+            run = message.run.model_copy(update={"resumed_from_step": submission.resumed_from})
             store.write_run(run)
             store.checkpoint_path(run.id).unlink(missing_ok=True)
             message = message.model_copy(update={"run": run})

@@ -4,9 +4,10 @@ import heapq
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from normlab.errors import DamagedFileError, InputError, NormlabError, StorageError
-from normlab.records import RunRecord, TargetRecord
+from normlab.records import RunRecord
 from normlab.runner.job import Job, Message
 from normlab.runner.pool import Pool
 from normlab.store.folder import Store
@@ -17,7 +18,7 @@ class TimingError(NormlabError):
 
 
 class Observer:
-    """Hears how a study is going. This one ignores everything."""
+    """Progress callbacks. This base class ignores them all."""
 
     def note(self, text: str) -> None:
         """Something that the user should know."""
@@ -30,6 +31,9 @@ class Observer:
 
     def finished(self, job: Job, run: RunRecord) -> None:
         """A run has ended, or failed."""
+
+    def previewed(self, result: Any) -> None:
+        """The report of an unfinished study has been written."""
 
 
 def stored_runs(
@@ -69,16 +73,6 @@ def execute(
             clock.finish(job)
             observer.finished(job, run)
             yield run
-
-
-def vet_targets(pool: Pool, jobs: Sequence[Job]) -> dict[str, TargetRecord]:
-    """A first look at each job's model, by the job's id. A fault in one stops the study."""
-    found = {}
-    for job, message in pool.run(jobs):
-        if message.target is None:
-            raise InputError(f"With {job.label}: {message.text}" if job.label else message.text)
-        found[job.id] = message.target
-    return found
 
 
 def estimate_seconds(pool: Pool, jobs: Sequence[Job]) -> float:

@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 from normlab.records import Record, RunRecord, TargetRecord
 from normlab.spec import RunSpec
+from normlab.user_models.resolved import JobModel, UserModel
 
 
 class _Line(Record):
@@ -23,20 +24,22 @@ class Job(_Line):
     label: str
     seed: int
     spec: RunSpec
-    placement_source: str | None
+    model: JobModel
+    bundle_folder: str
     data_folder: str
     data_id: str
     vocab: int
     scored_tokens: int
     out: str
     device: str = "cpu"
-    # Only "train" stores anything. The others time a few steps, take a first look at a user's
-    # model, and list the devices.
-    purpose: Literal["train", "time", "vet", "survey"] = "train"
-    parcel: str | None = None  # the path of a user's packed model
-    target: TargetRecord | None = None
+    # Only "train" stores anything. "survey" lists the devices' free memory.
+    purpose: Literal["train", "time", "validate", "survey"] = "train"
     slot: int = 0  # the worker's number, which chooses its GPU
     pause_after: float | None = None  # seconds
+
+    @property
+    def target(self) -> TargetRecord | None:
+        return self.model.record if isinstance(self.model, UserModel) else None
 
     @property
     def step_work(self) -> float:
@@ -66,7 +69,7 @@ class Message(_Line):
     step: int = 0
     loss: float | None = None
     run: RunRecord | None = None
-    target: TargetRecord | None = None
+    model: UserModel | None = None  # the answer to "validate"
     seconds: float = 0.0
     free_bytes: tuple[int, ...] = ()  # of each accelerator
     retire: bool = False  # the worker must not be given another job

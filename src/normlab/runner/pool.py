@@ -14,9 +14,9 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any
 
-from normlab.errors import InputError
+from normlab.errors import InputError, OutOfTimeError
 from normlab.runner.job import Job, Message
 from normlab.runner.resources import workers_on_accelerators, workers_on_cpu
 
@@ -26,22 +26,10 @@ _ONE_THREAD = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RA
 _Inbox = queue.SimpleQueue[tuple["_Worker", Message | None]]
 
 
-class OutOfTimeError(Exception):
-    """A pool's deadline has passed."""
-
-
 class Pool(ABC):
-    """Use it in a `with` block: leaving the block makes every worker stop."""
-
     def __init__(self) -> None:
         self.size = 1
         self.deadline = math.inf  # on the monotonic clock
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     @abstractmethod
     def fit(self, jobs: Sequence[Job], asked: int | None, note: Callable[[str], None]) -> int:
@@ -52,7 +40,8 @@ class Pool(ABC):
         """Start the jobs in order, and yield what they report. Each ends in one final message."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stop every worker."""
 
     def check_time(self) -> None:
         if time.monotonic() >= self.deadline:
@@ -62,51 +51,49 @@ class Pool(ABC):
 class _Worker:
     """A plain subprocess. Unlike multiprocessing, it never imports the user's script again."""
 
-    def __init__(self, inbox: _Inbox, slot: int, parcel: str | None) -> None:
+    def __init__(self, inbox: _Inbox, slot: int, bundle: str | None) -> None:
         # -P keeps a user's random.py or torch.py in the working folder from being imported.
         command = [sys.executable, "-P", "-m", "normlab.runner.worker"]
-        self.process = subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env=_environment(),
-        )
-        self.slot = slot
-        self.parcel = (
-            parcel  # a user's code leaves its mark, so a process runs only one user's model
-        )
+        pipes: dict[str, Any] = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        self.process = subprocess.Popen(command, env=_environment(), **pipes)
+        self.slot, self.bundle, self.has_trained = slot, bundle, False
         self.job: Job | None = None
-        self._last_words: deque[bytes] = deque(maxlen=1)
-        self._drain = threading.Thread(target=self._keep_last_words, daemon=True)
+        self._stderr_tail: deque[bytes] = deque(maxlen=1)
+        self._drain = threading.Thread(target=self._drain_stderr, daemon=True)
         self._drain.start()
         threading.Thread(target=self._forward, args=(inbox,), daemon=True).start()
+
+    def accepts(self, job: Job) -> bool:
+        """Validation must see every file that the code reads, and training may have cached some."""
+        is_spoiled = job.purpose == "validate" and self.has_trained
+        return self.bundle == _user_model(job) and not is_spoiled
 
     def assign(self, job: Job) -> None:
         assert self.process.stdin
         self.job = job
+        self.has_trained |= job.purpose in ("train", "time")
         with contextlib.suppress(OSError):  # its death is reported when its output closes
             self.process.stdin.write(job.model_copy(update={"slot": self.slot}).to_line())
             self.process.stdin.flush()
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         assert self.process.stdin
         with contextlib.suppress(OSError):
             self.process.stdin.close()
 
-    def cause_of_death(self) -> str:
+    def exit_reason(self) -> str:
         code = self.process.wait()
         self._drain.join(timeout=1)
         if code < 0:
             hint = ", perhaps for lack of memory" if code == -9 else ""
             return f"Its worker was killed by {signal.Signals(-code).name}{hint}."
-        said = b"".join(self._last_words).decode(errors="replace").strip()
+        said = b"".join(self._stderr_tail).decode(errors="replace").strip()
         return f"Its worker exited with code {code}. {said}".strip()
 
-    def _keep_last_words(self) -> None:
+    def _drain_stderr(self) -> None:
         assert self.process.stderr
         with self.process.stderr as lines:
-            self._last_words.extend(lines)
+            self._stderr_tail.extend(lines)
 
     def _forward(self, inbox: _Inbox) -> None:
         assert self.process.stdout
@@ -147,7 +134,7 @@ class LocalPool(Pool):
             worker, message = self._next_message()
             job = worker.job
             if message is None:
-                message = Message(kind="crashed", text=worker.cause_of_death(), retire=True)
+                message = Message(kind="crashed", text=worker.exit_reason(), retire=True)
             if message.is_final:
                 worker.job = None
                 if message.retire:
@@ -161,7 +148,7 @@ class LocalPool(Pool):
         deadline = time.monotonic() + _SECONDS_TO_EXIT
         try:
             for worker in workers:
-                worker.dismiss()
+                worker.stop()
             for worker in workers:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     worker.process.wait(max(0.0, deadline - time.monotonic()))
@@ -182,20 +169,25 @@ class LocalPool(Pool):
         while waiting and sum(bool(worker.job) for worker in self._workers) < self.size:
             job = waiting.popleft()
             idle = [worker for worker in self._workers if worker.job is None]
-            worker = next((worker for worker in idle if worker.parcel == job.parcel), None)
+            worker = next((worker for worker in idle if worker.accepts(job)), None)
             if worker is None:
                 if len(self._workers) >= self.size:
                     self._retire(idle[0])
                 taken = {worker.slot for worker in self._workers}
                 slot = next(s for s in itertools.count(self._first_slot) if s not in taken)
-                worker = _Worker(self._inbox, slot, job.parcel)
+                worker = _Worker(self._inbox, slot, _user_model(job))
                 self._workers.append(worker)
             worker.assign(job)
 
     def _retire(self, worker: _Worker) -> None:
         self._workers.remove(worker)
-        worker.dismiss()
+        worker.stop()
         worker.process.wait()
+
+
+def _user_model(job: Job) -> str | None:
+    """A user's model may change global state, so a process runs only one."""
+    return None if job.model.kind == "built-in" else job.model.bundle
 
 
 def _environment() -> dict[str, str]:

@@ -24,7 +24,7 @@ _IDLE_SECONDS = 30.0  # after which a command is taken to be over, and its proce
 
 
 @dataclass
-class _Site:
+class _Workspace:
     """What one command keeps on this Dask worker."""
 
     folder: Path
@@ -34,12 +34,16 @@ class _Site:
     timer: threading.Timer | None = None
 
 
-_sites: dict[str, _Site] = {}
+_workspaces: dict[str, _Workspace] = {}
 _lock = threading.Lock()
 
 
 def relay(
-    identity: str, command: str, line: bytes, checkpoint: bytes | None, *cargo: Mapping[str, bytes]
+    identity: str,
+    command: str,
+    line: bytes,
+    checkpoint: bytes | None,
+    *uploads: Mapping[str, bytes],
 ) -> tuple[list[bytes], bytes | None]:
     """Returns the job's notes and final message, and its checkpoint if it has only paused."""
     if identity != IDENTITY:
@@ -47,11 +51,11 @@ def relay(
         return [Message(kind="unusable", text=text).to_line()], None
     job, lines = Job.from_line(line), []
     with (
-        _borrowed(command, cargo) as (folder, pool),
+        _borrowed(command, uploads) as (folder, pool),
         tempfile.TemporaryDirectory(dir=folder) as out,
     ):
-        parcel = str(folder / job.parcel) if job.parcel else None
-        job = job.model_copy(update={"data_folder": str(folder), "out": out, "parcel": parcel})
+        here = {"data_folder": str(folder), "bundle_folder": str(folder), "out": out}
+        job = job.model_copy(update=here)
         path = Store(Path(out)).checkpoint_path(job.id)
         if checkpoint is not None:
             path.parent.mkdir(parents=True)
@@ -73,39 +77,41 @@ def different_version(where: str, theirs: str, ours: str) -> str:
 
 @contextlib.contextmanager
 def _borrowed(
-    command: str, cargo: tuple[Mapping[str, bytes], ...]
+    command: str, uploads: tuple[Mapping[str, bytes], ...]
 ) -> Iterator[tuple[Path, LocalPool]]:
     with _lock:
-        if command not in _sites:
+        if command not in _workspaces:
             folder = tempfile.mkdtemp(prefix="normlab-", dir=get_worker().local_directory)
-            _sites[command] = _Site(Path(folder))
-        site = _sites[command]
-        for name, content in (file for files in cargo for file in files.items()):
-            if not (site.folder / name).exists():
-                (site.folder / "arriving").write_bytes(content)
-                (site.folder / "arriving").rename(site.folder / name)
-        if site.timer:
-            site.timer.cancel()
-        site.busy += 1
-        pool = site.idle.pop() if site.idle else LocalPool(first_slot=next(site.slots))
+            _workspaces[command] = _Workspace(Path(folder))
+        workspace = _workspaces[command]
+        for name, content in (file for files in uploads for file in files.items()):
+            if not (workspace.folder / name).exists():
+                (workspace.folder / "arriving").write_bytes(content)
+                (workspace.folder / "arriving").rename(workspace.folder / name)
+        if workspace.timer:
+            workspace.timer.cancel()
+        workspace.busy += 1
+        pool = (
+            workspace.idle.pop() if workspace.idle else LocalPool(first_slot=next(workspace.slots))
+        )
     try:
-        yield site.folder, pool
+        yield workspace.folder, pool
     finally:
         with _lock:
-            site.idle.append(pool)
-            site.busy -= 1
-            if not site.busy:
-                site.timer = threading.Timer(_IDLE_SECONDS, leave, [command])
-                site.timer.daemon = True
-                site.timer.start()
+            workspace.idle.append(pool)
+            workspace.busy -= 1
+            if not workspace.busy:
+                workspace.timer = threading.Timer(_IDLE_SECONDS, leave, [command])
+                workspace.timer.daemon = True
+                workspace.timer.start()
 
 
 def leave(command: str) -> None:
     """End a command's idle processes and remove its files, unless it is still training here."""
     with _lock:
-        if command not in _sites or _sites[command].busy:
+        if command not in _workspaces or _workspaces[command].busy:
             return
-        site = _sites.pop(command)
-    for pool in site.idle:
+        workspace = _workspaces.pop(command)
+    for pool in workspace.idle:
         pool.close()
-    shutil.rmtree(site.folder, ignore_errors=True)
+    shutil.rmtree(workspace.folder, ignore_errors=True)

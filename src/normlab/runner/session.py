@@ -1,79 +1,69 @@
-"""One command's work on one output folder: what every kind of study shares."""
+"""One command's work on one output folder: plan cells, train the missing runs, store them."""
 
 import contextlib
 import shlex
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from normlab.data.builtin import CORPORA
+from normlab.data.reading import locate
 from normlab.errors import DamagedFileError, InputError
-from normlab.records import CheckRecord, DataRecord, RunRecord, StudyRecord, WhyRecord
+from normlab.records import RunRecord, StudyRecord
 from normlab.runner.execute import Observer, estimate_seconds, execute, stored_runs
 from normlab.runner.job import Job
-from normlab.runner.plan import Planner, check_sources
-from normlab.runner.pool import LocalPool, Pool
+from normlab.runner.planner import Planner, Request
+from normlab.runner.pool import Pool
 from normlab.store.folder import Store
 from normlab.store.outputs import check_outputs
-from normlab.study.grid import Cell, Study
+from normlab.study.grid import Cell, Seeded
+from normlab.study.settings import idle_keys
 from normlab.study.writing import to_toml
-from normlab.targets.parcel import pack, write_parcel
-
-# A cell, and the seeds to run it with.
-Seeded = tuple[Cell, Sequence[int]]
-
-
-@dataclass(frozen=True)
-class Request:
-    study: Study
-    command: list[str]
-    out: Path
-    outputs: Sequence[str] = ()  # the files that its report may write
-    jobs: int | None = None
-    device: str = "cpu"
-    scheduler: Any = None  # a Dask address, client or cluster
-    objects: Mapping[str, object] = field(default_factory=dict)  # Python targets, by their labels
-    trust_remote_code: bool = False
-
-    def __post_init__(self) -> None:
-        if self.jobs is not None and (type(self.jobs) is not int or self.jobs < 1):
-            raise InputError(f"--jobs cannot be {self.jobs!r}. Give a whole number from 1.")
 
 
 @dataclass(frozen=True)
 class Cost:
-    """What a study would do, and for how long."""
-
-    cells: list[Seeded]
-    data: DataRecord | None
-    runs: int
+    missing: int  # runs
     stored: int
     workers: int
     seconds: float
-    notes: list[str]
 
 
 class Session:
-    """Plans, trains and stores runs. Use `open_session` to get one."""
+    """Use `open_session` to get one."""
 
-    def __init__(self, request: Request, observer: Observer) -> None:
-        self.request, self.observer = request, observer
-        self.pool: Pool = LocalPool()
-        self.store = Store(request.out)
+    def __init__(self, request: Request, observer: Observer, scratch: Path) -> None:
+        self.request, self.observer, self.store = request, observer, Store(request.out)
         self.notes: list[str] = []  # about the study, and so stored with it
         self.runs: dict[str, RunRecord] = {}
-        self.planner = Planner(
-            self.store, request.device, self.store.data_folder, self.note, request.scheduler is None
-        )
+        self.planner = Planner(request, scratch, self.note)
 
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
             self.observer.note(text)
 
+    def describe(self, seeded: Sequence[Seeded]) -> StudyRecord:
+        study, planner, cells = self.request.study, self.planner, [cell for cell, _ in seeded]
+        planner.prepare(cells, self.observer.note)
+        records = [planner.record(cell, seeds) for cell, seeds in seeded]
+        used = {record.data for record in records}
+        return StudyRecord(
+            name=study.name,
+            title=study.title or study.name,
+            command=self.request.command,
+            toml=to_toml(study),
+            seeds=list(dict.fromkeys(seed for _, seeds in seeded for seed in seeds)),
+            vary=study.vary,
+            cells=records,
+            data={data.id: data for data in planner.data.values() if data.id in used},
+            wirings=planner.wirings(cells),
+            notes=self.notes,
+        )
+
     def jobs(self, seeded: Sequence[Seeded]) -> list[Job]:
-        """Seed by seed, so that a first complete table comes early."""
+        """The jobs of described cells, seed by seed, so that a first complete table comes early."""
         by_seed: dict[int, list[Job]] = {}
         for cell, seeds in seeded:
             for seed in seeds:
@@ -84,34 +74,6 @@ class Session:
         unread = [job for job in jobs if job.id not in self.runs]
         self.runs |= stored_runs(self.store, unread, self.observer.note)
         return [job for job in jobs if job.id not in self.runs]
-
-    def record(
-        self,
-        seeded: Sequence[Seeded],
-        why: WhyRecord | None = None,
-        check: CheckRecord | None = None,
-    ) -> StudyRecord:
-        """Store the plan, so that a report can be drawn however the training ends."""
-        record = self.describe(seeded).model_copy(update={"why": why, "check": check})
-        self.store.write_study(record)
-        return record
-
-    def describe(self, seeded: Sequence[Seeded]) -> StudyRecord:
-        study, planner = self.request.study, self.planner
-        cells = [planner.record(cell, seeds) for cell, seeds in seeded]
-        used = {cell.data for cell in cells}
-        return StudyRecord(
-            name=study.name,
-            title=study.title or study.name,
-            command=self.request.command,
-            toml=to_toml(study),
-            seeds=list(dict.fromkeys(seed for _, seeds in seeded for seed in seeds)),
-            vary=study.vary,
-            cells=cells,
-            data={data.id: data for data in planner.data.values() if data.id in used},
-            wirings=planner.wirings([cell for cell, _ in seeded]),
-            notes=self.notes,
-        )
 
     def train(self, jobs: Sequence[Job]) -> Iterator[RunRecord]:
         """Train those of the jobs that the store lacks, yielding each run as it ends."""
@@ -126,35 +88,69 @@ class Session:
                 f"Reusing runs that were trained on {', '.join(sorted(map(str, others)))}. To "
                 f"train them on {self.request.device}, choose another --out."
             )
-        workers = self.pool.fit(missing, self.request.jobs, self.observer.note)
+        workers = self.planner.pool.fit(missing, self.request.jobs, self.observer.note)
         self.observer.started(len(missing), len(jobs) - len(missing), workers)
-        for run in execute(self.store, self.pool, missing, self.observer):
+        for run in execute(self.store, self.planner.pool, missing, self.observer):
             self.runs[run.id] = run
             yield run
 
-    def cost(self, seeded: Sequence[Seeded]) -> Cost:
-        jobs = self.jobs(seeded)
-        missing = self.missing(jobs)
-        workers = self.pool.fit(missing, self.request.jobs, self.observer.note)
-        first = seeded[0][0]
-        has_text = self.planner.record(first, []).data is not None
-        return Cost(
-            cells=list(seeded),
-            data=self.planner.data[first.spec.data] if has_text else None,
-            runs=len(jobs),
-            stored=len(jobs) - len(missing),
-            workers=workers,
-            seconds=estimate_seconds(self.pool, missing),
-            notes=self.notes,
-        )
+    def cost(self, jobs: Sequence[Job]) -> Cost:
+        missing, pool = self.missing(jobs), self.planner.pool
+        workers = pool.fit(missing, self.request.jobs, self.observer.note)
+        seconds = estimate_seconds(pool, missing)
+        return Cost(len(missing), len(jobs) - len(missing), workers, seconds)
 
 
-def _note_replacement(last: StudyRecord | None, request: Request, observer: Observer) -> None:
-    if last and last.command != request.command:
-        observer.note(
-            f"This replaces the report in {request.out}. The runs behind it are kept, and this "
-            f"draws it again: {shlex.join(last.command)}"
-        )
+@contextlib.contextmanager
+def open_session(
+    request: Request,
+    cells: Sequence[Cell],
+    outputs: Sequence[str],
+    observer: Observer,
+    dry_run: bool = False,
+) -> Iterator[Session]:
+    """Check the cells and the output files' names. A dry run leaves the folder untouched."""
+    with contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="normlab-")))
+        session = Session(request, observer, scratch)
+        store, planner = session.store, session.planner
+        request.study.idle_notes([idle_keys(cell.spec) for cell in cells])  # may refuse
+        planner.check(cells)
+        store.check_usable()
+        check_outputs(store, outputs)
+        if request.scheduler is not None:
+            planner.pool = stack.enter_context(contextlib.closing(_cluster(request, observer)))
+        if not dry_run:
+            sources = {
+                s for cell in cells for s in (cell.spec.data.source, cell.spec.data.validation)
+            }
+            for source in sorted(sources - {"", *CORPORA}):
+                locate(source)  # refuses a mistyped path before a folder is made for it
+            waiting = f"Another normlab is training in {request.out}. Waiting for it to finish."
+            stack.enter_context(store.training(on_wait=lambda: observer.note(waiting)))
+            planner.data_folder = store.data_folder
+        stack.callback(planner.pool.close)  # before the folder is unlocked
+        planner.prepare(cells, observer.note)
+        for text in request.study.idle_notes([idle_keys(c.spec, planner.target(c)) for c in cells]):
+            session.note(text)
+        if not dry_run and (text := _replacement_note(store, session.describe([(cells[0], [])]))):
+            observer.note(text)
+        yield session
+
+
+def _replacement_note(store: Store, new: StudyRecord) -> str:
+    def identity(study: StudyRecord) -> object:
+        return study.command, study.toml, study.cells[0].target and study.cells[0].target.id
+
+    try:
+        last = store.read_study()
+    except DamagedFileError as error:
+        return f"{error}, so it is written again."
+    if last is None or identity(last) == identity(new):
+        return ""
+    again = f", and this draws it again: {shlex.join(last.command)}"
+    note = f"This replaces the report in {store.out}. The runs behind it are kept"
+    return note + ("." if last.command == new.command else again)
 
 
 def _cluster(request: Request, observer: Observer) -> Pool:
@@ -165,39 +161,3 @@ def _cluster(request: Request, observer: Observer) -> Pool:
             "--scheduler needs normlab's `cluster` extra. Add it with: pip install distributed"
         ) from error
     return ClusterPool(request.scheduler, request.jobs, observer.note)
-
-
-@contextlib.contextmanager
-def open_session(
-    request: Request, cells: Sequence[Cell], observer: Observer, dry_run: bool = False
-) -> Iterator[Session]:
-    """Check the cells and read their data. A dry run leaves the output folder untouched."""
-    with contextlib.ExitStack() as stack:
-        session = Session(request, observer)
-        store, planner = session.store, session.planner
-        planner.check(cells)
-        request.study.idle_notes([planner.idle_keys(cell) for cell in cells])  # may refuse
-        store.check_usable()
-        check_outputs(store, request.outputs)
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="normlab-")))
-        for target in sorted({cell.spec.model.target for cell in cells} - {""}):
-            parcel = pack(target, request.objects, request.trust_remote_code)
-            planner.parcels[target] = write_parcel(parcel, scratch)
-        if request.scheduler is not None:
-            session.pool = stack.enter_context(_cluster(request, observer))
-        if dry_run:
-            planner.data_folder = scratch / "data"
-        else:
-            check_sources(cells)
-            waiting = f"Another normlab is training in {request.out}. Waiting for it to finish."
-            stack.enter_context(store.training(on_wait=lambda: observer.note(waiting)))
-            try:
-                _note_replacement(store.read_study(), request, observer)
-            except DamagedFileError as error:
-                observer.note(f"{error}, so it is written again.")
-        planner.read_data(cells, on_damage=observer.note)
-        stack.callback(session.pool.close)  # before the folder is given up
-        planner.vet(cells, session.pool)
-        for text in request.study.idle_notes([planner.idle_keys(cell) for cell in cells]):
-            session.note(text)
-        yield session

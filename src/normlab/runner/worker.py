@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from normlab.errors import InputError, StorageError, describe_exception
+from normlab.errors import InputError, ModelChangedError, StorageError, describe_exception
 from normlab.runner.job import Job, Message
 
 SECONDS_TO_SAVE = 3.0  # between losing the driver and exiting, whatever the worker is doing
@@ -22,20 +22,20 @@ SECONDS_TO_SAVE = 3.0  # between losing the driver and exiting, whatever the wor
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the driver decides what Ctrl-C means
     # A user's code must neither print into the messages nor read the jobs.
-    orders, channel = os.dup(0), os.dup(1)
+    job_pipe, message_pipe = os.dup(0), os.dup(1)
     os.dup2(2, 1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     jobs: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     stopping = threading.Event()
-    threading.Thread(target=_listen, args=(orders, jobs, stopping), daemon=True).start()
+    threading.Thread(target=_listen, args=(job_pipe, jobs, stopping), daemon=True).start()
     if hasattr(os, "register_at_fork"):  # a DataLoader's processes would hide this one's death
-        os.register_at_fork(after_in_child=lambda: os.dup2(2, channel))
+        os.register_at_fork(after_in_child=lambda: os.dup2(2, message_pipe))
 
     def send(message: Message) -> None:
         line = message.to_line()
         try:
             while line:
-                line = line[os.write(channel, line) :]
+                line = line[os.write(message_pipe, line) :]
         except OSError:
             stopping.set()
 
@@ -47,20 +47,21 @@ def main() -> None:
 def _outcome(job: Job, send: Callable[[Message], None], should_stop: Callable[[], bool]) -> Message:
     try:
         # Imported only now, so that the driver's death is noticed even while torch loads.
-        from normlab.runner.duties import carry_out
+        from normlab.runner.handlers import handle
 
-        return carry_out(job, send, should_stop)
+        return handle(job, send, should_stop)
     except InputError as error:
-        # A user's model has been vetted by now, so this fault is one run's and not the study's.
-        return Message(kind="crashed" if job.target else "unusable", text=str(error))
+        # Once a user's model is validated, a fault in it is one run's and not the study's.
+        is_one_run = job.target and not isinstance(error, ModelChangedError)
+        return Message(kind="crashed" if is_one_run else "unusable", text=str(error))
     except StorageError as error:
         return Message(kind="unwritable", text=str(error))
     except (Exception, SystemExit) as error:
         return Message(kind="crashed", text=describe_exception(error))
 
 
-def _listen(orders: int, jobs: queue.SimpleQueue[bytes], stopping: threading.Event) -> None:
-    with os.fdopen(orders, "rb") as lines:
+def _listen(job_pipe: int, jobs: queue.SimpleQueue[bytes], stopping: threading.Event) -> None:
+    with os.fdopen(job_pipe, "rb") as lines:
         for line in lines:
             jobs.put(line)
     stopping.set()

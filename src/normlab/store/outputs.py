@@ -39,7 +39,12 @@ def write_outputs(store: Store, files: Mapping[str, bytes]) -> list[str]:
     notes: list[str] = []
     with store.locked("reporting"), writing(store.out):
         check_outputs(store, files)
-        old = _read_ledger(store, notes) or {}
+        old = _read_ledger(store, notes)
+        if old is None:  # any figure may be normlab's, so none may block a later report
+            figures = (
+                path for kind in ("svg", "png") for path in store.out.glob(f"figures/*.{kind}")
+            )
+            old = {path.relative_to(store.out).as_posix(): [] for path in figures}
         new = {name: [hashlib.sha256(content).hexdigest()] for name, content in files.items()}
         # Both generations are listed while the files change, so that a kill disowns none.
         both = {name: old.get(name, []) + new.get(name, []) for name in old | new}
@@ -51,7 +56,7 @@ def write_outputs(store: Store, files: Mapping[str, bytes]) -> list[str]:
             edited = path.is_file() and file_digest(path) not in hashes
             if name in files:
                 if edited:
-                    notes.append(f"{path} was changed by someone else: kept as {_set_aside(path)}.")
+                    notes.append(f"{path} may have been edited: kept as {_set_aside(path)}.")
                 with replacing(path) as partial:
                     partial.write_bytes(files[name])
             elif edited:
@@ -67,11 +72,11 @@ def _ledger_path(store: Store) -> Path:
 
 
 def _read_ledger(store: Store, notes: list[str]) -> Ledger | None:
-    """None when the ledger is damaged, so that nobody's files can be told apart."""
+    """None when the ledger is damaged or lost, so that normlab's files cannot be told apart."""
     try:
         ledger: Ledger = read_document(_ledger_path(store))
     except FileNotFoundError:
-        return {}
+        return None if store.study_path.exists() else {}
     except DamagedFileError as error:
         notes.append(f"{error}, and was written again.")
         return None

@@ -9,8 +9,7 @@ from typing import Any
 from normlab.data.builtin import CORPORA
 from normlab.data.decoding import identify
 from normlab.errors import InputError, suggest
-from normlab.paths import user_path
-from normlab.placements.loading import placement_file
+from normlab.paths import python_file, user_path
 from normlab.study.grid import Study
 from normlab.study.settings import flatten
 from normlab.study.writing import toml_value
@@ -108,9 +107,9 @@ def _anchored(key: str, value: Any, folder: Path) -> Any:
         case "data.tokenizer" if value not in ("bpe", "bytes"):
             file = value
         case "model.placement":
-            file = placement_file(value) or ""
+            file = python_file(value) or ""
         case "model.target":
-            file = placement_file(value) or value
+            file = python_file(value) or value
         case _:
             file = ""
     # A path that only exists from the working folder is left as it is.

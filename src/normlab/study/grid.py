@@ -8,7 +8,7 @@ from typing import Any
 
 from normlab.errors import InputError
 from normlab.records import Value
-from normlab.spec import ARGS, KEYS, RunSpec
+from normlab.spec import ARGS, BUILT_IN_KEYS, KEYS, RunSpec
 from normlab.study.settings import check_key, checked_value, flatten, resolve
 
 MOST_CELLS = 10_000
@@ -20,6 +20,9 @@ MOST_RUNS = 100_000
 class Cell:
     factors: dict[str, Value]
     spec: RunSpec
+
+
+Seeded = tuple[Cell, Sequence[int]]  # a cell, and the seeds to run it with
 
 
 @dataclass(frozen=True)
@@ -59,8 +62,16 @@ class Study:
                 f"The study has {count:,} cells and {count * len(self.seeds):,} runs. The limits "
                 f"are {MOST_CELLS:,} cells and {MOST_RUNS:,} runs. Vary fewer keys or levels."
             )
-        combinations = itertools.product(*self.vary.values())
-        return [self.cell(dict(zip(self.vary, levels, strict=True))) for levels in combinations]
+        cells = {}
+        for levels in itertools.product(*self.vary.values()):
+            cell = self.cell(dict(zip(self.vary, levels, strict=True)))
+            # A user's model has no placement to be labelled with, and normlab's has no arguments.
+            foreign = (
+                BUILT_IN_KEYS if cell.spec.model.target else [k for k in self.vary if ARGS in k]
+            )
+            factors = {key: level for key, level in cell.factors.items() if key not in foreign}
+            cells[tuple(factors.items())] = Cell(factors, cell.spec)
+        return list(cells.values())
 
     def idle_notes(self, idle: Sequence[Mapping[str, str]]) -> list[str]:
         """A warning for each key that was set but does nothing, given each cell's idle keys.

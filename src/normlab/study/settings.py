@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import ValidationError
 
 from normlab.errors import InputError, suggest
-from normlab.placements.loading import placement_file
+from normlab.paths import python_file
 from normlab.placements.rules import BUILT_IN
 from normlab.records import TargetRecord, Value
 from normlab.spec import ARGS, BUILT_IN_KEYS, KEYS, PRESETS, SECTIONS, RunSpec
@@ -74,7 +74,7 @@ def checked_value(key: str, value: Any) -> Value:
         checked: Value = getattr(SECTIONS[section].model_validate({name: value}), name)
     except ValidationError as error:
         raise InputError(f"{key} cannot be {value!r}. {_expected(key, value, error)}") from None
-    if key == "model.placement" and checked not in BUILT_IN and not placement_file(str(checked)):
+    if key == "model.placement" and checked not in BUILT_IN and not python_file(str(checked)):
         raise InputError(
             f"{key} cannot be {value!r}. {suggest(str(checked), BUILT_IN)} "
             "Your own is written file.py:ClassName."

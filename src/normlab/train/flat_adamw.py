@@ -1,4 +1,7 @@
-"""AdamW over one buffer for all the weights, so that clipping and the update are one pass each."""
+"""AdamW over one buffer for all the weights, so that clipping and the update are one pass each.
+
+It also spares each worker the 2 s in which torch's optimizers import the compiler.
+"""
 
 from typing import Any
 

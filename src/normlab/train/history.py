@@ -1,8 +1,8 @@
 """What a run has recorded so far. Its size does not grow with the number of steps."""
 
 import math
-from dataclasses import dataclass, field, replace
-from typing import Any
+
+from pydantic import BaseModel
 
 from normlab.records import CurvePoint, Snapshot
 
@@ -17,11 +17,10 @@ def snapshot_steps(steps: int) -> set[int]:
     return even | {2**power for power in range(32) if 2**power < 0.75 * min(even)}
 
 
-@dataclass
-class History:
+class History(BaseModel):
     initial_loss: float
     snapshots: list[Snapshot]
-    curve: list[CurvePoint] = field(default_factory=list)
+    curve: list[CurvePoint] = []
     step: int = 0
     loss_since_point: float = 0.0
     seconds: float = 0.0
@@ -36,15 +35,3 @@ class History:
                 CurvePoint(step=step, rate=rate, loss=self.loss_since_point / updates)
             )
             self.loss_since_point = 0.0
-
-    def to_json(self) -> dict[str, Any]:
-        return vars(self) | {
-            "snapshots": [snapshot.model_dump() for snapshot in self.snapshots],
-            "curve": [point.model_dump() for point in self.curve],
-        }
-
-    @classmethod
-    def from_json(cls, content: dict[str, Any]) -> "History":
-        snapshots = [Snapshot.model_validate(each) for each in content["snapshots"]]
-        curve = [CurvePoint.model_validate(each) for each in content["curve"]]
-        return replace(cls(**content), snapshots=snapshots, curve=curve)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from normlab.measure.blocks import evaluating
+from normlab.measure.recorder import evaluating
 from normlab.train.loop import Loss
 
 

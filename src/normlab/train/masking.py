@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from normlab.measure.blocks import evaluating
+from normlab.measure.recorder import evaluating
 from normlab.records import MASKED_ONE_IN
 from normlab.train.loop import Loss
 

@@ -27,7 +27,7 @@ class Optimizer(Protocol):
 
 
 class TorchOptimizers:
-    """Each group keeps its share of `peak`, the rate that the optimizers were made with."""
+    """Preserve each parameter group's learning rate relative to `peak`."""
 
     layout = "torch"
 

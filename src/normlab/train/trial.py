@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from normlab.errors import DamagedFileError
-from normlab.measure.blocks import take_snapshot
+from normlab.measure.recorder import take_snapshot
 from normlab.records import RunRecord, Snapshot
 from normlab.spec import TrainSpec
 from normlab.train.checkpoint import UnsavableError, load_checkpoint, save_checkpoint
@@ -44,7 +44,9 @@ class Trial:
         """Train to the end. If told to stop first, save a checkpoint and return None."""
         started = time.monotonic()
         history = self._resume(checkpoint, on_note)
-        history = history or History(self.problem.score(), [self.snapshot(0)])
+        history = history or History(
+            initial_loss=self.problem.score(), snapshots=[self.snapshot(0)]
+        )
         self.resumed_from, earlier_seconds = history.step, history.seconds
         steps, measured = self.spec.steps, snapshot_steps(self.spec.steps)
         next_save = started + CHECKPOINT_SECONDS
@@ -105,7 +107,7 @@ class Trial:
     def _save(self, checkpoint: Path, history: History, on_note: Callable[[str], None]) -> bool:
         try:
             problem = self.problem
-            save_checkpoint(checkpoint, problem.model, problem.optimizer, history.to_json())
+            save_checkpoint(checkpoint, problem.model, problem.optimizer, history.model_dump())
         except UnsavableError as error:
             on_note(f"The optimizer's state holds a {error}, so a stopped run will start again.")
             return False
@@ -117,7 +119,7 @@ class Trial:
         except DamagedFileError as error:
             on_note(f"{error}, so its run starts again.")
             return None
-        return History.from_json(content) if content else None
+        return History.model_validate(content) if content else None
 
     def _record(self, run_id: str, history: History, loss: float) -> RunRecord:
         trained, problem = self.spec.steps > 0, self.problem

@@ -1,0 +1,1 @@
+"""`check`: whether a model needs warmup at one rate, and how much."""

@@ -1,0 +1,173 @@
+"""The answer of `check`, in plain sentences."""
+
+from collections.abc import Iterator
+
+from normlab.analysis.cells import CellRuns, share_done
+from normlab.analysis.finding import Finding, caveats, fate
+from normlab.analysis.labels import count, duration, listing, value_label
+from normlab.experiments.check.verdict import CheckRecord, Need, rescued, with_stalls
+from normlab.spec import WARMUP
+
+
+def rule_of_thumb(cell: CellRuns) -> int | None:
+    """2 / (1 - beta2) steps (Ma and Yarats 2021); None for an optimizer with no second moment."""
+    target, train = cell.record.target, cell.spec.train
+    beta2 = None if train.optimizer == "sgd" else train.beta2
+    beta2 = target.beta2 if target and target.optimizer else beta2
+    return None if beta2 is None or beta2 >= 1 else round(2 / (1 - beta2))
+
+
+def need_finding(need: Need, rules: CheckRecord) -> Finding:
+    on = need.with_warmup
+    headline = f"{need.verdict}: {_answer(need, rules)}"
+    if on.spec.model.stand_in:
+        headline = f"For a smaller stand-in, which may differ from the model itself, {headline}"
+    details = [*_evidence(need, rules), *_searches(need, rules), _scope(need)]
+    scored = [cell for cell in (need.without_warmup, on) if cell.scores]
+    return Finding(headline, details + (caveats(scored) if scored else []))
+
+
+def _answer(need: Need, rules: CheckRecord) -> str:
+    off, on = need.without_warmup, need.with_warmup
+    rate, measure = f"at a rate of {value_label(on.spec.train.lr)}", on.measure
+    helps, needs = f"{100 * (rules.helps - 1):g}%", f"{rules.needs:g} times"
+    longer = "Raise train.steps, or check a higher rate."
+    if need.verdict == "inconclusive" and _was_cut_short(need, rules):
+        return _cut_short(need, rules)
+    match need.reason, need.verdict:
+        case "rescued", _:
+            saved, seeds = len(rescued(off, on, rules)), count(len(off.runs), "seed")
+            return (
+                f"{rate}, the model fails without warmup and trains with it in {saved} of {seeds}."
+            )
+        case "gap", "needs-warmup":
+            return f"{rate}, {measure} is over {needs} worse without warmup."
+        case "gap", "warmup-helps":
+            return f"{rate}, the model trains without warmup, but ends over {helps} worse."
+        case "gap", _:
+            return f"{rate}, the model does as well without warmup as with it, to within {helps}."
+        case "too-high", _:
+            return (
+                f"{rate}, the model fails with warmup and without it. The rate is too high for a "
+                f"warmup of {count(on.spec.train.warmup, 'step')}."
+            )
+        case "too-low", _:
+            return f"{rate}, neither arm learns within a trial, though a higher rate does. {longer}"
+        case "no-rate-trains", _:
+            return (
+                f"neither arm trained {rate}, nor did any other rate that was tried. A plateau is "
+                "not yet a collapse: raise train.steps."
+            )
+        case "stuck", _:
+            return f"{rate}, both arms may be stuck, since a lower rate does far better."
+        case "little-learned", _:
+            return f"{rate}, the model learns too little in a trial for a failure to show. {longer}"
+        case "small-losses", _:
+            return (
+                f"{rate}, the perplexities are close, but one run's loss is over {needs} that of "
+                "its pair or of a lower rate. With rare labels that is how a collapse looks. To "
+                "compare the losses as ratios, pass Task(in_nats=False)."
+            )
+        case "overfit", _:
+            return (
+                f"{rate}, the model fits its training batches far better than the validation "
+                "ones, which hides what warmup does. Lower train.steps, or give it more data."
+            )
+    if not (off.trains and on.trains):
+        return (
+            f"{rate}, some runs trained and others did not, but not clearly for want of warmup. "
+            "A plateau is not yet a collapse: raise train.steps, or check a lower rate."
+        )
+    if need.gap and need.gap.seeds == 1:
+        return f"{rate}, the model trained without warmup, but one seed proves little. Add seeds."
+    return (
+        f"{rate}, the model trained without warmup in all {len(off.runs)} seeds, but the gap is "
+        f"too noisy to place against {helps} and {needs}. Add seeds, or raise train.steps."
+    )
+
+
+def _was_cut_short(need: Need, rules: CheckRecord) -> bool:
+    is_searching = need.reason == "no-rate-trains" and (
+        rules.out_of_time or not need.other_rates or bool(share_done(need.other_rates))
+    )
+    return need.reason in ("unfinished", "unguarded") or is_searching
+
+
+def _cut_short(need: Need, rules: CheckRecord) -> str:
+    cells = [need.without_warmup, need.with_warmup, *need.other_rates]
+    if any(run.status == "failed" for cell in cells for run in cell.stored.values()):
+        return "a trial crashed before the evidence was in. The finished ones are kept."
+    share = f" ({done})" if (done := share_done(cells)) else ""
+    if rules.out_of_time:
+        return (
+            f"the budget of {duration(60 * rules.minutes)} ended before the evidence was "
+            f"in{share}. The same command goes on from here, and --minutes gives it longer."
+        )
+    return f"the trials are unfinished{share}. The same command goes on from here."
+
+
+def _evidence(need: Need, rules: CheckRecord) -> Iterator[str]:
+    on = need.with_warmup
+    off = with_stalls(need.without_warmup, on, rules)
+    if not (off.loss and on.loss and need.gap):
+        return
+    yield (
+        f"Without warmup it {fate(off)} ({on.measure} {off.loss.value_text}). With "
+        f"{count(on.spec.train.warmup, 'step')} of warmup it {fate(on)} ({on.loss.value_text}). "
+        f"The gap is {need.gap}."
+    )
+    if any(
+        off.stored[s].initial_loss != on.stored[s].initial_loss
+        for s in on.scores
+        if s in off.scores
+    ):
+        yield (
+            "The two arms of a seed did not start alike, so they are not paired. Something in the "
+            "model or its batches draws from a random stream of its own, or keeps state."
+        )
+
+
+def _searches(need: Need, rules: CheckRecord) -> Iterator[str]:
+    if best := need.shortest:
+        warmup = best.spec.train.warmup
+        failed = [c for c in need.shorter if c.spec.train.warmup < warmup and c.is_done]
+        tried = listing([value_label(cell.factors[WARMUP]) for cell in failed])
+        said = f"The shortest warmup that sufficed is {count(warmup, 'step')}"
+        said += f"; {tried} did not." if failed else "."
+        if not rules.search:
+            said = f"A warmup of {count(warmup, 'step')} sufficed, and no shorter one was tried."
+        elif rules.out_of_time or (need.shorter and share_done(need.shorter)):
+            said += " The search is unfinished, so a shorter one may do."
+        if thumb := rule_of_thumb(best):
+            said += f" The rule of thumb 2 / (1 - beta2) gives {count(thumb, 'step')}."
+        yield said
+    if (better := need.better_rate) and better.loss:
+        yield (
+            f"With warmup, a rate of {value_label(better.spec.train.lr)} {fate(better)} "
+            f"({better.measure} {better.loss.value_text}). Check that rate next."
+        )
+    elif need.other_rates and not need.with_warmup.trains:
+        rates = sorted(cell.spec.train.lr for cell in need.other_rates)
+        yield f"No rate was found that trains, from {rates[0]:g} to {rates[-1]:g}."
+
+
+def _scope(need: Need) -> str:
+    on = need.with_warmup
+    train, target = on.spec.train, on.record.target
+    beta2 = "" if train.optimizer == "sgd" else f"beta2 {train.beta2:g}, "
+    optimizer = (
+        f"{train.optimizer} (beta1 {train.beta1:g}, {beta2}weight_decay {train.weight_decay:g})"
+    )
+    if target and target.optimizer:
+        optimizer = f"the task's {target.optimizer}"
+    clipping = f"gradients clipped at {train.clip:g}" if train.clip else "no gradient clipping"
+    batches = "the task's own batches"
+    if on.data:
+        shape = f"{train.batch * train.accumulate} x {on.spec.model.context}"
+        batches = f"batches of {shape} tokens of {on.spec.data.source}"
+    return (
+        f"This holds for a rate of {value_label(on.spec.train.lr)} with {optimizer}, "
+        f"{count(train.steps, 'step')} on the {train.schedule} schedule, {clipping}, "
+        f"{batches}, and {count(len(on.record.runs), 'seed')}. It says nothing of failures that "
+        "come later in a long run."
+    )

@@ -1,0 +1,1 @@
+"""`run`: every cell with every seed."""

@@ -1,0 +1,1 @@
+"""`why`: which other choice a recipe step compensates for."""

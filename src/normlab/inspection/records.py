@@ -1,0 +1,53 @@
+"""What `inspect` read from a model, as plain data."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from normlab.placements.wiring import Residual
+
+Family = Literal["pre", "post", "sandwich", "branch-post", "parallel", "mixed", "none", "unknown"]
+NormKind = Literal["layernorm", "rmsnorm", "other", "none"]
+
+
+@dataclass(frozen=True)
+class Sublayer:
+    stack: int  # from 1; an encoder and a decoder, or the stages of a vision model
+    block: int  # from 1, counted through all stacks
+    kind: str
+    placement: Family
+    formula: str
+    structure: str  # the formula without the names of its learned scales, for comparing ports
+    module: str
+    source: str
+    skip_scale: float | None  # None when it is not one known number
+    branch_scale: float | None
+    qk_norm: bool
+    counted: bool  # towards the model's placement
+    remark: str  # why it is unknown, or not counted
+    residual: Residual | None = None
+    gradient: float | None = None
+    stream: float | None = None
+    branch_to_skip: float | None = None
+
+
+@dataclass(frozen=True)
+class Issue:
+    code: str
+    message: str  # the evidence
+    remedy: str
+
+
+@dataclass(frozen=True)
+class Reading:
+    placement: Family
+    norm: NormKind
+    qk_norm: bool
+    embedding_norm: bool
+    final_norm: bool | None  # None when what follows the last block cannot be seen through
+    sublayers: list[Sublayer]
+    findings: list[Issue]
+    mode: Literal["real", "meta", "shrunken"]
+    weights: Literal["fresh", "trained", "unknown", "none"]
+    parameters: int
+    unread_share: float  # of the weights, which these inputs did not use
+    notes: list[str]

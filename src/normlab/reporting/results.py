@@ -1,0 +1,148 @@
+"""What the Python functions return. A result's fields are its JSON document."""
+
+import copy
+import io
+import shlex
+import webbrowser
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from rich.console import Console
+
+from normlab.analysis.cells import CellRuns
+from normlab.analysis.intervals import Estimate
+from normlab.errors import InputError
+from normlab.records import COLLAPSE_MARGIN, RunRecord, StudyRecord, perplexity
+from normlab.reporting.page import render_fragment
+from normlab.reporting.summary import Summary
+from normlab.reporting.terminal import show_summary
+from normlab.version import FORMAT
+
+
+class EstimateFields(TypedDict):
+    value: float | None
+    interval: list[float | None] | None
+    seeds: int
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Result:
+    """A finding with its tables. It prints as text, and shows as a table in a notebook."""
+
+    _summary: Summary
+    report_path: Path | None = None
+    format: int = FORMAT
+
+    def to_dict(self) -> dict[str, Any]:
+        """The document that the command prints with --json."""
+        names = (each.name for each in fields(self) if each.name not in ("_summary", "report_path"))
+        return {name: getattr(self, name) for name in names}
+
+    def open(self) -> bool:
+        """Open the report in a browser. Returns whether there was one."""
+        if self.report_path is None:
+            raise InputError("This result has no report, because nothing was written.")
+        return webbrowser.open(self.report_path.resolve().as_uri())
+
+    def show(self, console: Console) -> None:
+        show_summary(console, self._summary)
+
+    def __repr__(self) -> str:
+        text = io.StringIO()
+        self.show(Console(file=text, width=160, force_jupyter=False, force_terminal=False))
+        return text.getvalue().strip()
+
+    def _repr_html_(self) -> str:
+        return render_fragment(self._summary)
+
+    if not TYPE_CHECKING:  # a type checker would take any name for a field
+
+        def __getattribute__(self, name: str) -> Any:
+            """Lists and dicts are copies, so that editing one leaves the result as it was."""
+            value = object.__getattribute__(self, name)
+            is_mutable = isinstance(value, list | dict) and not name.startswith("_")
+            return copy.deepcopy(value) if is_mutable else value
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class StudyResult(Result):
+    study: str
+    title: str
+    command: str
+    finding: str
+    next_command: str | None
+    complete: bool
+    notes: list[str]
+    collapse_margin: float
+    data: dict[str, Any] | None
+    datasets: list[dict[str, Any]]
+    cells: list[dict[str, Any]]
+    runs: list[dict[str, Any]]
+    missing: list[dict[str, Any]]
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class DryRunResult(Result):
+    study: str
+    dry_run: bool = True
+    finding: str
+    cells: list[dict[str, Any]]
+    data: dict[str, Any] | None
+    runs_to_train: int
+    runs_stored: int
+    workers: int
+    estimated_seconds: float
+    notes: list[str]
+
+
+def exponentiated(estimate: Estimate | None) -> EstimateFields | None:
+    """A loss as a perplexity, or a difference of losses as a ratio of perplexities."""
+    if estimate is None:
+        return None
+    interval = None if estimate.low is None else [*map(perplexity, (estimate.low, estimate.high))]
+    return {"value": perplexity(estimate.mean), "interval": interval, "seeds": estimate.seeds}
+
+
+def study_result(study: StudyRecord, cells: Sequence[CellRuns], summary: Summary) -> StudyResult:
+    """Runs are listed seed by seed."""
+    planned = [(cell, seed) for seed in study.seeds for cell in cells if seed in cell.record.runs]
+    return StudyResult(
+        _summary=summary,
+        study=study.name,
+        title=study.title,
+        command=shlex.join(study.command),
+        finding=str(summary.finding),
+        next_command=summary.next_command,
+        complete=all(cell.is_done for cell in cells),
+        notes=summary.notes,
+        collapse_margin=COLLAPSE_MARGIN,
+        data=cells[0].data.model_dump() if cells[0].data else None,
+        datasets=[data.model_dump() for data in study.data.values()],
+        cells=[_cell(cell) for cell in cells],
+        runs=[_run(cell, cell.stored[seed]) for cell, seed in planned if seed in cell.stored],
+        missing=[{"factors": c.factors, "seed": s} for c, s in planned if s not in c.stored],
+    )
+
+
+def _cell(cell: CellRuns) -> dict[str, Any]:
+    return {
+        "factors": cell.factors,
+        "outcome": cell.outcome,
+        "perplexity": exponentiated(cell.loss),
+        "grad_ratio": exponentiated(cell.log_grad_ratio),
+        "data": cell.record.data,
+        "target": cell.record.target.model_dump(exclude={"notes"}) if cell.record.target else None,
+        "settings": cell.record.settings,
+    }
+
+
+def _run(cell: CellRuns, run: RunRecord) -> dict[str, Any]:
+    return {
+        "factors": cell.factors,
+        **run.model_dump(exclude={"curve", "snapshots"}),
+        "perplexity": perplexity(run.loss) if cell.in_nats else None,
+        "bits_per_byte": cell.bits_per_byte(run.loss),
+        "data": cell.record.data,
+    }

@@ -1,0 +1,183 @@
+"""Turn cells into named jobs. Each corpus, placement and model is resolved when first needed."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from normlab.analysis.labels import cell_label
+from normlab.data.prepare import prepare
+from normlab.errors import InputError
+from normlab.placements.describe import wirings
+from normlab.placements.rules import BUILT_IN
+from normlab.placements.wiring import Wiring
+from normlab.records import CellRecord, DataRecord, TargetRecord
+from normlab.runner.job import Job
+from normlab.runner.pool import LocalPool, Pool
+from normlab.runner.resources import check_fits
+from normlab.spec import PLACEMENT, DataSpec, ModelSpec, RunSpec
+from normlab.store.files import digest
+from normlab.study.grid import Cell, Study
+from normlab.study.settings import used_settings
+from normlab.user_models.bundle import Bundle, resolve_target, write_bundle
+from normlab.user_models.placement import validate_placement
+from normlab.user_models.resolved import BuiltInModel, JobModel, UnvalidatedModel, UserModel
+from normlab.version import NUMERICS
+
+
+@dataclass(frozen=True)
+class Request:
+    study: Study
+    command: list[str]
+    out: Path
+    jobs: int | None = None
+    device: str = "cpu"
+    scheduler: Any = None  # a Dask address, client or cluster
+    objects: Mapping[str, object] = field(default_factory=dict)  # Python targets, by their labels
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        if self.jobs is not None and (type(self.jobs) is not int or self.jobs < 1):
+            raise InputError(f"--jobs cannot be {self.jobs!r}. Give a whole number from 1.")
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", self.device):
+            raise InputError(f"--device {self.device}: choose cpu, auto, cuda, cuda:N or mps.")
+
+
+def run_id(spec: RunSpec, seed: int, data: DataRecord, model: BuiltInModel | UserModel) -> str:
+    """A hash of what decides a run's result, and of nothing else."""
+    settings = spec.model.model_dump(exclude_defaults=True, exclude={"preset"})
+    if isinstance(model, UserModel):
+        settings["target"] = model.record.id
+    elif model.fingerprint is not None:
+        settings["placement"] = [spec.model.placement.rpartition(":")[2], model.fingerprint]
+    train = spec.train.model_dump(exclude_defaults=True)
+    content = {"model": settings, "train": train, "seed": seed, "numerics": NUMERICS}
+    if model.kind != "task":
+        content["text"] = [data.sha256, data.validation_sha256, data.scored_tokens]
+        content["tokenizer"] = data.tokenizer_sha256
+    return digest(content)[:20]
+
+
+def _validation_key(spec: RunSpec) -> str:
+    """Cache key for model validation."""
+    return digest([spec.model.model_dump(), spec.data.model_dump(), spec.train.batch])
+
+
+class Planner:
+    def __init__(self, request: Request, scratch: Path, note: Callable[[str], None]) -> None:
+        self.request, self.scratch, self.note = request, scratch, note
+        self.pool: Pool = LocalPool()
+        self.data_folder = scratch / "data"
+        self.data: dict[DataSpec, DataRecord] = {}
+        self._bundles: dict[str, Bundle] = {}
+        self._placements: dict[tuple[str, int], tuple[BuiltInModel, list[Wiring]]] = {}
+        self._validated: dict[str, UserModel] = {}
+
+    def check(self, cells: Sequence[Cell]) -> None:
+        """The quick checks, which touch neither the data nor the output folder."""
+        for cell in cells:
+            if cell.spec.model.target:
+                self._bundle(cell.spec.model.target)
+            else:
+                self._check_fits(cell, vocab=256)
+                self._placement(cell.spec.model)
+
+    def prepare(self, cells: Sequence[Cell], on_damage: Callable[[str], None]) -> None:
+        """Read the data and validate the users' models that these cells are the first to need."""
+        for spec in dict.fromkeys(cell.spec.data for cell in cells):
+            if spec not in self.data:
+                context = max(cell.spec.model.context for cell in cells if cell.spec.data == spec)
+                self.data[spec] = prepare(spec, context, self.data_folder, self.note, on_damage)
+        jobs: dict[str, Job] = {}
+        for cell in cells:
+            if not cell.spec.model.target:
+                self._check_fits(cell, self.data[cell.spec.data].vocab)
+            elif (key := _validation_key(cell.spec)) not in self._validated and key not in jobs:
+                factors = {k: v for k, v in cell.factors.items() if not k.startswith("train.")}
+                bundle = write_bundle(self._bundle(cell.spec.model.target), self.scratch)
+                label = cell_label(factors) if factors else ""
+                job = self._job(cell, 0, key, label, UnvalidatedModel(bundle=bundle))
+                jobs[key] = job.model_copy(update={"purpose": "validate"})
+        if jobs:
+            self._validate([*jobs.values()])
+
+    def _validate(self, jobs: Sequence[Job]) -> None:
+        """On workers, because this process never runs a user's model."""
+        self.pool.fit(jobs, None, lambda _: None)
+        for job, message in self.pool.run(jobs):
+            if message.model is None:
+                raise InputError(f"With {job.label}: {message.text}" if job.label else message.text)
+            self._validated[job.id] = message.model
+        for text in (text for job in jobs for text in self._validated[job.id].record.notes):
+            self.note(text)
+
+    def model(self, cell: Cell) -> BuiltInModel | UserModel:
+        """What a prepared cell trains."""
+        if cell.spec.model.target:
+            return self._validated[_validation_key(cell.spec)]
+        return self._placement(cell.spec.model)[0]
+
+    def target(self, cell: Cell) -> TargetRecord | None:
+        return model.record if isinstance(model := self.model(cell), UserModel) else None
+
+    def job(self, cell: Cell, seed: int) -> Job:
+        model, label = self.model(cell), f"{cell_label(cell.factors)}, seed {seed}"
+        name = run_id(cell.spec, seed, self.data[cell.spec.data], model)
+        return self._job(cell, seed, name, label, model)
+
+    def record(self, cell: Cell, seeds: Sequence[int]) -> CellRecord:
+        model, target, data = self.model(cell), self.target(cell), self.data[cell.spec.data]
+        return CellRecord(
+            factors=cell.factors,
+            settings=used_settings(cell.spec, target),
+            data=None if model.kind == "task" else data.id,
+            runs={seed: run_id(cell.spec, seed, data, model) for seed in seeds},
+            target=target,
+        )
+
+    def wirings(self, cells: Sequence[Cell]) -> list[Wiring]:
+        """The diagrams of each placement, at the greatest depth that it is used with."""
+        deepest: dict[str, ModelSpec] = {}
+        for model in (cell.spec.model for cell in cells if not cell.spec.model.target):
+            if model.depth > deepest.setdefault(model.placement, model).depth:
+                deepest[model.placement] = model
+        return [wiring for model in deepest.values() for wiring in self._placement(model)[1]]
+
+    def _job(self, cell: Cell, seed: int, name: str, label: str, model: JobModel) -> Job:
+        data = self.data[cell.spec.data]
+        return Job(
+            id=name,
+            label=label,
+            seed=seed,
+            spec=cell.spec,
+            model=model,
+            bundle_folder=str(self.scratch),
+            data_folder=str(self.data_folder.absolute()),
+            data_id=data.id,
+            vocab=data.vocab,
+            scored_tokens=data.scored_tokens,
+            out=str(self.request.out.absolute()),
+            device=self.request.device,
+        )
+
+    def _bundle(self, target: str) -> Bundle:
+        if target not in self._bundles:
+            objects, trust = self.request.objects, self.request.trust_remote_code
+            self._bundles[target] = resolve_target(target, objects, trust)
+        return self._bundles[target]
+
+    def _placement(self, model: ModelSpec) -> tuple[BuiltInModel, list[Wiring]]:
+        key = name, depth = model.placement, model.depth
+        if key not in self._placements:
+            title = cell_label({PLACEMENT: name})
+            self._placements[key] = (
+                (BuiltInModel(), wirings(title, BUILT_IN[name], depth))
+                if name in BUILT_IN
+                else validate_placement(self._bundle(name), title, depth, self.scratch)
+            )
+        return self._placements[key]
+
+    def _check_fits(self, cell: Cell, vocab: int) -> None:
+        is_here = self.request.scheduler is None and self.request.device == "cpu"
+        check_fits(cell.spec, vocab, in_this_memory=is_here)
