@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from normlab.api.catalog import catalog, new
     from normlab.api.inspection import inspect
     from normlab.api.studies import check, report, run, why
+    from normlab.api.watching import watch
     from normlab.reporting.results import Result
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "new",
     "report",
     "run",
+    "watch",
     "why",
 ]
 
@@ -38,6 +40,7 @@ __all__ = [
 _HOMES = {
     "Result": "reporting.results",
     "inspect": "api.inspection",
+    "watch": "api.watching",
     **dict.fromkeys(["catalog", "new"], "api.catalog"),
     **dict.fromkeys(["check", "report", "run", "why"], "api.studies"),
 }

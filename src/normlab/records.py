@@ -66,9 +66,15 @@ class Snapshot(Record):
     gradient: list[Measured]
     stream: list[Measured]
     likeness: list[Measured]
+    # Runs that release 0.1.0 stored have none of the rest.
+    signal: list[Measured] = []
+    update: list[Measured] = []  # the size of the last update, over that of the weights
+    logit: list[Measured] = []  # the largest in attention
+    entropy: list[Measured] = []  # of attention, in nats
+    head: Measured = None  # the signal that reaches the output layer
 
 
-MEASURES = tuple(name for name in Snapshot.model_fields if name != "step")
+MEASURES = tuple(name for name in Snapshot.model_fields if name not in ("step", "head"))
 
 
 class CurvePoint(Record):

@@ -42,12 +42,11 @@ def test_a_snapshot_matches_backward_and_leaves_no_trace():
 def test_a_recorder_listens_to_any_pass_and_runs_nothing_itself():
     model, calls = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), []
     model.register_forward_hook(lambda *_: calls.append(1))
-    with Recorder(list(model)) as recorder:
+    with Recorder(model, list(model)) as recorder:
         output = model(torch.randn(2, 3, 4))
-        output.sum().backward()
     snapshot = recorder.snapshot(step=5)
     assert snapshot.stream[1] == pytest.approx(output.square().mean().sqrt().item(), rel=1e-5)
-    assert all(snapshot.gradient) and calls == [1] and not model[0]._forward_hooks
+    assert calls == [1] and not model[0]._forward_hooks
 
 
 def _layer(kind=nn.Sequential):

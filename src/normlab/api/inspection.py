@@ -93,9 +93,5 @@ def _name(target: Any) -> str:
 def _usable_store(out: Path) -> Store:
     store = Store(out)
     store.check_usable()
-    if store.study_path.exists():
-        raise InputError(
-            f"{out} holds a study, whose report would be replaced. Choose another --out."
-        )
     check_outputs(store, [PAGE, "results.json"])
     return store

@@ -24,13 +24,16 @@ from normlab.experiments.why.report import WhyResult
 from normlab.paths import user_path
 from normlab.reporting.files import PAGE
 from normlab.reporting.results import StudyResult
-from normlab.reporting.tensorboard import export_curves
+from normlab.reporting.tensorboard import export_scalars, study_scalars
 from normlab.runner.execute import Observer
 from normlab.runner.planner import Request
 from normlab.spec import TARGET
 from normlab.store.folder import STORE_NAME, Store
 from normlab.study.grid import Study
 from normlab.study.settings import flatten
+from normlab.watching.folder import stored_record
+from normlab.watching.records import WatchRecord
+from normlab.watching.report import save_watch, watch_result, watch_scalars
 
 
 def run(
@@ -169,19 +172,29 @@ def check(
 
 def report(
     out: PathLike, *, tensorboard: PathLike | None = None, progress: bool = True
-) -> StudyResult:
-    """Draw the report of a stored study again, finished or not. Nothing is trained.
+) -> StudyResult | Any:
+    """Draw the report of a study or a watched run again, finished or not. Nothing is trained.
 
     `tensorboard` is a folder to export the runs' curves to.
     """
     folder = user_path(out)
     store = Store(folder.parent if folder.name in (STORE_NAME, PAGE) else folder)
-    study = stored_study(store)
+    is_watched = store.watch_path.exists() and not store.study_path.exists()
+    record = stored_record(store) if is_watched else stored_study(store)
     with _observer(progress) as observer:
         if tensorboard is not None:
-            runs = export_curves(gather(study, read_runs(store, study)[0]), user_path(tensorboard))
-            observer.note(f"Exported {count(runs, 'run')}: tensorboard --logdir {tensorboard}")
-        return publish(store, study, observer.note)
+            runs = (
+                {"watch": watch_scalars(record)}
+                if isinstance(record, WatchRecord)
+                else study_scalars(gather(record, read_runs(store, record)[0]))
+            )
+            export_scalars(runs, user_path(tensorboard))
+            observer.note(f"Exported {count(len(runs), 'run')}: tensorboard --logdir {tensorboard}")
+        if not isinstance(record, WatchRecord):
+            return publish(store, record, observer.note)
+        for warning in save_watch(store, record, exports=True):
+            observer.note(warning)
+        return watch_result(record, store)
 
 
 def _check_limits(limits: Mapping[str, float]) -> None:

@@ -151,6 +151,26 @@ def inspect(
     return int(bool(present(work, output).mismatches))
 
 
+def watch(
+    script: str,
+    /,
+    *arguments: Annotated[str, Parameter(allow_leading_hyphen=True)],
+    out: Annotated[str | None, Parameter(metavar="DIR")] = None,
+    stop: bool = False,
+) -> int:
+    """Run a training script unchanged, and say so if its model stops reading its input.
+
+    Args:
+        script: A Python file. normlab's options go before it.
+        arguments: The script's own.
+        out: The folder for the page and results.json; by default a new one in normlab-runs.
+        stop: End a run that has collapsed or diverged, with exit 1.
+    """
+    from normlab.watching.script import watch_script
+
+    return watch_script(script, arguments, out, stop)
+
+
 def report(
     folder: str | None = None,
     /,
@@ -158,10 +178,10 @@ def report(
     tensorboard: Annotated[str | None, Parameter(metavar="DIR")] = None,
     output: Output | None = None,
 ) -> None:
-    """Draw a stored study's report again, finished or not.
+    """Draw the report of a study or a watched run again, finished or not.
 
     Args:
-        folder: The study's output folder.
+        folder: Its output folder.
         tensorboard: Also export the curves to this folder. Given alone, it is the study's folder,
             and the curves go to its subfolder "tensorboard".
     """
@@ -234,4 +254,4 @@ def _exit_code(result: "Result") -> int:
     return int(any(run["status"] == "failed" for run in getattr(result, "runs", [])))
 
 
-ALL: list[Callable[..., int | None]] = [run, inspect, check, why, report, list_, new]
+ALL: list[Callable[..., int | None]] = [run, watch, inspect, check, why, report, list_, new]

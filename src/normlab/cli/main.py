@@ -26,7 +26,15 @@ for order, command in enumerate(commands.ALL):
 def execute(arguments: Sequence[str]) -> int:
     """Carry out one command line, and return its exit code."""
     try:
-        return app(arguments, print_error=False, exit_on_error=False, verbose=False) or 0
+        return (
+            app(
+                _with_script_set_off(arguments),
+                print_error=False,
+                exit_on_error=False,
+                verbose=False,
+            )
+            or 0
+        )
     except CycloptsError as error:
         return _fail(f"{error} See `normlab --help`.", 2)
     except NormlabError as error:
@@ -39,7 +47,20 @@ def execute(arguments: Sequence[str]) -> int:
         return 1
 
 
+def _with_script_set_off(arguments: Sequence[str]) -> list[str]:
+    """Whatever follows the script of `watch` is the script's, even --out or --help."""
+    words = list(arguments)
+    for index in range(1, len(words)) if words[:1] == ["watch"] else ():
+        if words[index] == "--":
+            break
+        if not words[index].startswith("-") and words[index - 1] != "--out":
+            return [*words[:index], "--", *words[index:]]
+    return words
+
+
 def main() -> None:
+    if sys.argv[1:2] == ["watch"]:  # the streams are the script's
+        sys.exit(execute(sys.argv[1:]))
     if "--json" in sys.argv:  # keep out what a user's model, its C code or its children print
         sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
         os.dup2(2, 1)

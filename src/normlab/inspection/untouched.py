@@ -18,20 +18,14 @@ _GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 def borrowed(model: nn.Module) -> Iterator[nn.Module]:
     """The model in eval mode with gradients on, which keeps torch off its fused shortcuts."""
     with contextlib.ExitStack() as undo:
-        undo.enter_context(_own_random_state())
+        undo.enter_context(aside())
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
-        if "torch._dynamo" in sys.modules:  # otherwise nothing has been compiled
-            undo.enter_context(torch.compiler.set_stance("force_eager"))
-        undo.callback(
-            torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
-        )
-        torch.backends.mha.set_fastpath_enabled(False)
         if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
             model = copy.deepcopy(model)  # its first forward pass changes it for good
         else:
             for module in model.modules():
-                undo.enter_context(_own_attributes(module))
+                undo.enter_context(own_attributes(module))
             for parameter in model.parameters():
                 undo.enter_context(_own_gradient(parameter))
         for module in model.modules():
@@ -40,20 +34,28 @@ def borrowed(model: nn.Module) -> Iterator[nn.Module]:
 
 
 @contextlib.contextmanager
-def _own_random_state() -> Iterator[None]:
+def aside() -> Iterator[None]:
+    """Run with random streams of its own, without compiling, and without torch's fused layers."""
+    had_fast_path = torch.backends.mha.get_fastpath_enabled()
+    is_compiled = "torch._dynamo" in sys.modules
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     try:
-        with torch.random.fork_rng(devices=devices):
+        torch.backends.mha.set_fastpath_enabled(False)
+        with (
+            torch.random.fork_rng(devices=devices),
+            torch.compiler.set_stance("force_eager") if is_compiled else contextlib.nullcontext(),
+        ):
             torch.default_generator.manual_seed(0)
             yield
     finally:
+        torch.backends.mha.set_fastpath_enabled(had_fast_path)
         random.setstate(python_state)
         np.random.set_state(numpy_state)
 
 
 @contextlib.contextmanager
-def _own_attributes(module: nn.Module) -> Iterator[None]:
+def own_attributes(module: nn.Module) -> Iterator[None]:
     """Undoes whatever a forward pass assigns or appends: modes, caches, counters and hooks."""
     training, attributes = module.training, dict(vars(module))
     contents = [(v, _items(v)) for v in attributes.values() if isinstance(v, dict | list)]

@@ -18,8 +18,7 @@ def find_stacks(model: nn.Module) -> list[list[nn.Module]]:
 
 def _blocks_in(container: nn.Module) -> list[nn.Module]:
     """Layers of any repeated class, and those of other classes that are no stem or head."""
-    # More than two parameters is more than one linear layer or norm.
-    layers = [child for child in container.children() if len(list(child.parameters())) > 2]
+    layers = [child for child in container.children() if _is_compound(child)]
     counts = Counter(map(type, layers))
     if counts[nn.Sequential] < max(counts.values(), default=0):
         del counts[nn.Sequential]  # a stem and a head often share this class
@@ -34,6 +33,11 @@ def _blocks_in(container: nn.Module) -> list[nn.Module]:
         return len(shapes) > 1 and (is_between or shapes[0][1] == shapes[-1][0] == width)
 
     return [layer for index, layer in enumerate(layers) if index in repeated or is_block(index)]
+
+
+def _is_compound(layer: nn.Module) -> bool:
+    """More than one linear layer or norm. FSDP's wrapper joins all its weights into one."""
+    return len(list(layer.parameters())) > 2 or hasattr(layer, "_fsdp_wrapped_module")
 
 
 def _matrix_shapes(layer: nn.Module) -> list[tuple[int, ...]]:

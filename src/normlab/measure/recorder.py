@@ -2,14 +2,21 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from normlab.measure.attention import AttentionLogits
+from normlab.measure.signal import Signal
+from normlab.measure.tensors import examples_in, tensors_in
+from normlab.measure.weights import gradient_norm
 from normlab.records import Snapshot
+
+_TORCH_LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 
 
 def stream_size(stream: Tensor) -> float:
@@ -28,74 +35,122 @@ def likeness(stream: Tensor) -> float:
     return ((all_pairs - with_itself) / (length * (length - 1))).mean().item()
 
 
-def gradient_norm(gradients: Sequence[Tensor | None]) -> float:
-    """The norm of a block's gradient; NaN where a gate at zero leaves its matrices with none."""
-    present = [gradient for gradient in gradients if gradient is not None]
-    matrices = [gradient for gradient in present if gradient.ndim >= 2]
-    if not present or (matrices and not any(gradient.any() for gradient in matrices)):
-        return math.nan
-    return float(torch.nn.utils.get_total_norm(present))
-
-
-# Each is a field of Snapshot.
-_STREAM_MEASURES = {"stream": stream_size, "likeness": likeness}
-
-
 class Recorder:
-    """Listens to the blocks while its `with` block is open. It runs nothing and changes nothing."""
+    """Listens to a model while its `with` block is open. It runs nothing and changes nothing."""
 
-    def __init__(self, blocks: Sequence[nn.Module]) -> None:
-        self.blocks = blocks
-        self._streams: dict[nn.Module, Tensor] = {}
+    def __init__(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+        self.model, self.blocks = model, blocks
+        self.saw_16_bits = False
+        self._values: dict[nn.Module, dict[str, float]] = defaultdict(dict)
+        self._signals: dict[nn.Module, Signal] = defaultdict(Signal)
+        self._running: nn.Module | None = None  # the block
+        self._last: nn.Module | None = None  # the block, or the layer of the head, that ran last
+        self._examples, self._is_time_first = 0, False
+        self._keep: Tensor | None = None
         self._hooks = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
-        for block in self.blocks:
-            if not isinstance(block, torch.jit.ScriptModule):  # these take no hooks
-                self._hooks.enter_context(block.register_forward_hook(self._keep))
+        inside = {module for block in self.blocks for module in block.modules()}
+        hooked = [m for m in self.model.modules() if not isinstance(m, torch.jit.ScriptModule)]
+        add = self._hooks.enter_context
+        for module in hooked:
+            if module is self.model:
+                add(module.register_forward_pre_hook(self._start_pass, with_kwargs=True))
+            if module in self.blocks:
+                add(module.register_forward_pre_hook(self._start_block))
+                add(module.register_forward_hook(self._end_block))
+            elif module not in inside and isinstance(getattr(module, "weight", None), Tensor):
+                add(module.register_forward_hook(self._end_layer))
+        add(AttentionLogits(self._on_attention))
         return self
 
     def __exit__(self, *_: object) -> None:
         self._hooks.close()
 
     def snapshot(
-        self, step: int, gradients: Mapping[Tensor, Tensor | None] | None = None
+        self, step: int, gradients: Sequence[float] = (), updates: Sequence[float] = ()
     ) -> Snapshot:
-        """The measures of the latest pass. Gradients are read from `.grad` unless given."""
-        outputs = [self._streams.get(block) for block in self.blocks]
+        """The signal compares the examples of all passes. The rest is of the latest pass."""
         values = {
-            name: [math.nan if output is None else measure(output) for output in outputs]
-            for name, measure in _STREAM_MEASURES.items()
+            name: [self._values[block].get(name, math.nan) for block in self.blocks]
+            for name in ("stream", "likeness", "logit", "entropy")
         }
-        values["gradient"] = [
-            gradient_norm(
-                [w.grad if gradients is None else gradients.get(w) for w in b.parameters()]
-            )
-            for b in self.blocks
-        ]
+        values["signal"] = [self._signals[block].value for block in self.blocks]
+        values |= {"gradient": list(gradients), "update": list(updates)}
         rounded = {name: [float(f"{v:.6g}") for v in row] for name, row in values.items()}
-        return Snapshot.model_validate({"step": step, **rounded})
+        head = None if self._last is None else float(f"{self._signals[self._last].value:.6g}")
+        return Snapshot.model_validate({"step": step, "head": head, **rounded})
 
-    def _keep(self, block: nn.Module, _inputs: Any, output: Any) -> None:
-        output = output[0] if isinstance(output, tuple | list) and output else output
-        if isinstance(output, Tensor) and output.is_floating_point():
-            self._streams[block] = output.detach()
+    def _start_pass(self, _model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        self._examples, self._keep = examples_in([args, kwargs]), None
+        for name, mask in kwargs.items():
+            if isinstance(mask, Tensor) and mask.ndim == 2 and self._keep is None:
+                if name == "attention_mask":
+                    self._keep = mask > 0
+                elif name.endswith("padding_mask"):
+                    self._keep = mask == 0
+
+    def _start_block(self, block: nn.Module, _inputs: Any) -> None:
+        self._running, self._values[block] = block, {}
+
+    def _on_attention(self, logit: float, entropy: float) -> None:
+        """Of a block's attentions, the one with the largest logit is kept."""
+        if self._running is not None:
+            values = self._values[self._running]
+            if logit > values.get("logit", -math.inf):
+                values |= {"logit": logit, "entropy": entropy}
+
+    def _end_block(self, block: nn.Module, _inputs: Any, output: Any) -> None:
+        self._running = None
+        if (stream := _first_stream(output)) is not None:
+            self._values[block] |= {"stream": stream_size(stream), "likeness": likeness(stream)}
+            if isinstance(block, _TORCH_LAYERS) and not block.self_attn.batch_first:
+                self._examples, self._is_time_first = stream.shape[1], True
+            self._add_signal(block, stream)
+
+    def _end_layer(self, layer: Any, inputs: Any, output: Any) -> None:
+        """The head's signal is what the last matrix reads, or what the last norm gives."""
+        stream = _first_stream(inputs if layer.weight.ndim > 1 else output)
+        if stream is not None and self._running is None and (self._values or not self.blocks):
+            self._add_signal(layer, stream)
+
+    def _add_signal(self, module: nn.Module, stream: Tensor) -> None:
+        examples = self._examples
+        if stream.ndim == 3 and stream.shape[1] == examples:
+            is_swapped = self._is_time_first or len(stream) != examples
+            stream = stream.transpose(0, 1) if is_swapped else stream
+        elif stream.ndim == 2 and examples and len(stream) % examples == 0:
+            stream = stream.unflatten(0, (examples, -1))
+        self._signals[module].add(stream, self._keep)
+        self._last = module
+        self.saw_16_bits |= stream.element_size() < 4
+
+
+def _first_stream(value: Any) -> Tensor | None:
+    first = next(tensors_in(value), None)
+    is_stream = first is not None and first.is_floating_point() and first.ndim > 1
+    return first.detach() if first is not None and is_stream and first.numel() else None
 
 
 def take_snapshot(
-    model: nn.Module, blocks: Sequence[nn.Module], loss: Callable[[], Tensor], step: int
+    model: nn.Module,
+    blocks: Sequence[nn.Module],
+    loss: Callable[[], Tensor],
+    step: int,
+    updates: Sequence[float] = (),
 ) -> Snapshot:
     """Record one extra pass in eval mode. Weights, `.grad` and modes stay as they were."""
     weights = [weight for block in blocks for weight in block.parameters() if weight.requires_grad]
     gradients: dict[Tensor, Tensor | None] = {}
-    with evaluating(model), Recorder(blocks) as recorder:
-        if weights:
+    with evaluating(model):
+        with Recorder(model, blocks) as recorder:
             measured = loss()
-            # Reentrant checkpointing, and cuDNN's recurrent layers in eval mode, refuse this.
-            with contextlib.suppress(RuntimeError):
-                found = torch.autograd.grad(measured, weights, allow_unused=True)
-                gradients.update(zip(weights, found, strict=True))
-    return recorder.snapshot(step, gradients)
+        # Reentrant checkpointing, and cuDNN's recurrent layers in eval mode, refuse this.
+        with contextlib.suppress(RuntimeError):
+            found = torch.autograd.grad(measured, weights, allow_unused=True) if weights else ()
+            gradients.update(zip(weights, found, strict=True))
+    norms = [gradient_norm([*map(gradients.get, block.parameters())]) for block in blocks]
+    return recorder.snapshot(step, norms, updates)
 
 
 @contextlib.contextmanager

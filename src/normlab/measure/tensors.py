@@ -15,6 +15,10 @@ def tensors_in(value: Any, depth: int = 8) -> Iterator[Tensor]:
             yield from tensors_in(part, depth - 1)
 
 
+def examples_in(batch: Any) -> int:
+    return next((len(part) for part in tensors_in(batch) if part.ndim), 1)
+
+
 def _parts(value: Any) -> list[Any]:
     if isinstance(value, Mapping):
         return list(value.values())

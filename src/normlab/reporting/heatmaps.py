@@ -2,9 +2,10 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from normlab.analysis.cells import CellRuns
+from normlab.records import Snapshot
 from normlab.reporting.figure import (
     Figure,
     Ramp,
@@ -23,27 +24,34 @@ _MOST_BLOCKS = 48
 
 
 def depth_figures(cells: Sequence[CellRuns]) -> list[Figure]:
-    """One for each measurement that could be taken: a user's model may have no stack of blocks."""
-    return [
-        _depth_figure(measured, measure)
-        for measure in CAPTIONS
-        if (measured := [cell for cell in cells if cell.has_measured(measure)])
-    ]
+    """One for each measure that could be taken: a user's model may have no stack of blocks."""
+    snapshots = {cell.label: [s for run in cell.runs for s in run.snapshots] for cell in cells}
+    figures = (heatmap(measure, snapshots, " Seeds are averaged.") for measure in CAPTIONS)
+    return [figure for figure in figures if figure]
 
 
-def _depth_figure(cells: Sequence[CellRuns], measure: str) -> Figure:
+def heatmap(
+    measure: str, snapshots: Mapping[str, Sequence[Snapshot]], remark: str = ""
+) -> Figure | None:
+    """A panel for each label. None if the measure was never taken."""
     title, unit, reading, decades = CAPTIONS[measure]
-    title += ", during training"
-    reading += " Early steps are stretched, and seeds are averaged."
+    reading += f" Early steps are stretched.{remark}"
+    labels = [
+        label
+        for label, own in snapshots.items()
+        if any(value is not None for each in own for value in getattr(each, measure))
+    ]
+    if not labels:
+        return None
     # In a large study, an even spread of the cells shows more than its first corner would.
-    count = min(len(cells), MOST_PANELS)
-    shown = [cells[index * len(cells) // count] for index in range(count)]
-    if count < len(cells):
-        reading += f" Shown: {count} of the {len(cells)} cells."
-    grids = [_seed_means(cell, measure) for cell in shown]
-    low, high = 0.0, 1.0
+    count = min(len(labels), MOST_PANELS)
+    shown = [labels[index * len(labels) // count] for index in range(count)]
+    if count < len(labels):
+        reading += f" Shown: {count} of the {len(labels)} cells."
+    grids = [_means(snapshots[label], measure) for label in shown]
+    values = [row["value"] for rows in grids for row in rows if row["value"] > 0] or [1.0]
+    low, high = 0.0, max(1.0, *values)
     if decades:
-        values = [row["value"] for rows in grids for row in rows if row["value"] > 0] or [1.0]
         low = max(min(values), max(values) / 10**decades)
         high = max(*values, low * 1.01)
     for row in (row for rows in grids for row in rows):
@@ -59,16 +67,17 @@ def _depth_figure(cells: Sequence[CellRuns], measure: str) -> Figure:
     }
     tiles = layer("rect", encoding, aria=False)
     panels = [
-        {"title": cell.label, "height": 170, "data": {"values": rows}, **tiles}
-        for cell, rows in zip(shown, grids, strict=True)
+        {"title": label, "height": 170, "data": {"values": rows}, **tiles}
+        for label, rows in zip(shown, grids, strict=True)
     ]
-    return Figure(measure, title, reading, panels, ramp=Ramp(unit, f"{low:.2g}", f"{high:.3g}"))
+    ramp = Ramp(unit, f"{low:.2g}", f"{high:.3g}")
+    return Figure(measure, f"{title}, during training", reading, panels, ramp=ramp)
 
 
-def _seed_means(cell: CellRuns, measure: str) -> list[Spec]:
-    stride = math.ceil(len(cell.runs[0].snapshots[0].gradient) / _MOST_BLOCKS)
+def _means(snapshots: Sequence[Snapshot], measure: str) -> list[Spec]:
+    stride = math.ceil(max(len(getattr(each, measure)) for each in snapshots) / _MOST_BLOCKS)
     values: dict[tuple[int, int], list[float]] = {}
-    for snapshot in (snapshot for run in cell.runs for snapshot in run.snapshots):
+    for snapshot in snapshots:
         for block, value in list(enumerate(getattr(snapshot, measure), start=1))[::-stride]:
             if value is not None:
                 values.setdefault((snapshot.step, block), []).append(value)

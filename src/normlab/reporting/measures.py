@@ -7,10 +7,17 @@ class Caption(NamedTuple):
     title: str
     unit: str
     reading: str
-    decades: int = 8  # spanned by its logarithmic colour scale; 0 for a scale from 0 to 1
+    decades: int = 8  # spanned by its logarithmic colour scale; 0 for a linear one
 
 
 CAPTIONS = {
+    "signal": Caption(
+        "Signal by block",
+        "signal",
+        "The share of each block's output that depends on the input. Most runs dip early and come "
+        "back. Where it turns dark and stays so, the model has stopped reading its input.",
+        decades=12,
+    ),
     "likeness": Caption(
         "Likeness between tokens",
         "mean cosine",
@@ -29,5 +36,21 @@ CAPTIONS = {
         "root mean square",
         "The size of each block's output. A norm on the main road holds it near 1; without one, "
         "every side road adds to it.",
+    ),
+    "update": Caption(
+        "Size of one update",
+        "update ÷ weights",
+        "How far one update moves a block's matrices, as a share of their size.",
+    ),
+    "logit": Caption(
+        "Largest attention logit",
+        "logit",
+        "Logits that keep growing make each token attend to just one other, and training unstable.",
+    ),
+    "entropy": Caption(
+        "Attention entropy",
+        "nats",
+        "How widely a token attends. Near 0 it reads a single position.",
+        decades=0,
     ),
 }

@@ -116,7 +116,7 @@ def open_session(
         store, planner = session.store, session.planner
         request.study.idle_notes([idle_keys(cell.spec) for cell in cells])  # may refuse
         planner.check(cells)
-        store.check_usable()
+        store.check_usable(store.study_path)
         check_outputs(store, outputs)
         if request.scheduler is not None:
             planner.pool = stack.enter_context(contextlib.closing(_cluster(request, observer)))

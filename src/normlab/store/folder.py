@@ -27,6 +27,10 @@ class Store:
         return self.root / "study.json"
 
     @property
+    def watch_path(self) -> Path:
+        return self.root / "watch.json"
+
+    @property
     def data_folder(self) -> Path:
         return self.root / "data"
 
@@ -36,16 +40,25 @@ class Store:
     def checkpoint_path(self, run_id: str) -> Path:
         return self.root / "checkpoints" / f"{run_id}.safetensors"
 
-    def check_usable(self) -> None:
-        """Refuse a path that cannot be a folder, and a store from a newer normlab."""
+    def check_usable(self, own: Path | None = None) -> None:
+        """Refuse a path that cannot be a folder, and a store from a newer normlab.
+
+        Also refuse a study or a watched run, unless its record is the caller's `own`.
+        """
         try:
             nearest = next(p for p in (self.root, *self.root.absolute().parents) if p.exists())
         except OSError as error:
             raise InputError(f"--out {self.out}: {error.strerror}. Choose another.") from error
         if not nearest.is_dir():
             raise InputError(f"--out {self.out}: {nearest} is a file. Name a folder.")
-        with contextlib.suppress(FileNotFoundError, DamagedFileError):
-            read_document(self.study_path)
+        for path, kind in ((self.study_path, "study"), (self.watch_path, "watched run")):
+            with contextlib.suppress(FileNotFoundError, DamagedFileError):
+                read_document(path)
+            if path != own and path.exists():
+                raise InputError(
+                    f"{self.out} holds a {kind}, whose report would be replaced. Choose another "
+                    "--out."
+                )
 
     @contextlib.contextmanager
     def training(self, on_wait: Callable[[], None]) -> Iterator[None]:

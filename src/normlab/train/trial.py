@@ -3,7 +3,7 @@
 import math
 import platform
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 
 from normlab.errors import DamagedFileError
 from normlab.measure.recorder import take_snapshot
+from normlab.measure.weights import WeightChange
 from normlab.records import RunRecord, Snapshot
 from normlab.spec import TrainSpec
 from normlab.train.checkpoint import UnsavableError, load_checkpoint, save_checkpoint
@@ -58,7 +59,7 @@ class Trial:
                     return self._record(run_id, history, math.nan)
             on_progress(history.step, losses[-1])
             if history.step in measured:
-                history.snapshots.append(self.snapshot(history.step))
+                history.snapshots.append(self.snapshot(history.step, self._update.relative_sizes()))
             now, stopping = time.monotonic(), should_stop()
             if self._can_save and (stopping or now >= next_save):
                 history.seconds = earlier_seconds + now - started
@@ -84,12 +85,12 @@ class Trial:
         model, optimizer = problem.model, problem.optimizer
         return train(model, optimizer, loss_of, problem.batches_at, self.spec, self.seed, start)
 
-    def snapshot(self, step: int) -> Snapshot:
+    def snapshot(self, step: int, updates: Sequence[float] = ()) -> Snapshot:
         problem = self.problem
         seed_streams(0, "snapshot")
         batch = problem.probe_batch()
         return take_snapshot(
-            problem.model, problem.blocks, lambda: problem.loss(batch).reported, step
+            problem.model, problem.blocks, lambda: problem.loss(batch).reported, step, updates
         )
 
     def _read_in_groups(
@@ -98,8 +99,11 @@ class Trial:
         """The updates with their losses, so that the device is waited for once a group."""
         group: list[Update] = []
         last_read = time.monotonic()
-        for update in self.updates(start):
-            group.append(update)
+        updates = self.updates(start)
+        for step in range(start + 1, self.spec.steps + 1):
+            if step in measured:
+                self._update = WeightChange(self.problem.blocks)
+            group.append(update := next(updates))
             if update.step in measured or time.monotonic() - last_read >= self.seconds_ahead:
                 yield group, torch.stack([each.loss for each in group]).tolist()
                 group, last_read = [], time.monotonic()

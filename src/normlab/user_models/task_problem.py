@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from normlab.errors import InputError
 from normlab.measure.blocks import find_blocks
 from normlab.measure.recorder import evaluating
+from normlab.measure.tensors import examples_in
 from normlab.records import Status, judge_own
 from normlab.spec import TrainSpec
 from normlab.task import Task
@@ -109,10 +110,6 @@ class TaskProblem(Problem):
             return part.to(self.device) if self.device != "cpu" and hasattr(part, "to") else part
 
         return tree_map(copied, batch)
-
-
-def examples_in(batch: Any) -> int:
-    return next((len(part) for part in _tensors_in(batch) if part.ndim), 1)
 
 
 def data_fingerprint(task: Task) -> str:

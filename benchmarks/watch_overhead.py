@@ -1,0 +1,104 @@
+"""What watching adds to a run of 2,000 steps. Run it on an idle machine.
+
+    python benchmarks/watch_overhead.py default    # about 5 minutes
+    python benchmarks/watch_overhead.py bert-base --steps 132
+
+Two processes take their steps in turn, and one is watched, so that any drift of the machine
+hits both. The watcher's imports and files count. With fewer steps than 2,000, the rest are
+filled in from the cost of the timed steps with and without a reading.
+"""
+
+import argparse
+import contextlib
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+
+import torch
+from watch_families import language
+from watch_real_size import fresh
+from watch_runs import Case, prepare_process, updates
+
+import normlab
+from normlab.model.transformer import Transformer
+from normlab.placements.rules import BUILT_IN
+from normlab.study.settings import resolve
+from normlab.watching.sampling import next_reading
+
+RUN = 2000
+
+
+def default_shape():
+    spec = resolve({"model.placement": "pre"})
+    return language(Transformer(spec.model, BUILT_IN["pre"], 1024), spec.train.batch)
+
+
+SHAPES = {
+    "default": (default_shape, 1e-3),
+    "bert-base": (lambda: fresh("bert", is_decoder=True), 5e-5),
+}
+
+
+def serve(pipe, shape, steps, folder):
+    """Start, take each step and end, each on request, and answer with the seconds that it took."""
+    prepare_process()
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    build, lr = SHAPES[shape]
+    torch.manual_seed(0)
+    losses = updates(build(), Case(shape, "", lr, 0, 0.1, RUN))
+    stack = contextlib.ExitStack()
+
+    def start():
+        if folder:
+            stack.enter_context(normlab.watch(out=folder))
+
+    pipe.send("ready")
+    for work in (start, *[losses.__next__] * steps, stack.close):
+        pipe.recv()
+        began = time.perf_counter()
+        work()
+        pipe.send(time.perf_counter() - began)
+
+
+def in_turn(shape, steps, folder):
+    """The seconds of the start, of each step and of the end: alone, and watched."""
+    context, pipes, seconds = multiprocessing.get_context("spawn"), [], ([], [])
+    for out in (None, folder):
+        own, theirs = context.Pipe()
+        context.Process(target=serve, args=(theirs, shape, steps, out)).start()
+        own.recv()
+        pipes.append(own)
+    for _ in range(steps + 2):
+        for pipe, times in zip(pipes, seconds, strict=True):
+            pipe.send("go")
+            times.append(pipe.recv())
+    return seconds
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("--steps", type=int, default=RUN)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        alone, watched = in_turn(options.shape, options.steps, folder)
+    extra = [b - a for a, b in zip(alone, watched, strict=True)]
+    read = {step for step in range(1, RUN + 1) if next_reading(step - 1) == step}
+    timed, rest = range(3, options.steps + 1), range(options.steps + 1, RUN + 1)
+    step = statistics.fmean(alone[n] for n in timed)
+    cost = {
+        is_read: statistics.fmean(extra[n] for n in timed if (n in read) == is_read)
+        for is_read in (True, False)
+    }
+    added = sum(extra) + sum(cost[n in read] for n in rest)
+    total = sum(alone) + step * len(rest)
+    print(f"A step takes {step * 1e3:.0f} ms. Watching adds {cost[False] * 1e3:.2f} ms to it,")
+    print(f"or {cost[True] * 1e3:.0f} ms to each of the {len(read)} with a reading,")
+    print(f"and {sum(extra[:3]) + extra[-1]:.2f} s to the start and the end.")
+    print(f"Of {RUN:,} steps in {total:.0f} s, that is {added:.1f} s: {added / total:.1%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""The watcher on BERT-base and GPT-2 at their real size, each trained on for the truth.
+
+    python benchmarks/watch_real_size.py
+
+It downloads pretrained BERT, takes about half an hour on one core, and goes on from where it was.
+"""
+
+import argparse
+from pathlib import Path
+
+import transformers
+from watch_families import VOCAB, fine_tuning, language
+from watch_runs import Case, first_alarm, trained
+
+
+def fresh(kind, **fields):
+    """The library's default shape: 12 blocks of width 768, with dropout."""
+    config = transformers.AutoConfig.for_model(kind, vocab_size=VOCAB, use_cache=False, **fields)
+    return language(transformers.AutoModelForCausalLM.from_config(config), rows=4)
+
+
+BUILDS = {
+    "BERT-base decoder": lambda *_: fresh("bert", is_decoder=True),
+    "GPT-2": lambda *_: fresh("gpt2"),
+    "Pretrained BERT": lambda dropout, _: fine_tuning("google-bert/bert-base-uncased", dropout, 8),
+}
+CASES = [
+    *(Case("BERT-base decoder", "post", lr, 0, 0.1, 160) for lr in (1e-3, 2e-4, 5e-5)),
+    Case("GPT-2", "pre", 1e-3, 0, 0.1, 160),
+    *(Case("Pretrained BERT", "post", lr, 0, 0.1, 160) for lr in (1e-3, 3e-5)),
+]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--out", type=Path, default=Path("normlab-runs/watch-real-size"))
+    folder = parser.parse_args().out
+    print("| Model | Rate | Signal at step 4, 32, 160 | Loss at 48 | Alarm | Gain at 160 |")
+    for case in CASES:
+        run = trained(BUILDS[case.family], case, folder)
+        readings = {reading["step"]: reading for reading in run["record"]["readings"]}
+        signals = ", ".join(f"{readings[step]['head']:.0e}" for step in (4, 32, 160))
+        row = [case.family, case.lr, signals, f"{readings[48]['loss']:.2f}", first_alarm(run)]
+        print("|", " | ".join(map(str, row)), f"| {run['gain']:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Attach to a live training loop, and judge it."""

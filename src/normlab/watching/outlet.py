@@ -1,0 +1,69 @@
+"""Where a watcher's words and files go. Each thing is said once, and only by rank 0."""
+
+import sys
+import time
+from pathlib import Path
+from typing import Literal
+
+from normlab.errors import NormlabError
+from normlab.reporting.files import PAGE
+from normlab.reporting.summary import printable
+from normlab.store.folder import Store
+from normlab.watching import sharding
+from normlab.watching.folder import new_store
+from normlab.watching.records import Alarm, WatchRecord
+from normlab.watching.report import save_watch
+
+_SECONDS_BETWEEN_SAVES = 10.0
+
+
+class Outlet:
+    def __init__(
+        self, record: WatchRecord, out: Path | Literal[False] | None, progress: bool, home: Path
+    ) -> None:
+        """Without `out`, the first save makes a folder under `home`."""
+        self.record, self.store = record, Store(out) if out else None
+        self._writes, self._progress, self._home = out is not False, progress, home
+        self._said: set[str] = set()
+        self._next_save = 0.0
+
+    def has_said(self, topic: str) -> bool:
+        return topic in self._said
+
+    def say(self, topic: str, text: str) -> None:
+        if topic not in self._said and self._progress and not sharding.rank():
+            sys.stderr.write(f"normlab: {printable(text)}\n")
+            sys.stderr.flush()
+        self._said.add(topic)
+
+    def alarm(self, alarm: Alarm) -> None:
+        if not self.has_said(alarm.code):
+            self.record.findings.append(alarm)
+            self.say(alarm.code, f"{alarm.message} {alarm.remedy}")
+
+    def note(self, text: str, topic: str = "") -> None:
+        if not self.has_said(topic or text):
+            self.record.notes.append(text)
+            self.say(topic or text, text)
+
+    def say_ending(self) -> None:
+        report = f" Report: {self.store.out / PAGE}" if self.store else ""
+        steps = self.record.steps
+        self.say(f"end at {steps}", f"{self.record.status} after {steps:,} steps.{report}")
+
+    def save_if_due(self) -> None:
+        if time.monotonic() >= self._next_save:
+            self.save()
+
+    def save(self) -> None:
+        if not self._writes or sharding.rank():
+            return
+        try:
+            name = f"watch-{self.record.name.removesuffix('.py')}"
+            self.store = self.store or new_store(self._home / "normlab-runs", name)
+            for warning in save_watch(self.store, self.record, exports=False):
+                self.note(warning)
+        except NormlabError as error:
+            cause = error.__cause__ or error
+            self.note(f"The report cannot be written, and watching goes on. {cause}", "disk")
+        self._next_save = time.monotonic() + _SECONDS_BETWEEN_SAVES

@@ -1,0 +1,70 @@
+"""The learning rates that were really applied, and whether they are stuck."""
+
+from collections.abc import Iterable
+
+from torch.optim import Optimizer
+
+from normlab.watching.records import Alarm
+
+_PATIENCE = 24  # steps
+_NEAR_ZERO = 0.05  # of the rate that a scheduler was given
+_SOUND_RATE = 1e-4  # a scheduler may be given 1, to set the whole rate itself
+_NO_RATE = 1e-9
+_DECAYED_AWAY = 1e-5  # of the highest rate
+
+
+class Rates:
+    """Of the group with the highest rate, in constant memory."""
+
+    def __init__(self) -> None:
+        self.latest: float | None = None
+        self.first = self.highest = self._intended = 0.0
+        self.highest_since = self._changes = self._last_alive = 0
+
+    def add(self, step: int, optimizers: Iterable[Optimizer]) -> None:
+        groups = [g for each in optimizers for g in each.param_groups if g.get("lr") is not None]
+        if not groups:
+            return
+        group = max(groups, key=lambda group: float(group["lr"]))
+        rate = float(group["lr"])
+        self._intended = float(group.get("max_lr") or group.get("initial_lr") or 0.0)
+        self.first = rate if step == 1 else self.first
+        self._changes += step > 1 and rate != self.latest
+        if rate > self.highest:
+            self.highest, self.highest_since = rate, step
+        if rate > max(_NO_RATE, _DECAYED_AWAY * self.highest):
+            self._last_alive = step
+        self.latest = rate
+
+    @property
+    def had_warmup(self) -> bool:
+        return self.first < self.highest / 2
+
+    def stuck(self, step: int) -> Alarm | None:
+        if self.latest is None or step < _PATIENCE:
+            return None
+        # A warmup changes the rate at nearly every step, however low it starts.
+        is_low = self.highest <= _NO_RATE or (
+            self.highest <= _NEAR_ZERO * self._intended and self.highest < _SOUND_RATE
+        )
+        if is_low and self._changes <= step // 4:
+            meant = f", where the scheduler was given {self._intended:.3g}" * bool(self._intended)
+            moved = f"changed in only {self._changes}" if self._changes else "not changed in any"
+            message = f"The rate is {self.latest:.3g}{meant}. It has {moved} of {step:,} steps."
+            remedy = (
+                "Call scheduler.step() after every optimizer.step(): it seems to be called once "
+                "an epoch, or never."
+                if self._intended
+                else "Set the optimizer's rate above zero."
+            )
+            return Alarm(code="rate-stuck", step=step, message=message, remedy=remedy)
+        if not is_low and step - self._last_alive >= max(_PATIENCE, step // 5):
+            return Alarm(
+                code="rate-stuck",
+                step=step,
+                message=f"The rate has been at or near zero since step {self._last_alive + 1:,}, "
+                f"down from {self.highest:.3g}.",
+                remedy="Give the scheduler the run's whole length, in the unit that it is stepped "
+                "in: it seems to count epochs, or too few steps.",
+            )
+        return None

@@ -1,0 +1,84 @@
+"""Hear of every backward pass and optimizer step in this process."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from normlab.watching.capture import Capture
+
+
+class Listener(Protocol):
+    def after_backward(self, loss: Tensor | None, scale: float | None) -> None:
+        """`scale` is a gradient scaler's, by which the loss and the gradients are too large."""
+
+    def after_step(self, optimizer: Optimizer) -> None: ...
+
+
+@contextlib.contextmanager
+def tapped(listener: Listener, capture: Capture) -> Iterator[None]:
+    """torch has no global hook for a backward pass or a scaler, so those two are wrapped."""
+    backward, scale = torch.autograd.backward, torch.amp.GradScaler.scale
+    scalers: list[torch.amp.GradScaler] = []
+    running: list[object] = []  # checkpointing nests backward passes, and wrappers nest steps
+
+    @functools.wraps(backward)
+    def heard_backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+        if torch.compiler.is_compiling() or backward in running:
+            return backward(tensors, *args, **kwargs)
+        running.append(backward)
+        with capture.paused():
+            try:
+                backward(tensors, *args, **kwargs)
+            finally:
+                running.remove(backward)
+            is_loss = isinstance(tensors, Tensor) and tensors.numel() == 1
+            factor = scalers.pop().get_scale() if scalers else None
+            return listener.after_backward(tensors if is_loss else None, factor)
+
+    @functools.wraps(scale)
+    def heard_scale(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
+        scalers[:] = [scaler] if scaler.is_enabled() else []
+        return scale(scaler, outputs)
+
+    def before_step(optimizer: Optimizer, *_: Any) -> None:
+        running.append(optimizer)
+
+    def after_step(optimizer: Optimizer, *_: Any) -> None:
+        if optimizer in running:
+            running.remove(optimizer)
+        if not running:
+            with capture.paused():
+                listener.after_step(optimizer)
+
+    # The capture's hook is meant to fire for the compiled wrapper.
+    warnings.filterwarnings(
+        "ignore", r"Using `torch.compile\(module\)` when there are global hooks"
+    )
+    with (
+        contextlib.closing(capture),
+        register_optimizer_step_pre_hook(torch.compiler.disable(before_step)),
+        register_optimizer_step_post_hook(torch.compiler.disable(after_step)),
+        _replaced(torch.autograd, "backward", heard_backward),
+        _replaced(torch.amp.GradScaler, "scale", heard_scale),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)

@@ -1,0 +1,33 @@
+"""Trains under torchrun, and writes a digest of this rank's weights."""
+
+import hashlib
+import sys
+from pathlib import Path
+
+import torch
+from torch import distributed, nn
+from torch.distributed import fsdp
+from torch.distributed.device_mesh import init_device_mesh
+from watched import BAD_RATE, Model, train
+
+kind, steps = sys.argv[1], int(sys.argv[2])
+distributed.init_process_group("gloo")
+torch.manual_seed(0)
+model = Model()
+if kind == "ddp":
+    model = nn.parallel.DistributedDataParallel(model)
+elif kind == "fully_shard":
+    mesh = init_device_mesh("cpu", (2,))
+    for module in [*model.blocks, model]:
+        fsdp.fully_shard(module, mesh=mesh)
+else:
+    policy = fsdp.wrap.ModuleWrapPolicy([nn.TransformerEncoderLayer])
+    model = fsdp.FullyShardedDataParallel(
+        model, auto_wrap_policy=policy, device_id=torch.device("cpu")
+    )
+torch.manual_seed(distributed.get_rank())
+train(model, [torch.optim.AdamW(model.parameters(), BAD_RATE, betas=(0.9, 0.95))], steps)
+shards = (w.to_local() if hasattr(w, "to_local") else w for w in model.parameters())
+digest = hashlib.sha256(b"".join(shard.detach().numpy().tobytes() for shard in shards))
+Path(f"rank-{distributed.get_rank()}").write_text(digest.hexdigest())
+distributed.destroy_process_group()

@@ -1,0 +1,227 @@
+"""However the loop is written, the watcher sees the collapse and leaves the training as it was."""
+
+import copy
+import pickle
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from watched import BAD_RATE, GOOD_RATE, are_identical, batch, codes, fresh, loss_of, train
+
+import normlab
+
+
+def watch(*arguments, **options):
+    return normlab.watch(*arguments, out=False, **options)
+
+
+def plain(**options):
+    model, optimizers = fresh(reentrant=options.pop("reentrant", None))
+    return model, train(model, optimizers, 32, **options)
+
+
+def two_optimizers():
+    model, _ = fresh()
+    groups = [[w for w in model.parameters() if (w.ndim > 1) == is_matrix] for is_matrix in (1, 0)]
+    return model, train(model, [torch.optim.Adam(group, BAD_RATE) for group in groups], 32)
+
+
+def through_forward():
+    model, optimizers = fresh()
+    return model, train(model.forward, optimizers, 32)
+
+
+def compiled(how):
+    torch.compiler.reset()
+    model, optimizers = fresh()
+    if how == "method":
+        model.compile(backend="aot_eager")
+    called = torch.compile(model, backend="aot_eager") if how == "wrapper" else model
+    for block in model.blocks if how == "blocks" else []:
+        block.compile(backend="aot_eager")
+    return model, train(called, optimizers, 32)
+
+
+LOOPS = {
+    "plain": plain,
+    "accumulation": lambda: plain(passes=3),
+    "batches of one": lambda: plain(rows=1, passes=8),
+    "bfloat16": lambda: plain(dtype=torch.bfloat16),
+    "float16 with a scaler": lambda: plain(dtype=torch.float16),
+    "checkpointing": lambda: plain(reentrant=False),
+    "reentrant checkpointing": lambda: plain(reentrant=True),
+    "two optimizers": two_optimizers,
+    "model.forward": through_forward,
+    "torch.compile": lambda: compiled("wrapper"),
+    "model.compile": lambda: compiled("method"),
+    "compiled blocks": lambda: compiled("blocks"),
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_the_collapse_is_seen_and_the_weights_are_bit_for_bit(name):
+    alone, losses = LOOPS[name]()
+    state = torch.get_rng_state()
+    with watch() as watcher:
+        watched, _ = LOOPS[name]()
+    assert are_identical(alone, watched) and torch.equal(state, torch.get_rng_state())
+    result = watcher.result()
+    assert (result.status, codes(watcher), result.notes) == ("collapsed", ["signal-lost"], [])
+    assert "which are post-norm, and the rate was 5e-2 from" in result.findings[0]["message"]
+    assert result.blocks == [f"blocks.{n}" for n in range(6)]
+    if "scaler" not in name:  # which skips steps
+        assert result.steps == 32
+        assert result.readings[-1]["loss"] == pytest.approx(sum(losses[-len(losses) // 4 :]) / 8)
+    assert all(0 < norm < 100 for norm in result.readings[0]["gradient"])
+
+
+def test_inductor_compiles_no_more_graphs_and_gives_the_same_weights():
+    def run():
+        torch.compiler.reset()
+        torch._dynamo.utils.counters.clear()
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(32, 8), nn.Dropout(0.1), nn.Linear(8, 32))
+        train(torch.compile(model, fullgraph=True), [torch.optim.Adam(model.parameters())], 9)
+        return model, torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+    alone, graphs = run()
+    with watch() as watcher:
+        watched, watched_graphs = run()
+    assert are_identical(alone, watched) and graphs == watched_graphs == 1
+    assert watcher.metrics()["normlab/signal"] > 0.5
+
+
+def test_a_sound_run_hears_nothing_until_its_end(capsys):
+    with watch() as watcher:
+        train(*fresh(GOOD_RATE, depth=2), 200)
+    assert capsys.readouterr() == ("", "normlab: learning after 200 steps.\n")
+    metrics, last = watcher.metrics(), watcher.result().readings[-1]
+    assert metrics["normlab/signal"] == min(last["head"], last["signal"][-1])
+    assert metrics["normlab/gradient/block-02"] == last["gradient"][1]
+
+
+def test_a_model_with_its_own_state_and_random_draws_is_left_as_it_was():
+    class Restless(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.calls, self.history = fresh()[0], 0, []
+            self.register_buffer("total", torch.zeros(()))
+
+        def forward(self, tokens):
+            self.calls += 1
+            self.history.append(random.random() + np.random.rand())
+            self.total += torch.rand(())
+            tokens.clamp_(max=30)
+            return self.inner(tokens) * (1 + self.history[-1] / self.calls) + self.total.clone()
+
+    def run():
+        random.seed(0), np.random.seed(0)
+        model = Restless()
+        train(model, [torch.optim.Adam(model.parameters(), BAD_RATE)], 24)
+        return model
+
+    alone = run()
+    with watch() as watcher:
+        watched = run()
+    assert are_identical(alone, watched) and alone.history == watched.history
+    assert watcher.metrics()["normlab/step"] == 24
+
+
+def test_a_model_copied_or_pickled_while_watched_carries_nothing_of_the_watcher():
+    model, optimizers = fresh()
+    backward, copies = torch.autograd.backward, []
+    with watch():
+        train(model, optimizers, 4, after_step=lambda _: copies.append(copy.deepcopy(model)))
+        assert b"normlab" not in pickle.dumps([model, copies])
+    assert torch.autograd.backward is backward and not nn.modules.module._global_forward_pre_hooks
+
+
+def test_a_model_that_cannot_be_run_again_is_reported_once_and_trains_on(capsys):
+    def run():
+        model, optimizers = fresh()
+        model.head.register_forward_hook(lambda head, *_: None if head.training else 1 / 0)
+        train(model, optimizers, 12)
+        return model
+
+    with watch() as watcher:
+        watched = run()
+    assert are_identical(run(), watched)
+    assert capsys.readouterr().err.count("ZeroDivisionError") == 1
+    assert watcher.status == "plateau" and "not measured" in watcher.result().finding
+
+
+def test_a_frozen_teacher_and_validation_passes_do_not_mislead_it():
+    teacher = fresh(depth=8)[0].requires_grad_(False)
+    model, [optimizer] = fresh()
+    with watch() as watcher:
+        with torch.no_grad():
+            model(torch.zeros(4, 8, dtype=torch.long))
+        for _ in range(4):
+            tokens, _ = batch()
+            (teacher(tokens) - model(tokens)).square().mean().backward()
+            optimizer.step()
+    assert len(watcher.result().blocks) == 6 and watcher.result().readings[0]["head"] > 0.1
+
+
+def test_of_two_models_the_named_one_is_watched():
+    (first, first_optimizers), (second, second_optimizers) = fresh(), fresh(GOOD_RATE, depth=2)
+    with watch(second, second_optimizers) as watcher:
+        train(first, first_optimizers, 12, after_step=lambda _: train(second, second_optimizers, 1))
+    result = watcher.result()
+    assert (result.steps, len(result.blocks), result.findings) == (12, 2, [])
+    assert result.readings[-1]["rate"] == GOOD_RATE
+
+
+def test_a_model_inside_a_compiled_function_needs_its_inputs(capsys):
+    def run(model, optimizer):
+        torch.compiler.reset()
+        loss = torch.compile(lambda x, y: loss_of(model(x), y), backend="eager")
+        for _ in range(24):
+            loss(*batch()).backward()
+            optimizer.step(), optimizer.zero_grad()
+
+    model, [optimizer] = fresh()
+    with watch(model, inputs=batch()[0]) as watcher:
+        run(model, optimizer)
+    assert watcher.status == "collapsed"
+    model, [optimizer] = fresh()
+    with watch():
+        run(model, optimizer)
+    assert "normlab.watch(model, inputs=batch)" in capsys.readouterr().err
+
+
+def test_one_example_learned_by_heart_is_no_collapse(capsys):
+    (model, [optimizer]), (tokens, targets) = fresh(GOOD_RATE), batch(1)
+    with watch() as watcher:
+        for _ in range(16):
+            loss_of(model(tokens), targets).backward()
+            optimizer.step(), optimizer.zero_grad()
+    assert watcher.status == "plateau" and codes(watcher) == []
+    assert capsys.readouterr().err.count("no two examples that differ") == 1
+
+
+def test_stop_leaves_the_block_even_through_a_loop_that_catches_errors():
+    model, optimizers = fresh()
+    with watch(stop=True) as watcher:
+        for _ in range(100):
+            try:
+                train(model, optimizers, 1)
+            except Exception:
+                continue
+    result = watcher.result()
+    assert result.ending == "stopped" and result.steps == result.findings[0]["step"] < 30
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "cause"),
+    [
+        (["train.py"], {}, "normlab watch train.py"),
+        ([None, "adam"], {}, "torch.optim.Optimizer"),
+        ([], {"inputs": torch.zeros(2)}, "Pass it too"),
+    ],
+)
+def test_wrong_arguments_are_named(arguments, options, cause):
+    with pytest.raises(normlab.InputError, match=cause):
+        normlab.watch(*arguments, **options)
