@@ -9,7 +9,9 @@ from xml.etree import ElementTree
 import pytest
 from helpers import ROOT, TWO_BY_TWO, made_up_study, simulated_why, the_usual_result
 from playwright.sync_api import sync_playwright
+from watched import fresh, train
 
+import normlab
 from normlab.experiments.protocol import experiment_named
 from normlab.experiments.publish import output_names, publish
 from normlab.store.folder import Store
@@ -92,6 +94,18 @@ def test_the_other_pages_fit_a_phone_and_export_their_figures(visit, kind):
     foreseen = output_names(experiment_named(study.experiment[0]))
     assert {f"figures/{path.name}" for path in Path("out/figures").iterdir()} <= set(foreseen)
     assert Path(f"out/figures/{first}.png").stat().st_size > 10_000
+
+
+def test_a_watched_runs_page_opens_with_its_finding_and_fits_a_phone(visit):
+    model, optimizers = fresh()
+    model.__class__ = type(HOSTILE, (type(model),), {})
+    with normlab.watch(out="out", progress=False) as watcher:
+        train(model, optimizers, 24)
+    page = visit(width=360)
+    assert watcher.result().findings[0]["message"] in page.inner_text("body")
+    assert page.locator("figure").count() == 9 and page.locator("img").count() == 0
+    page.locator("#signal .mark-rect path").last.hover(force=True)
+    assert "signal" in page.inner_text("#vg-tooltip-element")
 
 
 def test_text_from_the_user_stays_text_everywhere(visit):

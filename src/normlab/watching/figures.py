@@ -26,6 +26,7 @@ def watch_figures(record: WatchRecord) -> list[Figure]:
     for end in record.stack_ends[-3:]:
         signals[f"after block {end}"] = [r.signal[end - 1] if r.signal else None for r in readings]
     log_scale = {"scale": {"type": "log"}, "axis": {"format": "~e", "tickCount": 8}}
+    rates = {"domainMax": 1.1 * max((each.rate or 0 for each in readings), default=0) or 1}
     lines = [
         _over_steps(
             record,
@@ -53,7 +54,7 @@ def watch_figures(record: WatchRecord) -> list[Figure]:
             record,
             Figure("schedule", "The learning rate", "As really applied, in the highest group."),
             {"rate": [reading.rate for reading in readings]},
-            quantity("value", "learning rate", axis={"tickCount": 4, "format": "~g"}),
+            quantity("value", "learning rate", axis={"tickCount": 4, "format": "~g"}, scale=rates),
         ),
     ]
     maps = [heatmap(measure, {"": readings}) for measure in CAPTIONS if measure != "likeness"]
@@ -69,7 +70,7 @@ def _over_steps(record: WatchRecord, figure: Figure, series: Series, y: Spec) ->
     ]
     if not rows:
         return None
-    lines = [Line(label, colour, DASHES[0]) for label, colour in zip(series, PALETTE, strict=False)]
+    lines = [Line(*look) for look in zip(series, PALETTE, DASHES, strict=False)]
     last = max(1, record.steps)
     ticks = [0, *(n * 10**power for power in range(9) for n in (1, 3) if 1 < n * 10**power <= last)]
     scale = {"type": "symlog", "constant": 10, "domain": [0, last], "nice": False}

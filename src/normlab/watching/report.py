@@ -49,7 +49,7 @@ class WatchResult(Result):
 
 def watch_result(record: WatchRecord, store: Store | None) -> WatchResult:
     details = [f"{alarm.message} {alarm.remedy}" for alarm in record.findings]
-    finding = Finding(f"{record.status} at step {record.steps:,}: {_meaning(record)}", details)
+    finding = Finding(f"After {count(record.steps, 'step')}: {record.status}. {_meaning(record)}", details)
     notes = [*record.notes, *filter(None, [_ENDINGS.get(record.ending)])]
     title = f"Is {record.name or 'the model'} still reading its input?"
     return WatchResult(
@@ -80,14 +80,14 @@ def watch_scalars(record: WatchRecord) -> Scalars:
 
 def _meaning(record: WatchRecord) -> str:
     if record.status == "collapsed":
-        return "the model has stopped reading its input."
+        return "The model has stopped reading its input."
     if record.status == "diverged":
-        return "the loss has left the range in which a run can learn."
+        return "The loss has left the range in which a run can learn."
     if record.signal is None:
-        return "the signal was not measured, so there is no telling whether the input is read."
+        return "The signal was not measured, so there is no telling whether the input is read."
     if record.status == "learning":
-        return "the loss has fallen, and the output depends on the input."
-    return "it is too early to tell. The input still reaches the output, but no gain shows yet."
+        return "The loss has fallen, and the output depends on the input."
+    return "It is too early to tell. The input still reaches the output, but no gain shows yet."
 
 
 def _tables(record: WatchRecord) -> list[Table]:
