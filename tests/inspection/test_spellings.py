@@ -4,7 +4,9 @@ from inspection.spellings import CASES
 import normlab
 
 # True, though the labels did not ask for them.
-ALSO_FOUND = {"batch-norm": {"norm-mixes-positions"}}
+ALSO_FOUND = {"batch-norm": {"norm-mixes-positions"}} | {
+    name: {"mask-leaks"} for name in ("wrong-axis", "flattened-norm", "group-norm-over-time")
+}
 
 
 @pytest.mark.filterwarnings("ignore")

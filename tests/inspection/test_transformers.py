@@ -1,6 +1,7 @@
 """Hugging Face models. The labels are model-labelled, from the source of transformers 5.27."""
 
 import json
+import math
 import sys
 from pathlib import Path
 
@@ -26,6 +27,7 @@ JUDGEMENT_CALLS = {
     "llava": {"final_norm": True},
 }
 FAULTS = {
+    "funnel": {"logits-too-large"},  # its tied embeddings start at N(0, 1)
     "minimax": {"skip-from-normalized"},
     "wav2vec2-conformer": {"double-norm"},
     "poolformer": {"missing-final-norm", "norm-mixes-positions"},
@@ -131,3 +133,20 @@ def test_a_missing_extra_is_named(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     code, _, errors = cli("inspect", ROOT / "examples/small-llama")
     assert (code, "`hf` extra" in errors) == (2, True)
+
+
+@pytest.mark.parametrize("name", ["funnel", "bert"])
+def test_logits_too_large_agrees_with_the_models_own_first_loss(name):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForMaskedLM.from_config(config_of(name))
+    tokens, labels = torch.randint(model.config.vocab_size, (2, 8, 16))
+    is_large = model(tokens, labels=labels).loss > 2 * math.log(model.config.vocab_size)
+    assert ("logits-too-large" in normlab.inspect(model).faults) == is_large == (name == "funnel")
+
+
+def test_a_fresh_resnet_has_no_fault_though_its_batch_norms_are_idle_in_eval_mode():
+    config = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[32], depths=[16], num_labels=10
+    )
+    model = transformers.ResNetForImageClassification(config)
+    assert normlab.inspect(model, torch.randn(2, 3, 16, 16)).faults == []

@@ -1,18 +1,17 @@
 """Read where the norms sit in any model."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
 from normlab.errors import InputError, suggest
-from normlab.inspection.records import Family
-from normlab.inspection.report import InspectResult, inspect_figures, inspect_result
+from normlab.inspection.records import Family, Fault, Inspection
+from normlab.inspection.report import InspectResult, inspect_result, save_inspection
 from normlab.inspection.structure import differences
 from normlab.paths import user_path
-from normlab.reporting.files import PAGE, write_report
-from normlab.reporting.page import render_page
+from normlab.reporting.files import PAGE
 from normlab.spec import ARGS
 from normlab.store.folder import Store
 from normlab.store.outputs import check_outputs
@@ -29,6 +28,8 @@ def inspect(
     trust_remote_code: bool = False,
     expect: str | None = None,
     against: Any = None,
+    strict: bool = False,
+    allow: Sequence[str] = (),
     out: str | os.PathLike[str] | None = None,
 ) -> InspectResult:
     """Trace one forward pass, and read the placement, the formulas and any wiring faults from it.
@@ -44,6 +45,8 @@ def inspect(
         expect: A placement. Any other is listed in the result's `mismatches`.
         against: Another model, or a (model, inputs) pair. Differences in structure are listed in
             the result's `mismatches`.
+        strict: List any fault in the result's `mismatches`.
+        allow: Codes of findings that are meant, and so are no faults.
         out: A folder for the page, its figures and results.json.
 
     Raises:
@@ -51,6 +54,11 @@ def inspect(
     """
     if expect is not None and expect not in get_args(Family):
         raise InputError(f"--expect cannot be {expect!r}. {suggest(expect, get_args(Family))}")
+    allowed = [allow] if isinstance(allow, str) else list(allow)
+    if unknown := [code for code in allowed if code not in get_args(Fault)]:
+        raise InputError(
+            f"--allow: {unknown[0]!r} is no fault. {suggest(unknown[0], get_args(Fault))}"
+        )
     changes = {key: checked_value(key, value) for key, value in flatten(set or {})}
     if other := [key for key in changes if not key.startswith(ARGS)]:
         raise InputError(f"--set {other[0]}: `inspect` trains nothing, and takes only {ARGS}NAME.")
@@ -60,27 +68,42 @@ def inspect(
     from normlab.inspection.targets import read_target
 
     reading = read_target(model, inputs, args, pretrained, trust_remote_code)
-    mismatches, checks = [], []
+    findings = [replace(f, fault=f.fault and f.code not in allowed) for f in reading.findings]
+    reading, matches, mismatches = replace(reading, findings=findings), [], []
     if expect is not None and reading.placement != expect:
         mismatches.append(f"expected {expect}, and found {reading.placement}")
+    if strict and reading.faults:
+        mismatches.append(f"expected no fault, and found {len(reading.faults)}")
     if against is not None:
         found = differences(reading, read_target(against, None, {}, False, trust_remote_code))
         mismatches += [f"against {_name(against)}, {difference}" for difference in found]
-        checks += [] if found else [f"It has the same structure as {_name(against)}."]
-    checks += [f"Mismatch: {mismatch}." for mismatch in mismatches]
+        matches += [] if found else [f"It has the same structure as {_name(against)}."]
 
-    command = ["normlab", "inspect", _name(model)] if isinstance(model, str | os.PathLike) else []
-    flags = {"--pretrained": pretrained, "--trust-remote-code": trust_remote_code}
-    command += [flag for flag, given in flags.items() if given and command]
-    command += [w for k, v in changes.items() for w in ("--set", f"{k}={toml_value(v)}") if command]
-    result = inspect_result(_name(model), reading, checks, mismatches, command)
-    if store is None:
-        return result
-    figures, summary = inspect_figures(reading), result._summary
-    summary.notes.extend(
-        write_report(store, result, {PAGE: render_page(summary, figures)}, figures)
+    switches = {
+        "--pretrained": pretrained,
+        "--trust-remote-code": trust_remote_code,
+        "--strict": strict,
+    }
+    options = [
+        *(("--set", f"{key}={toml_value(value)}") for key, value in changes.items()),
+        *(("--allow", code) for code in allowed),
+        *{"--expect": expect, "--against": against, "--out": out}.items(),
+    ]
+    command = ["normlab", "inspect", _name(model), *(flag for flag in switches if switches[flag])]
+    command += [
+        word for flag, value in options if value is not None for word in (flag, _name(value))
+    ]
+    is_typable = inputs is None and all(
+        isinstance(t, str | os.PathLike | None) for t in (model, against)
     )
-    return replace(result, report_path=store.out / PAGE)
+    inspection = Inspection(
+        target=_name(model),
+        command=command if is_typable else [],
+        reading=reading,
+        matches=matches,
+        mismatches=mismatches,
+    )
+    return inspect_result(inspection) if store is None else save_inspection(store, inspection)
 
 
 def _name(target: Any) -> str:

@@ -21,6 +21,7 @@ from normlab.experiments.protocol import Experiment, ResultT
 from normlab.experiments.publish import publish, read_runs, stored_study
 from normlab.experiments.why.plan import FEWEST_FRESH_SEEDS, Why
 from normlab.experiments.why.report import WhyResult
+from normlab.inspection.report import save_inspection, stored_inspection
 from normlab.paths import user_path
 from normlab.reporting.files import PAGE
 from normlab.reporting.results import StudyResult
@@ -173,12 +174,18 @@ def check(
 def report(
     out: PathLike, *, tensorboard: PathLike | None = None, progress: bool = True
 ) -> StudyResult | Any:
-    """Draw the report of a study or a watched run again, finished or not. Nothing is trained.
+    """Draw the report of a study, a watched run or an inspection again. Nothing is trained.
 
     `tensorboard` is a folder to export the runs' curves to.
     """
     folder = user_path(out)
     store = Store(folder.parent if folder.name in (STORE_NAME, PAGE) else folder)
+    if store.inspection_path.exists() and not (
+        store.study_path.exists() or store.watch_path.exists()
+    ):
+        if tensorboard is not None:
+            raise InputError(f"{out} holds an inspection, which has no curves for TensorBoard.")
+        return save_inspection(store, stored_inspection(store))
     is_watched = store.watch_path.exists() and not store.study_path.exists()
     record = stored_record(store) if is_watched else stored_study(store)
     with _observer(progress) as observer:

@@ -129,6 +129,8 @@ def inspect(
     trust_remote_code: bool = False,
     expect: Annotated[str | None, Parameter(metavar="PLACEMENT")] = None,
     against: Annotated[str | None, Parameter(metavar="OTHER")] = None,
+    strict: bool = False,
+    allow: Annotated[list[str] | None, Parameter(metavar="CODE")] = None,
     out: Annotated[str | None, Parameter(metavar="DIR")] = None,
     output: Output | None = None,
 ) -> int:
@@ -141,13 +143,15 @@ def inspect(
         trust_remote_code: Let a Hugging Face model run its own code on this machine.
         expect: Exit 1 unless the placement is this one.
         against: Exit 1 if this other target differs in structure.
+        strict: Exit 1 if there is any fault.
+        allow: A finding that is meant, and so is no fault. Repeatable.
         out: Write a page with the diagram and charts to this folder.
     """
     if output and output.open and out is None:
         raise normlab.InputError("--open needs a page to open. Add --out DIR.")
     options: dict[str, Any] = {"pretrained": pretrained, "trust_remote_code": trust_remote_code}
     options |= {"set": _parsed(set), "expect": expect, "against": against, "out": out}
-    work = partial(normlab.inspect, target, **options)
+    work = partial(normlab.inspect, target, strict=strict, allow=allow or (), **options)
     return int(bool(present(work, output).mismatches))
 
 
@@ -178,7 +182,7 @@ def report(
     tensorboard: Annotated[str | None, Parameter(metavar="DIR")] = None,
     output: Output | None = None,
 ) -> None:
-    """Draw the report of a study or a watched run again, finished or not.
+    """Draw the report of a study, a watched run or an inspection again, finished or not.
 
     Args:
         folder: Its output folder.

@@ -29,6 +29,8 @@ def qk_norms(attention: Node, fork: Node) -> list[Node]:
     for operand in queries_and_keys(attention):
         behind = upstream([operand], lambda node: node.sources if node.role in _SIMPLE else [])
         ends = [node for node in behind if node.live and node.role not in _SIMPLE]
+        # Rotary angles are live too, when the positions are an input.
+        ends = [n for n in ends if n.norm or n.weights or n.comes_from(fork) or n is fork]
         if not ends or not all(node.norm and _is_projected(node, fork) for node in ends):
             return []
         norms += ends

@@ -42,6 +42,13 @@ def norm_behaviour(function: Function, shape: tuple[int, ...]) -> Behaviour | No
     return Behaviour("other", group)
 
 
+def growth(function: Function, shape: tuple[int, ...]) -> float:
+    """By what factor the output's spread grows when the input is tripled. A norm gives 1."""
+    x, y = _sample(shape, 0), _sample(shape, 1)
+    small, large = ((function(k * x) - function(k * y)).norm() for k in (1, 3))
+    return float(large / small)
+
+
 def squashes(function: Function, shape: tuple[int, ...]) -> bool:
     """Like Dynamic Tanh: it levels off on both sides, evenly about its value at zero."""
     far_below, below, zero, above, far_above = (

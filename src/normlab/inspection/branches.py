@@ -49,7 +49,10 @@ def _read(fork: Node, terms: list[Term]) -> Branch:
 
     def backward(node: Node) -> list[Node]:
         step = step_back(node)
-        return [source for source in ([step[0]] if step else node.sources) if source in inside]
+        sources = [source for source in ([step[0]] if step else node.sources) if source in inside]
+        # Tokens over an expert's capacity pass on as they are, straight from the opening norm.
+        worked = [source for source in sources if chain(source)[-1][0] not in opening]
+        return worked if worked and node.role is Role.MOVE else sources
 
     opening, first_steps, entry_doubt = _edge(forward(fork), forward)
     closing, _, exit_doubt = _edge([term.node for term in layered], backward)
@@ -91,7 +94,7 @@ def _edge(
         if norms and (not found or len(found) < len(ends)):
             return norms, passed, ""
         if opaque := [node for node in ends if node.role is Role.OPAQUE]:
-            return norms, passed, f"{opaque[0]} cannot be seen through"
+            return norms, passed, opaque[0].obstacle
         if found and len(found) < len(ends):
             return [], passed, f"only part of the branch passes the norm at {found[0].source}"
         if not found:
@@ -142,6 +145,12 @@ def _joins_an_mlp(cat: Node, attention: Node, fork: Node) -> bool:
     return any(map(is_nonlinear, own)) and not any(map(is_attention, own))
 
 
+def _is_per_token(layer: Node) -> bool:
+    if layer.name == "convolution":
+        return all(size == 1 for size in layer.arguments[1].shape[2:])
+    return layer.name in MATRIX_PRODUCTS and bool(layer.weights)
+
+
 def _kind(fork: Node, nodes: Sequence[Node]) -> str:
     layers = [node for node in nodes if node.role is Role.LAYER]
     if attentions := [node for node in layers if is_attention(node)]:
@@ -156,6 +165,8 @@ def _kind(fork: Node, nodes: Sequence[Node]) -> str:
         return "MoE"
     if products and products == layers and all(node.weights for node in products):
         return "MLP" if len(products) > 1 else "Linear"
+    if len(layers) > 1 and all(map(_is_per_token, layers)):
+        return "MLP"
     for part, kind in (("convolution", "Conv"), ("fft", "Fourier"), ("pool", "Pooling")):
         if layers and all(part in node.name for node in layers):
             return kind

@@ -29,10 +29,11 @@ def _names(text: str) -> frozenset[str]:
 
 
 TORCHSCRIPT = "TorchScript"  # in place of a source line
+BROKEN = "there is a broken norm at"
 MATRIX_PRODUCTS = _names("mm addmm bmm baddbmm mv addmv dot grouped_mm scaled_mm int_mm trilinear")
 _MOVES = _names(
-    "alias cat clamp clamp_max clamp_min clone col2im constant_pad_nd copy flip gather im2col "
-    "index index_add index_copy index_fill index_put index_select lift_fresh masked_fill "
+    "alias as_strided cat clamp clamp_max clamp_min clone col2im constant_pad_nd copy flip gather "
+    "im2col index index_add index_copy index_fill index_put index_select lift_fresh masked_fill "
     "masked_scatter masked_select nan_to_num native_dropout pixel_shuffle pixel_unshuffle repeat "
     "repeat_interleave roll scatter scatter_add select_scatter slice_scatter squeeze stack t "
     "to_copy transpose tril triu unsafe_index unsafe_split unsafe_view unsqueeze where"
@@ -81,6 +82,10 @@ class Node:
     inputs: list[Node] = field(default_factory=list)
     calls: tuple[Call, ...] = ()  # outermost first
     source: str = ""
+    own_line: str = ""  # the nearest line of the user's own code
+    storage: int = 0
+    is_in_place: bool = False
+    sequence: int = 0  # autograd's number for the step of the backward pass that undoes it
 
     # A live value carries the model's input onward. All others are constants to the analysis.
     live: bool = False
@@ -97,6 +102,7 @@ class Node:
     # The graph of live values, in which each norm is one step. Set by `link`.
     role: Role = Role.SOURCE
     norm: Norm | None = None
+    flaw: str = ""  # of something that is meant as a norm
     users: list[Node] = field(default_factory=list)
     ancestry: int = 0  # a bit for itself and for each node that it comes from
     bit: int = 0
@@ -131,8 +137,21 @@ class Node:
     def comes_from(self, other: Node) -> bool:
         return self is not other and bool(self.ancestry & other.bit)
 
+    @property
+    def line(self) -> str:
+        return self.own_line or self.source or "torch's own code"
+
+    @property
+    def place(self) -> str:
+        return f"{self.module} ({self.line})" if self.module else self.line
+
+    @property
+    def obstacle(self) -> str:
+        """Why the reading stops at an opaque node."""
+        return f"{BROKEN} {self.line}" if self.flaw else f"{self} cannot be seen through"
+
     def __str__(self) -> str:
-        return f"`{self.name}` at {self.source}"
+        return f"`{self.name}` at {self.line}"
 
 
 def role_of(node: Node) -> Role:

@@ -1,13 +1,15 @@
 """Finds the residual sums: those where one term is computed from another."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from normlab.inspection.attention import is_attention
 from normlab.inspection.graph import TORCHSCRIPT, Node, Role, between, has_layer
 from normlab.inspection.scales import Scale, chain, step_back, total
 
+_MOST_STREAMS = 8
 _SUMS = ("add", "index_add", "scatter_add")
 
 
@@ -24,6 +26,8 @@ class Join:
     fork: Node
     skip: Term
     branches: list[Term]
+    extras: list[Term]  # that are neither, such as a long skip
+    inner: list["Join"] = field(default_factory=list)  # sums inside its branch
 
     @cached_property
     def branch_nodes(self) -> list[Node]:
@@ -42,6 +46,8 @@ def find_joins(nodes: Sequence[Node]) -> list[Join]:
         if join := _as_join(node, sums[node], joins):
             join = _without_extras(join, sums[node], joins)
             joins[join.node] = join
+        elif join := _with_projected_skip(node, sums[node], joins):
+            joins[node] = join
     return _on_residual_streams(joins)
 
 
@@ -57,9 +63,24 @@ def stream_before(node: Node, joins: Mapping[Node, Join]) -> list[Node]:
         ):
             # With two whole inputs, as when conditioning is added, the stream has the most past.
             path.append(max(whole, key=lambda source: source.ancestry.bit_count()))
+        elif last.role is Role.MOVE and last.sources:  # its parts are put together again
+            path.append(max(last.sources, key=lambda source: source.ancestry.bit_count()))
+        elif streams := mixed_streams(last):
+            path.append(streams)
         else:
             break
     return path
+
+
+def mixed_streams(node: Node) -> Node | None:
+    """The few copies of a stream that `node` mixes with a small matrix, as hyper-connections do."""
+    if node.name != "bmm" or node.role is not Role.LAYER:
+        return None
+    left, right = node.inputs
+    streams = max(left, right, key=lambda operand: operand.size)
+    width = streams.shape[2 if streams is right else 1]
+    copies, mixes = left.shape[2], node.size // node.shape[0] // width
+    return streams if streams.live and max(copies, mixes) <= _MOST_STREAMS < width else None
 
 
 def _addends(node: Node) -> list[tuple[Node, Scale]]:
@@ -112,8 +133,37 @@ def _as_join(node: Node, terms: list[Term], earlier: Mapping[Node, Join]) -> Joi
         scale = total([term.scale * behind for term, behind in skips])
         if node.source == TORCHSCRIPT and not any(each.has_gradient for each in node.sources):
             scale = replace(scale, detached=False)  # its own autodiff detaches every input
-        join = Join(node, fork, Term(fork, scale, skips[0][0].added), branches)
+        extras = [term for term in terms if term not in (*branches, *(t for t, _ in skips))]
+        join = Join(node, fork, Term(fork, scale, skips[0][0].added), branches, extras)
         if has_layer(join.branch_nodes) and scale.number != 0:
+            return join
+    return None
+
+
+def _with_projected_skip(
+    node: Node, terms: list[Term], earlier: Mapping[Node, Join]
+) -> Join | None:
+    """Where attention begins a stage, its skip is pooled or projected to the new shape."""
+    for skip, branch in itertools.permutations(terms) if len(terms) == 2 else ():
+        fork, passed = chain(skip.node)[-1][0], list[Node]()
+        while fork.role is Role.LAYER and len(fork.sources) == 1 and len(passed) < 2:
+            passed.append(fork)
+            fork = chain(fork.sources[0])[-1][0]
+        weights = frozenset().union(*(each.weights for each in passed))
+        if not passed or sum(bool(each.weights) for each in passed) > 1:
+            continue
+        if not branch.node.comes_from(fork) or _is_further_along(branch.node, fork, earlier):
+            continue
+        if fork.norm:  # it opens the branch, and the projection shares it
+            fork = chain(fork.sources[0])[-1][0]
+        join = Join(
+            node,
+            fork,
+            Term(fork, Scale(1.0, ("W",), None, parameters=weights), skip.added),
+            [branch],
+            [],
+        )
+        if any(map(is_attention, join.branch_nodes)):
             return join
     return None
 
@@ -148,6 +198,7 @@ def _on_residual_streams(joins: dict[Node, Join]) -> list[Join]:
     for join in reversed(joins.values()):
         if join not in dropped:
             inner = [joins[node] for node in join.branch_nodes if node in joins]
+            join.inner.extend(inner)
             dropped |= {join} if _is_stack(inner, join, joins) else set(inner)
     return [join for join in joins.values() if join not in dropped]
 

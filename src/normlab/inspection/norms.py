@@ -36,7 +36,7 @@ def _norm_ending_at(node: Node, verdicts: dict[Hashable, Behaviour | None]) -> N
     if node.name in _SQUASHING and (squash := _learned_squash(node)):
         return squash
     joins = node.role is Role.POINTWISE and len(node.live_inputs) > 1
-    piece = _piece_ending_at(node) if joins or node.role is Role.OPAQUE else None
+    piece = piece_ending_at(node) if joins or node.role is Role.OPAQUE else None
     if piece is None or not any(_may_take_statistics(each) for each in piece.nodes):
         return None
     behaviour = _behaviour(piece, verdicts)
@@ -60,7 +60,7 @@ def _behaviour(piece: Replay, verdicts: dict[Hashable, Behaviour | None]) -> Beh
     return verdicts[signature]
 
 
-def _piece_ending_at(last: Node) -> Replay | None:
+def piece_ending_at(last: Node) -> Replay | None:
     """The shortest piece that computes `last` from one value of its size, with no layer in it."""
     nodes, frontier = [last], set(last.live_inputs)
     while len(frontier) > 1 or next(iter(frontier)).size != last.size:
@@ -84,7 +84,7 @@ def _with_centring(piece: Replay) -> Replay | None:
     while node.role is Role.MOVE and len(node.live_inputs) == 1 and len(node.users) <= 2:
         moves.insert(0, node)
         node = node.live_inputs[0]
-    earlier = _piece_ending_at(node) if node.name == "add" and len(node.live_inputs) > 1 else None
+    earlier = piece_ending_at(node) if node.name == "add" and len(node.live_inputs) > 1 else None
     return Replay(earlier.entry, [*earlier.nodes, *moves, *piece.nodes]) if earlier else None
 
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from normlab.errors import InputError, describe_exception
+from normlab.inspection.backward import Autograd, Backward
 from normlab.inspection.graph import Node, upstream
 from normlab.inspection.tracing import MOST_OPERATIONS, TooLongError, Tracer
 from normlab.inspection.untouched import borrowed
 from normlab.measure.tensors import tensors_in
 
-_MINOR_OUTPUT = 1e-6  # reaches a second head's parameters without bending the profile
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class ForwardError(InputError):
@@ -25,46 +26,110 @@ class ForwardError(InputError):
 @dataclass(frozen=True)
 class Probe:
     outputs: list[Node]
+    inputs: list[Node]  # one for each tensor in the arguments
+    prediction: Node | None  # the first output that is no scalar, with its value
+    has_named_logits: bool
+    non_finite_output: Node | None
     parameters: dict[str, Tensor]
-    gradients: dict[str, float] | None  # norms; a parameter that got none is left out
+    unregistered: dict[Tensor, Node | None]  # trainable, with the operation that reads each
     reached: frozenset[str]  # parameters that the outputs are computed from
-    note: str  # on how the gradient was taken
+    backward: Backward
+    has_gradient: bool
+    changes_state: bool
+    is_random: bool
 
 
 def probe(model: nn.Module, inputs: Any, differentiate: bool) -> Probe:
-    with borrowed(model) as lent, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        args, kwargs = _as_arguments(inputs)
+    probed = _probe(model, inputs, differentiate, dropping=False)
+    if differentiate and not probed.backward.error and any(map(_drops_in_place, model.modules())):
+        training = _probe(model, inputs, differentiate, dropping=True).backward
+        return replace(probed, backward=training) if training.error else probed
+    return probed
+
+
+def _drops_in_place(module: nn.Module) -> bool:
+    """Which overwrites a tensor in training only."""
+    return isinstance(module, nn.modules.dropout._DropoutNd) and module.inplace
+
+
+def _probe(model: nn.Module, inputs: Any, differentiate: bool, dropping: bool) -> Probe:
+    with borrowed(model) as lent, warnings.catch_warnings(action="ignore"):
         if any(nn.parameter.is_lazy(t) for t in (*lent.parameters(), *lent.buffers())):
-            _call(lent, *tree_map_only(Tensor, torch.clone, (args, kwargs)))
-        tracer = Tracer(lent)
+            call(lent, *copied_arguments(inputs))
+        for module in filter(_drops_in_place, lent.modules()):
+            module.training = dropping
+        tracer, had_graph = Tracer(lent), bool(_kept_with_graph(lent))
         on_meta = any(parameter.is_meta for parameter in lent.parameters())
-        args, kwargs = tree_map_only(
-            Tensor, lambda t: tracer.copy_input(t, on_meta), (args, kwargs)
+        arguments = tree_map_only(
+            Tensor, lambda t: tracer.copy_input(t, on_meta), as_arguments(inputs)
         )
-        for tensor in tensors_in([args, kwargs]):  # also those inside the user's own classes
-            tracer.mark_input(tensor)
+        given = [*tensors_in(arguments)]  # also those inside the user's own classes
+        input_nodes = [*map(tracer.mark_input, given)]
         try:
             with tracer.recording():
-                result = _call(lent, args, kwargs)
-            outputs = [tracer.node_of(tensor) for tensor in tensors_in(result)]
-            gradients, note = _gradients(lent, result) if differentiate else (None, "")
+                result = call(lent, *arguments)
+            outputs = {tensor: tracer.node_of(tensor) for tensor in tensors_in(result)}
+            parameters = dict(lent.named_parameters()) | tracer.unregistered
+            graph = Autograd([tensor for tensor in outputs if tensor.requires_grad], tracer.nodes)
+            backward = _go_back(graph, outputs, parameters) if differentiate else Backward()
         finally:
             tracer.undo_writes()
-        parameters: dict[str, Tensor] = dict(lent.named_parameters())
-    outputs = outputs or [node for node in tracer.nodes if node.live][-1:]
-    needed = upstream(outputs, lambda node: node.inputs)
-    reached = frozenset().union(*(node.parameters for node in needed if not node.inputs))
-    return Probe(outputs, parameters, gradients, reached, note)
+        known = {*lent.parameters(), *given}
+        # A graph from before this pass is the user's, and a second pass would free it.
+        kept = [*map(tracer.node_of, _kept_with_graph(lent))] if not had_graph else []
+    may_fail_later = differentiate and kept and not backward.error and not tracer.changed_state
+    if may_fail_later and (error := _second_step_error(model, inputs)):
+        backward = replace(backward, error=error, culprit=kept[0])
+    ends = [*outputs.values()] or [node for node in tracer.nodes if node.live][-1:]
+    needed = upstream(ends, lambda node: node.inputs)
+    prediction = prediction_in(result)
+    if prediction is not None and not prediction.is_meta:
+        outputs[prediction].value = prediction.detach()
+    return Probe(
+        outputs=ends,
+        inputs=input_nodes,
+        prediction=None if prediction is None else outputs[prediction],
+        has_named_logits=isinstance(result, Mapping) and result.get("logits") is prediction,
+        non_finite_output=next((n for t, n in outputs.items() if n.live and _is_spoilt(t)), None),
+        parameters=parameters,
+        unregistered={leaf: user for leaf, user in graph.leaves.items() if leaf not in known},
+        reached=frozenset().union(*(node.parameters for node in needed if not node.inputs)),
+        backward=backward,
+        has_gradient=any(tensor.requires_grad for tensor in outputs),
+        changes_state=tracer.changed_state,
+        is_random=any(map(_draws_random_numbers, needed)),
+    )
 
 
-def _as_arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def prediction_in(result: Any) -> Tensor | None:
+    floats = (each for each in tensors_in(result) if each.is_floating_point())
+    return next((each for each in floats if each.numel() > 1 and not each.is_nested), None)
+
+
+def _is_spoilt(output: Tensor) -> bool:
+    """Minus infinity is how a logit is masked, so long as some are left."""
+    if output.is_meta or output.is_nested or output.is_complex() or not output.numel():
+        return False
+    return not bool(output.max().isfinite())
+
+
+def _draws_random_numbers(node: Node) -> bool:
+    is_seeded = torch.Tag.nondeterministic_seeded in getattr(node.op, "tags", ())
+    return is_seeded and "attention" not in node.name
+
+
+def as_arguments(inputs: Any) -> Arguments:
     if isinstance(inputs, Mapping):
         return (), dict(inputs)
     return (tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)), {}
 
 
-def _call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def copied_arguments(inputs: Any) -> Arguments:
+    copies: Arguments = tree_map_only(Tensor, lambda t: t.detach().clone(), as_arguments(inputs))
+    return copies
+
+
+def call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
         return model(*args, **kwargs)
     except TooLongError:
@@ -80,7 +145,7 @@ def _call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
 
 
 def describe_inputs(inputs: Any) -> str:
-    args, kwargs = _as_arguments(inputs)
+    args, kwargs = as_arguments(inputs)
     named = [f"{name}: {_summary(value)}" for name, value in kwargs.items() if name != "use_cache"]
     return "; ".join([*map(_summary, args), *named])
 
@@ -91,27 +156,31 @@ def _summary(value: Any) -> str:
     return type(value).__name__
 
 
-def _gradients(model: nn.Module, result: Any) -> tuple[dict[str, float] | None, str]:
-    outputs = [tensor for tensor in tensors_in(result) if tensor.requires_grad]
-    if not outputs:
-        return None, "The outputs carry no gradient, so none was measured."
-    losses = [tensor for tensor in outputs if tensor.ndim == 0]
-    main = (losses or outputs)[0]
-    # A plain sum would send almost nothing back through a final norm.
-    directions = [
-        torch.randn_like(tensor) / tensor.numel() ** 0.5 if tensor.ndim else torch.ones_like(tensor)
-        for tensor in outputs
-    ]
-    weights = [1.0 if tensor is main else _MINOR_OUTPUT for tensor in outputs]
-    try:
-        torch.autograd.backward(outputs, [d * w for d, w in zip(directions, weights, strict=True)])
-    except Exception as error:
-        cause = describe_exception(error)
-        return None, f"The backward pass failed, so no gradient was measured. {cause}"
-    norms = {
-        name: float((grad.to_dense() if grad.is_sparse else grad).abs().double().norm())
-        for name, parameter in model.named_parameters()
-        if (grad := parameter.grad) is not None
-    }
-    of = "the model's own loss" if losses else "a fixed random projection of the output"
-    return norms, f"Gradients are those of {of}."
+def _go_back(
+    graph: Autograd, outputs: Mapping[Tensor, Node], parameters: Mapping[str, Tensor]
+) -> Backward:
+    """A scalar that does not depend on the input, such as a temperature, is no loss."""
+    candidates = [tensor for tensor in outputs if tensor.requires_grad]
+    if not candidates:
+        return Backward(note="The outputs carry no gradient, so none was measured.")
+    main = min(candidates, key=lambda tensor: (not outputs[tensor].live, tensor.ndim > 0))
+    return graph.run(main, parameters)
+
+
+def _second_step_error(model: nn.Module, inputs: Any) -> Exception | None:
+    """A result kept from one step to the next drags along a graph that has been freed."""
+    with borrowed(model) as lent:
+        try:
+            for _ in range(2):
+                results = tensors_in(call(lent, *copied_arguments(inputs)))
+                outputs = [tensor.float().mean() for tensor in results if tensor.requires_grad]
+                with Autograd(outputs, []).own_gradients():
+                    torch.autograd.backward(outputs)
+        except RuntimeError as error:
+            return error
+    return None
+
+
+def _kept_with_graph(model: nn.Module) -> list[Tensor]:
+    kept = ([*module._buffers.values(), *vars(module).values()] for module in model.modules())
+    return [tensor for tensor in tensors_in([*kept], depth=3) if tensor.grad_fn]

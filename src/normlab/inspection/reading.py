@@ -1,5 +1,6 @@
 """Trace a model on its inputs, and read its structure and faults."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -8,9 +9,22 @@ from torch import Tensor, nn
 
 from normlab.analysis.labels import count
 from normlab.inspection.axes import mark_mixing_norms
-from normlab.inspection.findings import cloned_layers, gradient_findings, wiring_findings
-from normlab.inspection.graph import Node, Role, link
-from normlab.inspection.joins import find_joins
+from normlab.inspection.faults import numerics
+from normlab.inspection.faults.batch import batch_findings
+from normlab.inspection.faults.mask import mask_leaks
+from normlab.inspection.faults.norms import broken_norms, is_drawn_around_zero, mark_broken_norms
+from normlab.inspection.faults.reruns import Reruns
+from normlab.inspection.faults.skips import skip_faults
+from normlab.inspection.faults.wiring import (
+    cloned_layers,
+    gradient_findings,
+    shared_weights,
+    wiring_findings,
+)
+from normlab.inspection.graph import BROKEN, Node, Role, link, upstream
+from normlab.inspection.joins import find_joins, mixed_streams
+from normlab.inspection.learned_tokens import promote_learned_tokens
+from normlab.inspection.lines import Definitions
 from normlab.inspection.norms import find_norms
 from normlab.inspection.probe import Probe, probe
 from normlab.inspection.records import Family, Issue, NormKind, Reading, Sublayer
@@ -26,28 +40,51 @@ class Subject:
     weights: Literal["fresh", "trained"] | None = None  # if known
     parameters: int = 0  # of the model that this one stands in for
     notes: list[str] = field(default_factory=list)
+    has_made_up_inputs: bool = False
+    made_at: dict[nn.Module, str] = field(default_factory=dict)  # the user's line for a module
 
 
 def read(subject: Subject) -> Reading:
     real = subject.mode == "real"
     probed = probe(subject.model, subject.inputs, differentiate=real)
-    find_norms(link(probed.outputs))
+    definitions = Definitions(subject.model, subject.made_at)
+    line_of = functools.cache(definitions.line)
+    traced = upstream(probed.outputs, lambda node: node.inputs)
+    for node in traced:
+        node.own_line = node.own_line or line_of(node.module)
+    promote_learned_tokens(traced)
+    operations = link(probed.outputs)
+    find_norms(operations)
     nodes = link(probed.outputs)
-    stacks = find_stacks(find_joins(nodes))
+    joins = find_joins(nodes)
+    mark_broken_norms(nodes, joins)
+    stacks = find_stacks(joins, nodes)
     mixing = mark_mixing_norms(stacks)
-    sublayers = describe_sublayers(stacks, probed.gradients, measured=real)
+    sublayers = describe_sublayers(stacks, probed.backward.gradients, measured=real)
     sublayers += unexplained_layers(nodes, stacks)
     placement = _placement(stacks, sublayers)
     main = [stack for stack in stacks if stack.counted] or stacks
     frozen = [name for name, p in subject.model.named_parameters() if not p.requires_grad]
-
-    findings = [*_unknowns(nodes, sublayers), *wiring_findings(stacks, mixing)]
-    findings += cloned_layers(stacks, probed.parameters) if real else []
-    findings += _without_gradient(probed, frozen, sublayers)
     weights = (subject.weights or _guess_weights(nodes, probed.parameters)) if real else "none"
-    notes = [*subject.notes, probed.note]
+    may_be_fresh = weights in ("fresh", "unknown")
+    notes = [*subject.notes, probed.backward.note, *shared_weights(stacks, definitions)]
     if real and not subject.weights:
         notes.append(_WEIGHT_NOTES[weights])
+
+    findings = [
+        *numerics.non_finite(probed),
+        *numerics.backward_fails(probed),
+        *numerics.unregistered_weights(probed),
+        *broken_norms(nodes, stacks, probed.parameters if may_be_fresh else None),
+        *(_leaks(subject, probed, nodes, notes, definitions) if real else []),
+        *numerics.output_is_softmax(probed, operations),
+        *(numerics.logits_too_large(probed, nodes) if may_be_fresh else []),
+        *skip_faults(stacks),
+        *wiring_findings(stacks, mixing),
+        *(cloned_layers(stacks, probed.parameters, definitions) if real else []),
+        *_unknowns(nodes, sublayers),
+        *_without_gradient(probed, frozen, sublayers, definitions),
+    ]
     has_experts = any("MoE" in each.kind for each in sublayers)  # few tokens reach few of them
     sizes = {name: parameter.numel() for name, parameter in probed.parameters.items()}
     unread = sum(size for name, size in sizes.items() if name not in probed.reached)
@@ -59,7 +96,7 @@ def read(subject: Subject) -> Reading:
         placement=placement,
         norm=_norm_kind(nodes, main, placement),
         qk_norm=any(sublayer.qk_norm for sublayer in sublayers),
-        embedding_norm=any(_has_embedding_norm(stack, main, nodes) for stack in main),
+        embedding_norm=any(_has_embedding_norm(stack, main) for stack in main),
         final_norm=_has_final_norm(main),
         sublayers=sublayers,
         findings=findings,
@@ -71,8 +108,27 @@ def read(subject: Subject) -> Reading:
     )
 
 
+def _leaks(
+    subject: Subject,
+    probed: Probe,
+    nodes: Sequence[Node],
+    notes: list[str],
+    definitions: Definitions,
+) -> Iterator[Issue]:
+    line = next((node.own_line for node in nodes if node.own_line), definitions.line(""))
+    reruns = Reruns(subject.model, subject.inputs, line)
+    if probed.changes_state or not reruns.are_complete or probed.prediction is None:
+        notes.append(
+            "Leaks between examples and through masks were not looked for. That needs plain "
+            "tensors as inputs, more than a loss as output, and a model that keeps no state."
+        )
+    elif not probed.non_finite_output:
+        yield from batch_findings(reruns, probed.is_random, subject.has_made_up_inputs, notes)
+        yield from mask_leaks(reruns, nodes, probed.inputs)
+
+
 _WEIGHT_NOTES = {
-    "fresh": "The weights look fresh: every norm's gain and bias is still uniform.",
+    "fresh": "The weights look fresh: the norms' gains and biases are as an init leaves them.",
     "trained": "The weights look trained: the norms' gains or biases are not uniform.",
     "unknown": "No norm has a gain, so fresh weights cannot be told from trained ones.",
 }
@@ -100,14 +156,15 @@ def _norm_kind(nodes: Sequence[Node], stacks: Sequence[Stack], placement: Family
     return "other" if placement == "unknown" and may_hide_one else "none"
 
 
-def _has_embedding_norm(stack: Stack, stacks: Sequence[Stack], nodes: Sequence[Node]) -> bool:
+def _has_embedding_norm(stack: Stack, stacks: Sequence[Stack]) -> bool:
     """Whether a norm comes anywhere between the input and the first block."""
     first = next((u for u in stack.units if u.kind != "Conv" or not u.exception), stack.units[0])
     fork = first.join.fork
     if any(fork.comes_from(other.units[-1].join.node) for other in stacks):
         return False
     own = first in stack.skips_from_normalized  # that norm opens the block
-    return sum(bool(node.norm) for node in nodes if node is fork or fork.comes_from(node)) > own
+    behind = upstream([fork], lambda n: [mixed] if (mixed := mixed_streams(n)) else n.sources)
+    return sum(bool(node.norm) for node in behind) > own
 
 
 def _has_final_norm(stacks: Sequence[Stack]) -> bool | None:
@@ -129,31 +186,37 @@ def _unknowns(nodes: Sequence[Node], sublayers: Sequence[Sublayer]) -> Iterator[
             "No residual path was found: no sum adds a layer's output to that layer's input, so "
             f"there is no placement to read.{cause}",
             "If the model should have one, check that each block returns x + f(x).",
+            fault=False,
         )
     unknown = [each for each in sublayers if each.placement == "unknown" and each.counted]
+    unknown = [each for each in unknown if not each.remark.startswith(BROKEN)]  # has its finding
     for remark in list(dict.fromkeys(each.remark for each in unknown))[:5]:
         alike = [each for each in unknown if each.remark == remark]
         yield Issue(
             "not-recognised",
             f"In {alike[0].module or 'the model'} ({count(len(alike), 'sublayer')}), {remark}.",
             "Read that line yourself, or inspect a version of it that is written in plain torch.",
+            fault=False,
         )
 
 
 def _without_gradient(
-    probed: Probe, frozen: Sequence[str], sublayers: Sequence[Sublayer]
+    probed: Probe, frozen: Sequence[str], sublayers: Sequence[Sublayer], definitions: Definitions
 ) -> Iterator[Issue]:
     trainable = [name for name in probed.parameters if name not in set(frozen)]
     # A few tokens reach only a few experts.
     routed = tuple(f"{each.module}." for each in sublayers if "MoE" in each.kind)
     trainable = [name for name in trainable if not name.startswith(routed)]
-    reached = probed.reached if probed.gradients is None else probed.gradients
+    gradients = probed.backward.gradients
+    reached = probed.reached if gradients is None else gradients
     all_zero = [
         name
         for name in trainable
-        if probed.gradients and probed.gradients.get(name) == 0 and probed.parameters[name].ndim > 1
+        if gradients and gradients.get(name) == 0 and probed.parameters[name].ndim > 1
     ]
-    return gradient_findings([name for name in trainable if name not in reached], all_zero)
+    return gradient_findings(
+        [name for name in trainable if name not in reached], all_zero, definitions
+    )
 
 
 def _guess_weights(
@@ -163,4 +226,6 @@ def _guess_weights(
     vectors = [tensor.detach() for tensor in affine if tensor.numel() > 1]
     if not vectors:
         return "unknown"
-    return "fresh" if all(vector.min() == vector.max() for vector in vectors) else "trained"
+    is_uniform = all(vector.min() == vector.max() for vector in vectors)
+    is_drawn = all(v.min() == v.max() == 0 or is_drawn_around_zero(v) for v in vectors)
+    return "fresh" if is_uniform or is_drawn else "trained"

@@ -4,9 +4,28 @@ from dataclasses import dataclass
 from typing import Literal
 
 from normlab.placements.wiring import Residual
+from normlab.records import Record
 
 Family = Literal["pre", "post", "sandwich", "branch-post", "parallel", "mixed", "none", "unknown"]
 NormKind = Literal["layernorm", "rmsnorm", "other", "none"]
+Fault = Literal[
+    "backward-fails",
+    "broken-norm",
+    "cloned-layers",
+    "detached-skip",
+    "double-norm",
+    "logits-too-large",
+    "mask-leaks",
+    "missing-final-norm",
+    "mixes-batch",
+    "non-finite",
+    "norm-mixes-positions",
+    "output-is-softmax",
+    "skip-bypasses-sublayer",
+    "skip-counted-twice",
+    "skip-from-normalized",
+    "unregistered-weights",
+]
 
 
 @dataclass(frozen=True)
@@ -35,6 +54,7 @@ class Issue:
     code: str
     message: str  # the evidence
     remedy: str
+    fault: bool = True  # or only something that could not be read, or that is often meant
 
 
 @dataclass(frozen=True)
@@ -51,3 +71,17 @@ class Reading:
     parameters: int
     unread_share: float  # of the weights, which these inputs did not use
     notes: list[str]
+
+    @property
+    def faults(self) -> list[str]:
+        return [issue.code for issue in self.findings if issue.fault]
+
+
+class Inspection(Record):
+    """A reading with what was asked of it: all that its page is drawn from."""
+
+    target: str
+    command: list[str]
+    reading: Reading
+    matches: list[str]
+    mismatches: list[str]

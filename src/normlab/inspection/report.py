@@ -1,14 +1,16 @@
 """The result and figures of an inspected model."""
 
 import itertools
+import shlex
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from normlab.analysis.finding import Finding
 from normlab.analysis.labels import number
-from normlab.inspection.records import Family, NormKind, Reading, Sublayer
-from normlab.inspection.structure import describe, folded, module_pattern
+from normlab.errors import DamagedFileError, InputError
+from normlab.inspection.records import Family, Inspection, NormKind, Reading, Sublayer
+from normlab.inspection.structure import alert, describe, folded, module_pattern
 from normlab.placements.wiring import Wiring
 from normlab.reporting.diagram import wiring_figure
 from normlab.reporting.figure import (
@@ -21,10 +23,14 @@ from normlab.reporting.figure import (
     short,
     tooltip,
 )
+from normlab.reporting.files import PAGE, write_report
 from normlab.reporting.lines import line_layers
 from normlab.reporting.measures import CAPTIONS, Caption
+from normlab.reporting.page import render_page
 from normlab.reporting.results import Result
 from normlab.reporting.summary import Summary, Table
+from normlab.store.files import read_document, write_document
+from normlab.store.folder import Store
 
 _MOST_DIAGRAMS = 6
 _MOST_BLOCKS_LISTED = 16
@@ -51,14 +57,16 @@ _MEASURES = {
 @dataclass(frozen=True, repr=False, kw_only=True)
 class InspectResult(Result):
     target: str
+    command: str
     finding: str
+    faults: list[str]  # the codes of the findings that are faults
     placement: Family
     norm: NormKind
     qk_norm: bool
     embedding_norm: bool
     final_norm: bool | None
     sublayers: list[dict[str, Any]]
-    findings: list[dict[str, str]]
+    findings: list[dict[str, Any]]
     mode: str
     weights: str
     parameters: int
@@ -67,10 +75,10 @@ class InspectResult(Result):
     mismatches: list[str]
 
 
-def inspect_result(
-    target: str, reading: Reading, checks: list[str], mismatches: list[str], command: list[str]
-) -> InspectResult:
-    described = describe(reading)
+def inspect_result(inspection: Inspection) -> InspectResult:
+    target, reading, mismatches = inspection.target, inspection.reading, inspection.mismatches
+    described, faults = describe(reading), alert(reading)
+    checks = [*inspection.matches, *(f"Mismatch: {mismatch}." for mismatch in mismatches)]
     finding = Finding(described.headline, [*described.details, *checks])
     notes = [
         f"{_MODES[reading.mode]} The model has {reading.parameters:,} parameters.",
@@ -82,8 +90,30 @@ def inspect_result(
     fields: dict[str, Any] = asdict(reading) | {"notes": list(notes), "mismatches": mismatches}
     for sublayer in fields["sublayers"]:
         del sublayer["residual"], sublayer["structure"]
-    summary = Summary(f"Where the norms sit in {target}", finding, tables, notes, command)
-    return InspectResult(_summary=summary, target=target, finding=str(finding), **fields)
+    title = f"Where the norms sit in {target}"
+    return InspectResult(
+        _summary=Summary(title, finding, tables, notes, inspection.command, alert=faults),
+        target=target,
+        command=shlex.join(inspection.command),
+        finding=" ".join([str(finding), *(faults.details if faults else [])]),
+        faults=reading.faults,
+        **fields,
+    )
+
+
+def save_inspection(store: Store, inspection: Inspection) -> InspectResult:
+    result, figures = inspect_result(inspection), inspect_figures(inspection.reading)
+    warnings = write_report(store, result, {PAGE: render_page(result._summary, figures)}, figures)
+    result._summary.notes.extend(warnings)
+    write_document(store.inspection_path, inspection.model_dump(mode="json"))
+    return replace(result, report_path=store.out / PAGE)
+
+
+def stored_inspection(store: Store) -> Inspection:
+    try:
+        return Inspection.model_validate(read_document(store.inspection_path))
+    except DamagedFileError as error:
+        raise InputError(f"{error}. Run `normlab inspect` again.") from error
 
 
 def inspect_figures(reading: Reading) -> list[Figure]:

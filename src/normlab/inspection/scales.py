@@ -18,6 +18,7 @@ class Scale:
     value: float | None = 1.0
     detached: bool = False
     parameters: frozenset[str] = frozenset()
+    is_repeated: bool = False  # one value is added more than once
 
     def __mul__(self, other: "Scale") -> "Scale":
         return Scale(
@@ -26,6 +27,7 @@ class Scale:
             None if self.value is None or other.value is None else self.value * other.value,
             self.detached or other.detached,
             self.parameters | other.parameters,
+            self.is_repeated or other.is_repeated,
         )
 
     def text(self, anonymous: bool = False) -> str:
@@ -43,7 +45,7 @@ def total(scales: Sequence[Scale]) -> Scale:
     value = sum(values) if len(values) == len(scales) else None
     detached = all(scale.detached for scale in scales)
     if not any(scale.names for scale in scales):
-        return Scale(sum(scale.number for scale in scales), (), value, detached)
+        return Scale(sum(each.number for each in scales), (), value, detached, is_repeated=True)
     text = " + ".join(scale.text() or "1" for scale in scales).replace("+ -1 * ", "- ")
     return Scale(1.0, (f"({text})",), value, detached)
 
@@ -65,7 +67,9 @@ def step_back(node: Node) -> tuple[Node, Scale] | None:
     if node.name == "add":
         twice = first is second
         return (
-            (sources[0], Scale(2.0, (), 2.0) if twice else Scale()) if len(sources) == 1 else None
+            (sources[0], Scale(2.0, (), 2.0, is_repeated=True) if twice else Scale())
+            if len(sources) == 1
+            else None
         )
     orders = [(first, second)] if node.name == "div" else [(first, second), (second, first)]
     for carried, factor in orders:
@@ -98,13 +102,19 @@ def _factor(factor: Node | float, carried: Node) -> Scale | None:
         )
     value = _uniform_value(factor)
     if factor.parameters:
-        name = min(factor.parameters).rpartition(".")[2]
+        name = _own_name(min(factor.parameters))
         return Scale(1.0, (name,), value, parameters=factor.parameters)
     if factor.from_input or factor.from_stream or (value is None and not factor.buffer):
         return Scale()  # a padding or dropout mask
     if value is None:
         return Scale(1.0, (factor.buffer.rpartition(".")[2],), None)
     return Scale(value, (), value)
+
+
+def _own_name(path: str) -> str:
+    """An entry of an nn.ParameterList is named by its number, which would read as a factor."""
+    *owners, name = path.split(".")
+    return f"{''.join(owners[-1:]) or 'weights'}[{name}]" if name.isdigit() else name
 
 
 def _inverse(scale: Scale) -> Scale:

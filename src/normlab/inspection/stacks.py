@@ -1,6 +1,6 @@
 """Group consecutive residual additions into stacks, and assign each norm to a sublayer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from normlab.inspection.branches import Branch, is_nonlinear, read_branches
@@ -73,15 +73,21 @@ class Stack:
         return [unit for unit in self.units if not unit.exception]
 
 
-def find_stacks(joins: Sequence[Join]) -> list[Stack]:
+def find_stacks(joins: Sequence[Join], nodes: Sequence[Node]) -> list[Stack]:
     by_node = {join.node: join for join in joins}
-    open_stacks: dict[Node, Stack] = {}  # by their last join so far
+    side_by_side = _side_by_side(nodes, by_node)
+    units: dict[Node, Unit] = {}
+    open_stacks: dict[Node, Stack] = {}  # by their last joins so far
     stacks = []
     for join in joins:
         start, *path = stream_before(join.fork, by_node)[::-1]
-        unit = Unit(join, read_branches(join), before=path)
-        if stack := open_stacks.pop(start, None):
-            stack.units[-1].after = path
+        unit = units[join.node] = Unit(join, read_branches(join), before=path)
+        neighbour, road = side_by_side.get(join.node, (None, []))
+        if neighbour in open_stacks:
+            open_stacks[neighbour].units.append(unit)
+            stack, units[neighbour].after = open_stacks[neighbour], road
+        elif start in open_stacks:
+            stack, units[start].after = open_stacks.pop(start), path
             stack.units.append(unit)
         else:
             stacks.append(stack := Stack([unit]))
@@ -90,11 +96,28 @@ def find_stacks(joins: Sequence[Join]) -> list[Stack]:
     for stack in stacks:
         end = stack.units[-1].join.node
         later = [other.units[0].join.fork for other in stacks if other.counted]
-        stack.leads_on = any(fork.comes_from(end) for fork in later)
+        merged = (node for other in stacks for unit in other.counted for node in unit.before)
+        stack.leads_on = any(fork.comes_from(end) for fork in later) or any(
+            chain(part)[-1][0] is end for node in merged for part in node.sources
+        )
         stack.skips_from_normalized = [u for u in stack.units if _norm_opens_its_block(u, stack)]
         _read_tail(stack)
         _mark_ends(stack)
     return stacks
+
+
+def _side_by_side(
+    nodes: Sequence[Node], joins: Mapping[Node, Join]
+) -> dict[Node, tuple[Node, list[Node]]]:
+    """Sums that leave one fork and are then added: the later, with the earlier and its road."""
+    found = {}
+    for total in (n for n in nodes if n.name == "add" and len(n.sources) == 2 and n not in joins):
+        roads = (stream_before(source, joins)[::-1] for source in total.sources)
+        [first, *road], [second, *_] = sorted(roads, key=lambda each: each[0].index)
+        is_pair = first is not second and first in joins and second in joins
+        if is_pair and chain(joins[first].fork)[-1][0] is chain(joins[second].fork)[-1][0]:
+            found[second] = (first, road)
+    return found
 
 
 def _mark_strays(stacks: Sequence[Stack]) -> None:
@@ -119,22 +142,25 @@ def _norm_opens_its_block(unit: Unit, stack: Stack) -> bool:
     return False
 
 
+def _is_passable(node: Node) -> bool:
+    return node.role in (Role.MOVE, Role.POINTWISE, Role.REDUCTION) or "pool" in node.name
+
+
 def _read_tail(stack: Stack) -> None:
     """Follow the last sum on to a layer or the output, through any pooling."""
-    passable = (Role.MOVE, Role.POINTWISE, Role.REDUCTION)
     last = stack.units[-1]
     node = last.join.node
     norms: list[Node] = []
     bends: list[Node] = []
     while True:
-        reached = upstream(node.users, lambda each: each.users if each.role in passable else [])
+        reached = upstream(node.users, lambda each: each.users if _is_passable(each) else [])
         bends += [each for each in reached if is_nonlinear(each) and not norms]
         if not (found := [each for each in reached if each.norm]):
             break
         norms.append(node := found[0])
     stack.obscured_by = next((each for each in reached if each.role is Role.OPAQUE), None)
     if stack.obscured_by and not norms and (stack.leads_on or not last.has_branch_norm):
-        last.doubt = f"{stack.obscured_by} follows the sum, and cannot be seen through"
+        last.doubt = f"{stack.obscured_by.obstacle}, after the sum"
     own = int(bool(norms) and _ends_with_own_norm(stack))
     last.after = norms[:own] if norms else bends[:1]
     # Where each block opens with its norm, the last norm is written as a final one.
@@ -155,7 +181,8 @@ def _ends_with_own_norm(stack: Stack) -> bool:
     )
     if last.has_branch_norm:
         return bool(peer.stream_norms) and peer.has_branch_norm
-    return bool(peer.stream_norms or earlier[-1].stream_norms) or peer.has_branch_norm
+    before = peer if peer.kind == last.kind else earlier[-1]
+    return bool(peer.stream_norms or before.stream_norms) or peer.has_branch_norm
 
 
 def _mark_ends(stack: Stack) -> None:
@@ -165,6 +192,12 @@ def _mark_ends(stack: Stack) -> None:
     if last in stack.skips_from_normalized and not last.stream_norms and not last.remark:
         last.exception = "its norm stands before its fork"
     if len(units) < 2 or first.exception:
+        return
+    for unit in units if any("Attention" in unit.kind for unit in units) else ():
+        layers = [node for node in unit.join.branch_nodes if node.role is Role.LAYER]
+        if unit.kind == "Conv" and unit.family == "none" and len(layers) == 1:
+            unit.exception = "a convolution without a norm, such as a position encoding"
+    if first.exception:
         return
     if first.kind == "Conv" and all(unit.kind != "Conv" for unit in units[1:]):
         first.exception = "a convolution before the blocks, such as a position encoding"

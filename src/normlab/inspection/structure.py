@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from normlab.analysis.finding import Finding
 from normlab.analysis.labels import count, listing
-from normlab.inspection.records import Reading, Sublayer
+from normlab.inspection.records import Issue, Reading, Sublayer
 
 _MEANINGS = {
     "pre": "a norm opens each branch, and the main road is clear",
@@ -19,14 +19,16 @@ _MEANINGS = {
 _NORMS = {"layernorm": "LayerNorm", "rmsnorm": "RMSNorm", "other": "other or unrecognised"}
 _COMPARED = ("placement", "norm", "qk_norm", "embedding_norm", "final_norm")
 _MOST_DIFFERENCES = 6
+_NO_FAULT = "No known wiring fault was found."
 
 
 def describe(reading: Reading) -> Finding:
     families = Counter(each.placement for each in reading.sublayers if each.counted)
     shares = listing([f"{number} {family}" for family, number in families.most_common()])
     meaning = _MEANINGS.get(reading.placement, f"of its sublayers, {shares}")
+    remarks = [_worded(issue) for issue in reading.findings if not issue.fault]
     if not reading.sublayers:
-        return Finding("Placement: unknown. No residual path was found.", _issues(reading))
+        return Finding("Placement: unknown. No residual path was found.", remarks)
     answers = {True: "yes", False: "no", None: "unknown"}
     facts = (
         f"Norm: {_NORMS.get(reading.norm, 'none')}. Embedding norm: "
@@ -38,7 +40,13 @@ def describe(reading: Reading) -> Finding:
         headline += (
             f" These inputs left {reading.unread_share:.0%} of the weights unused and unread."
         )
-    return Finding(headline, [facts, *(_issues(reading) or ["No known wiring fault was found."])])
+    verdict = f"Faults: {', '.join(reading.faults)}." if reading.faults else _NO_FAULT
+    return Finding(headline, [facts, *remarks, verdict])
+
+
+def alert(reading: Reading) -> Finding | None:
+    faults = [_worded(issue) for issue in reading.findings if issue.fault]
+    return Finding(f"{count(len(faults), 'fault')} found.", faults) if faults else None
 
 
 def folded(sublayers: Sequence[Sublayer]) -> list[list[Sublayer]]:
@@ -81,5 +89,5 @@ def differences(ours: Reading, theirs: Reading) -> list[str]:
     return found
 
 
-def _issues(reading: Reading) -> list[str]:
-    return [f"{issue.code}: {issue.message} {issue.remedy}" for issue in reading.findings]
+def _worded(issue: Issue) -> str:
+    return f"{issue.code}: {issue.message} {issue.remedy}"

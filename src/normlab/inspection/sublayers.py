@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 
 from normlab.inspection.attention import is_attention
+from normlab.inspection.axes import is_transposed
 from normlab.inspection.branches import FEED_FORWARD, Branch, is_nonlinear
-from normlab.inspection.graph import Node, between
+from normlab.inspection.graph import Node, Role, between
 from normlab.inspection.joins import Term
 from normlab.inspection.records import Sublayer
 from normlab.inspection.scales import Scale, step_back
@@ -21,15 +22,32 @@ def describe_sublayers(
 ) -> list[Sublayer]:
     sublayers, block = [], 0
     for number, stack in enumerate(stacks, start=1):
-        has_both = len({unit.kind in FEED_FORWARD for unit in stack.units}) > 1
+        feed_forward = _feed_forward(stack.units)
         mixed_yet, starts_block = False, True
         for unit in stack.units:
             block += starts_block
-            # A block ends at the first MLP after something that mixes tokens.
-            starts_block = not has_both or (mixed_yet and unit.kind in FEED_FORWARD)
-            mixed_yet = not starts_block and (mixed_yet or unit.kind not in FEED_FORWARD)
+            # A block ends at the first feed-forward after something that mixes tokens.
+            starts_block = (
+                not feed_forward or "+" in unit.kind or (mixed_yet and unit in feed_forward)
+            )
+            mixed_yet = not starts_block and (mixed_yet or unit not in feed_forward)
             sublayers.append(_describe(unit, number, block, gradients, measured))
     return sublayers
+
+
+def _feed_forward(units: Sequence[Unit]) -> set[Unit]:
+    """The sublayers that end blocks. None do in a stack with only one kind."""
+    mlps = {unit for unit in units if unit.kind in FEED_FORWARD}
+    if len(mlps) == len(units):  # in an MLP-Mixer, every other one runs across the tokens
+        mlps = {unit for unit in units if _is_across(unit) == _is_across(units[-1])}
+    elif not mlps and any("Attention" in unit.kind for unit in units):
+        mlps = {unit for unit in units if "Attention" not in unit.kind}  # with a convolution in it
+    return mlps if len(mlps) < len(units) else set()
+
+
+def _is_across(unit: Unit) -> bool:
+    first = next(node for node in unit.join.branch_nodes if node.role is Role.LAYER)
+    return is_transposed(between(unit.join.fork, [first]))
 
 
 def unexplained_layers(nodes: Sequence[Node], stacks: Sequence[Stack]) -> Iterator[Sublayer]:

@@ -12,6 +12,7 @@ from torch import nn
 from normlab.errors import InputError, describe_exception
 from normlab.inspection.example_inputs import example_inputs
 from normlab.inspection.hub import Hub
+from normlab.inspection.lines import noting_lines
 from normlab.inspection.probe import ForwardError, describe_inputs
 from normlab.inspection.reading import Subject, read
 from normlab.inspection.records import Reading
@@ -45,9 +46,10 @@ def read_target(
                 raise InputError(
                     "--pretrained is for Hugging Face names. Let a factory load its weights."
                 )
-            model, own_inputs = _build(target, args)
+            with noting_lines() as made_at:
+                model, own_inputs = _made_by(target, args)
             on_meta = any(parameter.is_meta for parameter in model.parameters())
-            subject = Subject(model, None, "meta" if on_meta else "real")
+            subject = Subject(model, None, "meta" if on_meta else "real", made_at=made_at)
             return _first_reading([subject], own_inputs if inputs is None else inputs)
     except SystemExit as error:  # its exit code must not pass for normlab's
         raise InputError(f"The model exited. {describe_exception(error)}") from error
@@ -60,7 +62,14 @@ def _first_reading(subjects: Iterable[Subject], inputs: Any) -> Reading:
         for attempt in example_inputs(subject.model) if inputs is None else [inputs]:
             made = [f"The inputs were made up: {describe_inputs(attempt)}."] * (inputs is None)
             try:
-                return read(replace(subject, inputs=attempt, notes=subject.notes + made))
+                return read(
+                    replace(
+                        subject,
+                        inputs=attempt,
+                        notes=subject.notes + made,
+                        has_made_up_inputs=inputs is None,
+                    )
+                )
             except ForwardError as error:
                 failure = failure or error
     if inputs is not None and failure:
@@ -82,10 +91,10 @@ def _task_inputs(task: Task, model: nn.Module) -> Any:
     return dict(zip(names, args or (), strict=False)) | kwargs if kwargs else args
 
 
-def _build(target: Any, args: Mapping[str, Any]) -> tuple[nn.Module, Any]:
+def _made_by(target: Any, args: Mapping[str, Any]) -> tuple[nn.Module, Any]:
     """The model, and any example inputs that came with it."""
     if isinstance(target, Task):
-        model, _ = _build(target.model, args)
+        model, _ = _made_by(target.model, args)
         return model, _task_inputs(target, model)
     if callable(target) and not isinstance(target, nn.Module):
         make = bind_arguments(target, args, _TEXT_SHAPE)
@@ -94,7 +103,7 @@ def _build(target: Any, args: Mapping[str, Any]) -> tuple[nn.Module, Any]:
         except Exception as error:
             raise InputError(f"The factory raised. {describe_exception(error)}") from error
         if isinstance(target, Task):
-            return _build(target, {})
+            return _made_by(target, {})
     elif args:
         raise InputError("model.args are for a factory or a config, and this model is built.")
     if isinstance(target, nn.Module):

@@ -1,6 +1,7 @@
 """Records every ATen operation of a forward pass, however the model spells it."""
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,7 +14,8 @@ from torch.utils._pytree import tree_map_only
 
 from normlab.inspection.decompositions import decomposition
 from normlab.inspection.graph import Call, Node, role_of
-from normlab.inspection.operations import data_inputs, source_line, written_by
+from normlab.inspection.lines import running_lines
+from normlab.inspection.operations import data_inputs, written_by
 from normlab.inspection.shadows import shadow
 from normlab.measure.tensors import tensors_in
 
@@ -37,6 +39,7 @@ class Tracer(TorchDispatchMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.nodes: list[Node] = []
+        self.unregistered: dict[str, Tensor] = {}
         self._model = model
         self._bindings: dict[int, _Binding] = {}
         self._last_in_storage: dict[int, _Binding] = {}
@@ -60,10 +63,11 @@ class Tracer(TorchDispatchMode):
             node.value = tensor
         return copy
 
-    def mark_input(self, tensor: Tensor) -> None:
+    def mark_input(self, tensor: Tensor) -> Node:
         node = self.node_of(tensor)
         node.name, node.live, node.foreign = "input", tensor.is_floating_point(), False
-        node.from_input, node.rms = not node.live, _rms(tensor)
+        node.from_input, node.rms = not node.live, rms(tensor)
+        return node
 
     def node_of(self, tensor: Tensor) -> Node:
         storage = _storage(tensor)
@@ -73,7 +77,11 @@ class Tracer(TorchDispatchMode):
             return self._derive("alias", tensor, [twin])
         if binding is None:
             node = self._constant(tensor)
-            node.foreign = tensor.is_floating_point() and tensor.numel() > 1
+            if isinstance(tensor, nn.Parameter):
+                name = f"unregistered.{len(self.unregistered)}"
+                node.parameters, self.unregistered[name] = frozenset([name]), tensor
+            else:
+                node.foreign = tensor.is_floating_point() and tensor.numel() > 1
             return node
         for written in self._writes[storage][binding.writes_seen :]:  # through another view
             whole = written.size * tensor.element_size() == tensor.untyped_storage().nbytes()
@@ -92,6 +100,10 @@ class Tracer(TorchDispatchMode):
                     hooks.enter_context(module.register_forward_hook(leave, always_call=True))
             with self:
                 yield
+
+    @property
+    def changed_state(self) -> bool:
+        return bool(self._overwritten)
 
     def undo_writes(self) -> None:
         """Restore the weights and buffers that the forward pass changed in place."""
@@ -133,6 +145,7 @@ class Tracer(TorchDispatchMode):
                 if tensor.is_meta and not node.live:
                     node.value = shadow(node)
             if any(tensor is target for target in written):
+                node.is_in_place = True
                 self._writes[_storage(tensor)].append(node)
                 self._bind(tensor, node)
         return result
@@ -188,7 +201,8 @@ class Tracer(TorchDispatchMode):
         if len(self.nodes) >= MOST_OPERATIONS:
             raise TooLongError
         node = Node(len(self.nodes), name, tuple(tensor.shape), tensor.dtype, op, inputs=inputs)
-        node.calls, node.source = tuple(self._calls), source_line()
+        node.calls, (node.source, node.own_line) = tuple(self._calls), running_lines()
+        node.storage, node.sequence = _storage(tensor), torch._C._autograd._get_sequence_nr() - 1
         node.grad_mode = torch.is_grad_enabled()
         node.from_input = any(each.from_input for each in inputs)
         node.from_stream = any(each.live or each.from_stream for each in inputs)
@@ -197,7 +211,7 @@ class Tracer(TorchDispatchMode):
         )
         if (tensor.is_floating_point() or tensor.is_complex()) and (node.live_inputs or looks_up):
             node.live, node.from_input, node.role = True, False, role_of(node)
-            node.rms = _rms(tensor)
+            node.rms = rms(tensor)
         else:
             node.parameters = node.weights
             node.foreign = any(each.foreign for each in inputs)
@@ -220,10 +234,11 @@ def _storage(tensor: Tensor) -> int:
         return id(tensor)
 
 
-def _rms(tensor: Tensor) -> float | None:
+def rms(tensor: Tensor) -> float | None:
     if tensor.is_meta or not tensor.numel() or not tensor.is_floating_point():
         return None
     with torch._C._DisableTorchDispatch():
-        return float(torch.linalg.vector_norm(tensor.detach().float())) / float(
-            tensor.numel() ** 0.5
-        )
+        norm = float(torch.linalg.vector_norm(tensor.detach().float()))
+        if math.isinf(norm):  # the lowest float, with which masks are filled, is still finite
+            norm = float(torch.linalg.vector_norm(tensor.detach().cpu().double()))
+        return norm / math.sqrt(tensor.numel())

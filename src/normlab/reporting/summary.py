@@ -35,6 +35,7 @@ class Summary:
     command: list[str] = field(default_factory=list)
     study_file: str = ""  # TOML that repeats the study
     paste: str = ""  # settings that the result recommends
+    alert: Finding | None = None  # comes before all else
 
     @property
     def next_command(self) -> str | None:

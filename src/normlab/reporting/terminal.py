@@ -40,6 +40,10 @@ def show_table(console: Console, table: Table) -> None:
 
 
 def show_summary(console: Console, summary: Summary) -> None:
+    if summary.alert:
+        _paragraph(console, summary.alert.headline, "bold dark_orange")
+        for detail in summary.alert.details:
+            _paragraph(console, f"- {detail}")
     for table in summary.tables:
         if table is summary.tables[0] or len(table.rows) <= _MOST_ROWS:
             show_table(console, table)

@@ -31,6 +31,10 @@ class Store:
         return self.root / "watch.json"
 
     @property
+    def inspection_path(self) -> Path:
+        return self.root / "inspection.json"
+
+    @property
     def data_folder(self) -> Path:
         return self.root / "data"
 

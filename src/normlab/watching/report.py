@@ -49,7 +49,9 @@ class WatchResult(Result):
 
 def watch_result(record: WatchRecord, store: Store | None) -> WatchResult:
     details = [f"{alarm.message} {alarm.remedy}" for alarm in record.findings]
-    finding = Finding(f"After {count(record.steps, 'step')}: {record.status}. {_meaning(record)}", details)
+    finding = Finding(
+        f"After {count(record.steps, 'step')}: {record.status}. {_meaning(record)}", details
+    )
     notes = [*record.notes, *filter(None, [_ENDINGS.get(record.ending)])]
     title = f"Is {record.name or 'the model'} still reading its input?"
     return WatchResult(

@@ -1,61 +1,15 @@
-"""Makes inputs for a model that came without any. The first that it accepts are used."""
+"""Inputs for a transformers model, from its config."""
 
 import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-from normlab.spec import ModelSpec
-
-# Odd, so that no axis is mistaken for the width.
-_BATCH, _LENGTH = 2, 7
-_AUDIO_SAMPLES = 8000
+from normlab.inspection.example_inputs.maker import AUDIO_SAMPLES, BATCH, Maker
 
 
-def example_inputs(model: nn.Module) -> Iterator[Any]:
-    first = next(model.parameters(), torch.zeros(()))
-    dtype = first.dtype if first.is_floating_point() else torch.float32
-    maker = _Maker(torch.device("cpu") if first.is_meta else first.device, dtype)
-    is_transformers = hasattr(model, "config") and hasattr(model, "main_input_name")
-    return _for_transformers(model, maker) if is_transformers else _for_any(model, maker)
-
-
-class _Maker:
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
-        self.generator = torch.Generator().manual_seed(0)
-
-    def floats(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self.generator).to(self.device, self.dtype)
-
-    def ids(self, vocab: int, length: int = _LENGTH, batch: int = _BATCH) -> Tensor:
-        """Ordinary tokens: the lowest and the highest ids are often special."""
-        low, high = (5, min(vocab, 1000)) if vocab > 20 else (0, vocab)
-        return torch.randint(low, high, (batch, length), generator=self.generator).to(self.device)
-
-
-def _for_any(model: nn.Module, make: _Maker) -> Iterator[Any]:
-    try:
-        parameters = inspect.signature(model.forward).parameters.values()
-        needed = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
-    except (TypeError, ValueError):
-        needed = 1
-    shapes: list[tuple[int, ...]] = []
-    vocabs = [layer.num_embeddings for layer in model.modules() if isinstance(layer, nn.Embedding)]
-    for layer in model.modules():
-        if isinstance(layer, nn.Conv2d):
-            shapes += [(_BATCH, layer.in_channels, side, side) for side in (32, 224)]
-        elif isinstance(layer, nn.Linear):
-            shapes.append((_BATCH, _LENGTH, layer.in_features))
-    for length in (_LENGTH, 2, ModelSpec().context) if vocabs else ():
-        yield tuple(make.ids(min(vocabs), length) for _ in range(max(1, needed)))
-    for shape in list(dict.fromkeys(shapes))[:4]:
-        yield tuple(make.floats(*shape) for _ in range(max(1, needed)))
-
-
-def _for_transformers(model: Any, make: _Maker) -> Iterator[dict[str, Any]]:
+def for_transformers(model: Any, make: Maker) -> Iterator[dict[str, Any]]:
     config, accepted = model.config, inspect.signature(model.forward).parameters
     text = config.get_text_config()
     vocab = getattr(text, "vocab_size", None) or 100
@@ -71,7 +25,7 @@ def _for_transformers(model: Any, make: _Maker) -> Iterator[dict[str, Any]]:
     if tokens and images and isinstance(placeholder, int):
         for count in _image_token_counts(config):
             text_ids = tokens["input_ids"].masked_fill(tokens["input_ids"] == placeholder, 5)
-            ids = torch.cat([text_ids.new_full((_BATCH, count), placeholder), text_ids], dim=1)
+            ids = torch.cat([text_ids.new_full((BATCH, count), placeholder), text_ids], dim=1)
             yield options | images[-1] | {"input_ids": ids}
     if tokens and model.main_input_name == "input_ids":
         yield options | tokens
@@ -109,15 +63,15 @@ def _media_shapes(config: Any) -> Iterator[tuple[str, tuple[int, ...]]]:
     size = setting("image_size", default=224)
     image = (setting("num_channels", default=3), *((size, size) if isinstance(size, int) else size))
     frames = setting("num_frames", "frames_per_clip", default=0)
-    video = (_BATCH, frames, *image)
+    video = (BATCH, frames, *image)
     yield from [("pixel_values", video), ("pixel_values_videos", video)] if frames else []
-    yield "pixel_values", (_BATCH, *image)
+    yield "pixel_values", (BATCH, *image)
     bins = setting(
         "num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim", default=80
     )
     if length := setting("max_length", default=0) if hasattr(config, "num_mel_bins") else 0:
-        yield "input_values", (_BATCH, length, bins)
-    yield "input_values", (_BATCH, _AUDIO_SAMPLES)
-    yield "input_values", (_BATCH, setting("audio_channels", default=1), _AUDIO_SAMPLES)
-    yield "input_features", (_BATCH, bins, 2 * setting("max_source_positions", default=50))
-    yield "input_features", (_BATCH, 101, bins)
+        yield "input_values", (BATCH, length, bins)
+    yield "input_values", (BATCH, AUDIO_SAMPLES)
+    yield "input_values", (BATCH, setting("audio_channels", default=1), AUDIO_SAMPLES)
+    yield "input_features", (BATCH, bins, 2 * setting("max_source_positions", default=50))
+    yield "input_features", (BATCH, 101, bins)

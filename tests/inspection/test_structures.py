@@ -1,0 +1,255 @@
+"""Stages, late tokens, and streams that split, join or mix. The cases are model-labelled."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import normlab
+
+WIDTH = 16
+
+
+def norm(x):
+    return functional.layer_norm(x, x.shape[-1:])
+
+
+def mlp(width=WIDTH, layer=nn.Linear):
+    return nn.Sequential(layer(width, 40), nn.GELU(), layer(40, width))
+
+
+class Attention(nn.Module):
+    def __init__(self, out=WIDTH):
+        super().__init__()
+        self.q, self.k, self.v = (nn.Linear(WIDTH, out) for _ in range(3))
+
+    def forward(self, x, context=None, turn=lambda x: x):
+        context = x if context is None else context
+        return (turn(self.q(x)) @ turn(self.k(context)).mT).softmax(-1) @ self.v(context)
+
+
+class Model(nn.Module):
+    """Two attentions, two MLPs and any other `parts`, run by `rule`."""
+
+    def __init__(self, rule, **parts):
+        super().__init__()
+        self.rule = rule
+        self.blocks = nn.ModuleList(nn.ModuleList([Attention(), mlp()]) for _ in range(2))
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def layers(self):
+        return [layer for block in self.blocks for layer in block]
+
+    def body(self, x):
+        for layer in self.layers():
+            x = x + layer(norm(x))
+        return x
+
+    def forward(self, *inputs):
+        return self.rule(self, *inputs)
+
+
+def merged_patches(m, x):
+    x = m.reduce(norm(m.body(x).reshape(len(x), 3, 2 * WIDTH)))
+    return norm(x + m.last(norm(x)))
+
+
+def projected_skip(m, x):
+    h = norm(m.body(x))
+    x = m.project(h) + m.widen(h)
+    return norm(x + m.last(norm(x)))
+
+
+def late_class_token(m, x):
+    token = m.token.expand(len(x), 1, WIDTH)
+    both = norm(torch.cat([token, m.body(x)], 1))
+    token = token + m.read(both[:, :1], both)
+    return norm(token + m.last(norm(token)))
+
+
+def split_and_joined(m, x):
+    parts = m.body(x).split(3, dim=1)
+    for attention, feed in m.later.blocks:
+        h = norm(x := torch.cat(parts, 1))
+        parts = (x + attention(h) + feed(h)).split(3, dim=1)
+    return norm(parts[0])
+
+
+def mixed_streams(m, x):
+    x = torch.stack([x, x], 2)
+    for layer in m.layers():
+        mixed = (m.mix(norm(x)).tanh() + 1).mT @ x
+        x = mixed[:, :, 1:] + layer(norm(mixed[:, :, 0])).unsqueeze(2)
+    return norm(x.sum(2))
+
+
+def convolutional_feed_forward(m, x):
+    for (attention, _), feed in zip(m.blocks, m.feeds, strict=True):
+        x = x + attention(norm(x))
+        x = x + feed(norm(x).mT).mT
+    return norm(x)
+
+
+def token_mixing(m, x):
+    for across, (_, feed) in zip(m.across, m.blocks, strict=True):
+        x = x + across(norm(x).mT).mT
+        x = x + feed(norm(x))
+    return norm(x)
+
+
+def norm_in_mid_block(m, x):
+    for attention, feed in m.blocks:
+        x = norm(x + attention(norm(x)))
+        x = x + feed(x)
+    return norm(x)
+
+
+def dropped_tokens(m, x):
+    for attention, feed in m.blocks:
+        h = norm(x := x + attention(norm(x)))
+        x = x + torch.cat([feed(h[:, :4]), h[:, 4:]], 1)
+    return norm(x)
+
+
+def two_post_norm_roads(m, x):
+    for local, (attention, feed) in zip(m.local, m.blocks, strict=True):
+        x = norm(x + local(x)) + norm(x + attention(x))
+        x = norm(x + feed(x))
+    return x
+
+
+def twice(make):
+    return nn.ModuleList([make(), make()])
+
+
+def convolutions(size):
+    return twice(lambda: mlp(layer=lambda *widths: nn.Conv1d(*widths, size, padding="same")))
+
+
+torch.manual_seed(0)
+# The rule, its parts, and the truth: placement, blocks, sublayers, stacks, final norm.
+CASES = [
+    (
+        merged_patches,
+        {"reduce": nn.Linear(2 * WIDTH, WIDTH), "last": mlp()},
+        ("pre", 3, 5, 2, True),
+    ),
+    (
+        projected_skip,
+        {"project": nn.Linear(WIDTH, 24), "widen": Attention(24), "last": mlp(24)},
+        ("pre", 3, 6, 1, True),
+    ),
+    (
+        late_class_token,
+        {"token": nn.Parameter(torch.randn(1, 1, WIDTH)), "read": Attention(), "last": mlp()},
+        ("pre", 3, 6, 2, True),
+    ),
+    (split_and_joined, {"later": Model(None)}, ("mixed", 4, 6, 1, True)),
+    (mixed_streams, {"mix": nn.Linear(WIDTH, 3)}, ("pre", 2, 4, 1, True)),
+    (convolutional_feed_forward, {"feeds": convolutions(1)}, ("pre", 2, 4, 1, True)),
+    (convolutional_feed_forward, {"feeds": convolutions(3)}, ("pre", 2, 4, 1, True)),
+    (token_mixing, {"across": twice(lambda: mlp(6))}, ("pre", 2, 4, 1, True)),
+    (norm_in_mid_block, {}, ("mixed", 2, 4, 1, True)),
+    (dropped_tokens, {}, ("pre", 2, 4, 1, True)),
+    (
+        two_post_norm_roads,
+        {"local": twice(lambda: nn.Linear(WIDTH, WIDTH))},
+        ("post", 2, 6, 1, False),
+    ),
+]
+X = torch.randn(2, 6, WIDTH)
+
+
+@pytest.mark.parametrize(("rule", "parts", "truth"), CASES)
+def test_structure(rule, parts, truth):
+    result = normlab.inspect(Model(rule, **parts), X)
+    rows = result.sublayers
+    blocks, stacks = (len({row[key] for row in rows}) for key in ("block", "stack"))
+    assert (result.placement, blocks, len(rows), stacks, result.final_norm) == truth
+    assert result.faults == [] and not result.embedding_norm
+
+
+@pytest.mark.parametrize(("axis", "faults"), [(1, []), (3, ["norm-mixes-positions"])])
+def test_an_image_as_wide_as_its_channels(axis, faults):
+    def rule(m, x):
+        for convolution in m.convolutions:
+            x = x + convolution(norm(x.movedim(axis, -1)).movedim(-1, axis))
+        return norm(x.mean((2, 3)))
+
+    model = Model(rule, convolutions=twice(lambda: nn.Conv2d(WIDTH, WIDTH, 3, padding=1)))
+    assert normlab.inspect(model, torch.randn(2, WIDTH, WIDTH, WIDTH)).faults == faults
+
+
+def test_a_returned_temperature_is_no_loss():
+    model = Model(lambda m, x: (norm(m.body(x)), m.heat.exp()), heat=nn.Parameter(torch.zeros(())))
+    assert 0.1 < normlab.inspect(model, X).sublayers[0]["gradient"] < 100
+
+
+def test_a_scale_in_a_parameter_list_is_not_read_as_its_index():
+    def rule(m, x):
+        for layer in m.layers():
+            x = m.keep[0] * x + layer(norm(x))
+        return norm(x)
+
+    model = Model(rule, keep=nn.ParameterList([torch.full((WIDTH,), 0.5)]))
+    first = normlab.inspect(model, X).sublayers[0]
+    assert (first["formula"], first["skip_scale"]) == ("keep[0] * x + Attention(LayerNorm(x))", 0.5)
+
+
+def test_qk_norm_is_seen_behind_rotary_angles_that_are_an_input():
+    def rule(m, x, positions):
+        angle = positions @ torch.arange(WIDTH).float()[None]
+        for attention, _ in m.blocks:
+            x = x + attention(
+                norm(x), turn=lambda t: norm(t) * angle.cos() + norm(t).flip(-1) * angle.sin()
+            )
+        return norm(x)
+
+    assert normlab.inspect(Model(rule), (X, torch.randn(6, 1))).qk_norm
+
+
+class Stem(nn.Module):
+    def __init__(self, first, to_tokens, positions=None):
+        super().__init__()
+        self.first, self.to_tokens, self.rest = first, to_tokens, Model(Model.body)
+        self.positions = nn.Parameter(torch.zeros(1, positions or 1, WIDTH))
+
+    def forward(self, x):
+        return norm(self.rest(self.to_tokens(self.first, x) + self.positions))
+
+
+class Denoiser(Stem):
+    def forward(self, x, timestep, context):
+        assert timestep.shape == (len(x),) and context.shape[2] == self.context_dim
+        return super().forward(x)
+
+
+def denoiser():
+    model = Denoiser(nn.Conv2d(4, WIDTH, 2, 2), convolved)
+    model.context_dim = 11
+    return model
+
+
+def convolved(layer, x):
+    return layer(x).flatten(2).mT
+
+
+def unshuffled(layer, x):
+    return layer(functional.pixel_unshuffle(x, 4).flatten(2).mT)
+
+
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (lambda: Stem(nn.Linear(48, WIDTH), unshuffled), "(2, 3, 32, 32)"),
+        (lambda: Stem(nn.Conv2d(3, WIDTH, 32, 32), convolved, 144), "(2, 3, 384, 384)"),
+        (lambda: Stem(nn.Conv3d(1, WIDTH, 8, 8), convolved, 27), "(2, 1, 24, 24, 24)"),
+        (lambda: Stem(nn.Conv1d(1, WIDTH, 400, 320), convolved), "(2, 1, 8000)"),
+        (lambda: Stem(nn.Linear(9, WIDTH), lambda f, x: f(x).view(2, 1, WIDTH)), "(2, 9)"),
+        (denoiser, "(2, 5, 11)"),
+    ],
+)
+def test_inputs_are_made_up_for_images_volumes_audio_tables_and_diffusion(build, shape):
+    result = normlab.inspect(build())
+    assert result.placement == "pre" and shape in " ".join(result.notes)
