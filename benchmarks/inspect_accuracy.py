@@ -12,6 +12,7 @@ import argparse
 import importlib
 import warnings
 from collections import Counter
+from pathlib import Path
 
 import torch
 
@@ -49,9 +50,8 @@ def main():
     parser.add_argument("--only", default="", help="a part of the models' names")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    files = [
-        importlib.import_module(f"inspect_cases.{p}_{options.set}") for p in ("timm", "others")
-    ]
+    paths = sorted(Path(__file__).parent.glob(f"inspect_cases/*_{options.set}*.py"))
+    files = [importlib.import_module(f"inspect_cases.{path.stem}") for path in paths]
     tally = Counter()
     for case in (case for file in files for case in file.CASES if options.only in case.name):
         torch.manual_seed(0)

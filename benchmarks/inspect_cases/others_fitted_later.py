@@ -1,4 +1,4 @@
-"""Held-out models from the packages of others_fitted, model-labelled from their code."""
+"""More models from the packages of others_fitted, model-labelled from their code."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Tiny timm models kept out of fitting, model-labelled from timm 1.0.32's source."""
+"""More tiny timm models, model-labelled from timm 1.0.32's source."""
 
 from functools import partial
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from normlab.inspection.graph import MATRIX_PRODUCTS, Node, Role, upstream
 from normlab.inspection.scales import chain
 
+_MOST_STEPS = 16  # from the scores to their softmax
 _SIMPLE = (Role.MOVE, Role.POINTWISE)
 
 
@@ -16,7 +17,7 @@ def is_attention(node: Node) -> bool:
         return True
     if node.name not in MATRIX_PRODUCTS or not all(each.live for each in queries_and_keys(node)):
         return False
-    return _reaches(node, lambda each: "softmax" in each.name or each.name == "exp", steps=16)
+    return _reaches_softmax(node)
 
 
 def queries_and_keys(attention: Node) -> list[Node]:
@@ -59,11 +60,24 @@ def _is_projected(norm: Node, fork: Node) -> bool:
     return fork not in upstream([norm], step)
 
 
-def _reaches(node: Node, wanted: Callable[[Node], bool], steps: int) -> bool:
-    frontier = {node}
-    for _ in range(steps):
-        frontier = {user for each in frontier for user in each.users}
-        if any(map(wanted, frontier)):
+def _reaches_softmax(scores: Node) -> bool:
+    """Talking heads pass the scores through a layer first, which keeps their number."""
+    frontier = {(scores, False)}
+    for _ in range(_MOST_STEPS):
+        frontier = {(u, was or u.is_weighted_layer) for each, was in frontier for u in each.users}
+        frontier = {(n, was) for n, was in frontier if not was or n.size == scores.size}
+        if any("softmax" in n.name or (n.name == "exp" and not was) for n, was in frontier):
             return True
-        frontier = {each for each in frontier if each.role in (*_SIMPLE, Role.OPAQUE)}
+        passable = (*_SIMPLE, Role.OPAQUE)
+        frontier = {
+            (n, was) for n, was in frontier if n.role in passable or _mixes_heads(n, scores)
+        }
     return False
+
+
+def _mixes_heads(layer: Node, scores: Node) -> bool:
+    """Its width divides the count of score matrices, where a projection's is the stream's."""
+    if not layer.is_weighted_layer:
+        return False
+    width = layer.shape[1] if layer.name == "convolution" else layer.shape[-1]
+    return scores.shape[0] % width == 0

@@ -166,7 +166,7 @@ def _kind(fork: Node, nodes: Sequence[Node]) -> str:
     if products and products == layers and all(node.weights for node in products):
         return "MLP" if len(products) > 1 else "Linear"
     if len(layers) > 1 and all(map(_is_per_token, layers)):
-        return "MLP"
+        return "Mixer" if any("softmax" in node.name for node in nodes) else "MLP"
     for part, kind in (("convolution", "Conv"), ("fft", "Fourier"), ("pool", "Pooling")):
         if layers and all(part in node.name for node in layers):
             return kind

@@ -10,6 +10,7 @@ from normlab.inspection.graph import TORCHSCRIPT, Node, Role, between, has_layer
 from normlab.inspection.scales import Scale, chain, step_back, total
 
 _MOST_STREAMS = 8
+_POOLS = (Role.LAYER, Role.REDUCTION)
 _SUMS = ("add", "index_add", "scatter_add")
 
 
@@ -146,7 +147,7 @@ def _with_projected_skip(
     """Where attention begins a stage, its skip is pooled or projected to the new shape."""
     for skip, branch in itertools.permutations(terms) if len(terms) == 2 else ():
         fork, passed = chain(skip.node)[-1][0], list[Node]()
-        while fork.role is Role.LAYER and len(fork.sources) == 1 and len(passed) < 2:
+        while fork.role in _POOLS and len(fork.sources) == 1 and len(passed) < 2:
             passed.append(fork)
             fork = chain(fork.sources[0])[-1][0]
         weights = frozenset().union(*(each.weights for each in passed))

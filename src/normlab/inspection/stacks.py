@@ -193,7 +193,7 @@ def _mark_ends(stack: Stack) -> None:
         last.exception = "its norm stands before its fork"
     if len(units) < 2 or first.exception:
         return
-    for unit in units if any("Attention" in unit.kind for unit in units) else ():
+    for unit in units if any(unit.kind != "Conv" for unit in units) else ():
         layers = [node for node in unit.join.branch_nodes if node.role is Role.LAYER]
         if unit.kind == "Conv" and unit.family == "none" and len(layers) == 1:
             unit.exception = "a convolution without a norm, such as a position encoding"

@@ -40,9 +40,17 @@ def _feed_forward(units: Sequence[Unit]) -> set[Unit]:
     mlps = {unit for unit in units if unit.kind in FEED_FORWARD}
     if len(mlps) == len(units):  # in an MLP-Mixer, every other one runs across the tokens
         mlps = {unit for unit in units if _is_across(unit) == _is_across(units[-1])}
-    elif not mlps and any("Attention" in unit.kind for unit in units):
-        mlps = {unit for unit in units if "Attention" not in unit.kind}  # with a convolution in it
+    elif not mlps:
+        mlps = set(filter(_is_convolutional_mlp, units))
     return mlps if len(mlps) < len(units) else set()
+
+
+def _is_convolutional_mlp(unit: Unit) -> bool:
+    """Several layers, of which none mixes tokens by their content."""
+    layers = [node for node in unit.join.branch_nodes if node.role is Role.LAYER]
+    has_fixed_weights = all(node.weights and not is_attention(node) for node in layers)
+    is_weighted_sum = any("softmax" in node.name for node in unit.join.branch_nodes)
+    return len(layers) > 1 and has_fixed_weights and not is_weighted_sum
 
 
 def _is_across(unit: Unit) -> bool:
