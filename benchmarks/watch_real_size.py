@@ -27,6 +27,9 @@ BUILDS = {
 CASES = [
     *(Case("BERT-base decoder", "post", lr, 0, 0.1, 160) for lr in (1e-3, 2e-4, 5e-5)),
     Case("GPT-2", "pre", 1e-3, 0, 0.1, 160),
+    # Neither has left its plateau when so short a schedule has decayed.
+    Case("BERT-base decoder", "post", 5e-5, 0, 0.1, 480),
+    Case("GPT-2", "pre", 1e-3, 0, 0.1, 480),
     *(Case("Pretrained BERT", "post", lr, 0, 0.1, 160) for lr in (1e-3, 3e-5)),
 ]
 
@@ -35,12 +38,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, default=Path("normlab-runs/watch-real-size"))
     folder = parser.parse_args().out
-    print("| Model | Rate | Signal at step 4, 32, 160 | Loss at 48 | Alarm | Gain at 160 |")
+    print("| Model | Rate | Signal at step 4, 32, 160 | Loss at 48 | Alarm | Steps | Status | Gain |")
     for case in CASES:
         run = trained(BUILDS[case.family], case, folder)
         readings = {reading["step"]: reading for reading in run["record"]["readings"]}
         signals = ", ".join(f"{readings[step]['head']:.0e}" for step in (4, 32, 160))
         row = [case.family, case.lr, signals, f"{readings[48]['loss']:.2f}", first_alarm(run)]
+        row += [case.steps, run["record"]["status"]]
         print("|", " | ".join(map(str, row)), f"| {run['gain']:.2f} |", flush=True)
 
 

@@ -12,6 +12,10 @@ from normlab.paths import is_library
 class NormlabError(Exception):
     """A failure whose message names the cause and the remedy."""
 
+    def _render_traceback_(self) -> list[str]:
+        """A notebook shows this in place of normlab's own frames."""
+        return [f"{type(self).__name__}: {self}"]
+
 
 class InputError(NormlabError, ValueError):
     """A setting, file or argument cannot be used."""

@@ -77,12 +77,24 @@ class Snapshot(Record):
 MEASURES = tuple(name for name in Snapshot.model_fields if name not in ("step", "head"))
 
 
+def is_gone(signal: float | None, low_precision: bool) -> bool:
+    """So low that runs hardly ever come back. Rounding puts a floor under a signal."""
+    return signal is not None and signal < (1e-6 if low_precision else 1e-8)
+
+
 class CurvePoint(Record):
     """The rate used by update `step` (from 1), and the mean training loss since the last point."""
 
     step: int
     rate: float
     loss: Measured
+
+
+class Prediction(Record):
+    """The likeliest tokens after a prompt, with their probabilities."""
+
+    prompt: str
+    tokens: list[tuple[str, float]]
 
 
 class RunRecord(Record):
@@ -100,6 +112,7 @@ class RunRecord(Record):
     snapshots: list[Snapshot] = []
     prompt: str = ""
     sample: str = ""
+    predictions: list[Prediction] = []  # none in runs of release 0.1.0
     error: str | None = None
     environment: dict[str, Value] = {}
 

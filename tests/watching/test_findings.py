@@ -31,9 +31,9 @@ def warmup(optimizer, steps):
 
 def test_a_collapse_after_a_short_warmup_names_the_warmup():
     model, optimizers = fresh(0.1)
-    schedule = warmup(optimizers[0], 10)
+    schedule = warmup(optimizers[0], 4)
     text = only(watched(model, optimizers, after_step=lambda _: schedule.step()), "signal-lost")
-    assert "the rate rose to 0.1 over 10 steps" in text and "lengthen the warmup" in text
+    assert "the rate rose to 0.1 over 4 steps" in text and "lengthen the warmup" in text
 
 
 def test_a_collapse_in_the_head_does_not_blame_the_blocks():
@@ -183,3 +183,49 @@ def test_a_loss_that_explodes_and_stays_finite_has_diverged():
             optimizer.step(), optimizer.zero_grad()
     assert "over 100 times its first value" in only(watcher, "loss-explodes")
     assert watcher.status == "diverged"
+
+
+def test_a_deep_stack_of_fresh_batch_norms_is_no_collapse():
+    torch.manual_seed(0)
+    layers = [nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(8), nn.ReLU()) for _ in range(20)]
+    model = nn.Sequential(nn.Embedding(32, 16), *layers, nn.Linear(16, 32))
+    watcher = watched(model, [torch.optim.Adam(model.parameters())], steps=8)
+    assert codes(watcher) == [] and watcher.result().readings[0]["head"] > 1e-3
+
+
+def test_relus_that_have_all_died_are_a_collapse():
+    model = nn.Sequential(nn.Embedding(32, 16), nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 32))
+
+    def kill(step):
+        model[1].bias.data -= 100 * (step == 10)
+
+    watcher = watched(model, [torch.optim.Adam(model.parameters())], after_step=kill)
+    assert only(watcher, "signal-lost").startswith("Since step 12 ")
+
+
+@pytest.mark.parametrize(
+    ("calls", "cause"),
+    [
+        ("backward zero_grad step", "gone by the update"),
+        ("step", "Call loss.backward()"),
+        ("backward zero_grad", "Call optimizer.step()"),
+        ("backward stale", "no optimizer has them"),
+    ],
+)
+def test_a_loop_that_moves_no_weight_is_told_why(calls, cause):
+    (_, [stale]), (model, [optimizer]) = sound(), sound()
+    with normlab.watch(out=False) as watcher:
+        for _ in range(40):
+            tokens, targets = batch()
+            loss = loss_of(model(tokens), targets)
+            for name in calls.split():
+                owner = {"backward": loss, "stale": stale}.get(name, optimizer)
+                getattr(owner, name.replace("stale", "step"))()
+    assert cause in only(watcher, "weights-not-trained")
+
+
+def test_a_run_resumed_late_in_its_decay_is_not_stuck():
+    model, optimizers = sound()
+    schedule = lr_scheduler.MultiStepLR(optimizers[0], [2, 4])
+    train(model, optimizers, 8, after_step=lambda _: schedule.step())
+    assert codes(watched(model, optimizers, after_step=lambda _: schedule.step())) == []

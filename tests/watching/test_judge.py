@@ -85,3 +85,8 @@ def test_a_million_steps_keep_few_readings_that_cover_the_whole_run():
     steps = [each.step for each in kept]
     assert len(steps) == MOST_READINGS and steps[:4] == [0, 2, 4, 6] and steps[-1] == 1_000_000
     assert max(b - a for a, b in itertools.pairwise(steps)) < 25_000
+
+
+def test_a_loss_that_is_back_over_its_start_is_not_learning():
+    found = statuses(lambda _: 0.5, lambda n: 1.4 if n < 8 else 0.2 if n < 100 else 27)
+    assert (found[64], found[128]) == ("learning", "plateau")

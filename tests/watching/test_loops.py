@@ -1,8 +1,10 @@
 """However the loop is written, the watcher sees the collapse and leaves the training as it was."""
 
 import copy
+import json
 import pickle
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -141,7 +143,7 @@ def test_a_model_copied_or_pickled_while_watched_carries_nothing_of_the_watcher(
 def test_a_model_that_cannot_be_run_again_is_reported_once_and_trains_on(capsys):
     def run():
         model, optimizers = fresh()
-        model.head.register_forward_hook(lambda head, *_: None if head.training else 1 / 0)
+        model.head.register_forward_pre_hook(lambda head, *_: None if head.training else 1 / 0)
         train(model, optimizers, 12)
         return model
 
@@ -225,3 +227,69 @@ def test_stop_leaves_the_block_even_through_a_loop_that_catches_errors():
 def test_wrong_arguments_are_named(arguments, options, cause):
     with pytest.raises(normlab.InputError, match=cause):
         normlab.watch(*arguments, **options)
+
+
+class Stateful(nn.Module):
+    """Each part keeps state that a forward pass changes, also in eval mode."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(32, 8, max_norm=1.0)
+        self.quantize = torch.ao.quantization.FusedMovingAvgObsFakeQuantize()
+        self.noise, self.memory = torch.Generator().manual_seed(0), torch.zeros(8)
+        self.head = nn.Linear(8, 32)
+        self.embedding.register_forward_hook(lambda *call: SEEN.append(call[-1].mean()))
+
+    def forward(self, tokens):
+        x = self.quantize(self.embedding(tokens)) + torch.rand(8, generator=self.noise)
+        x = x + self.memory.clone()
+        self.memory.copy_(x.detach().mean((0, 1)))
+        self.head.weight.data = 0.99 * self.head.weight.data
+        return self.head(x)
+
+
+SEEN = []
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_observers_constraints_generators_and_hooks_are_left_as_they_were():
+    def run():
+        torch.manual_seed(0), SEEN.clear()
+        model = Stateful()
+        train(model, [torch.optim.Adam(model.parameters(), 0.1)], 12, rows=4)
+        return model, torch.stack(SEEN)
+
+    alone, seen = run()
+    with watch() as watcher:
+        watched, watched_seen = run()
+    assert are_identical(alone, watched) and torch.equal(seen, watched_seen)
+    assert watcher.result().notes == [] and watcher.metrics()["normlab/signal"] > 1e-3
+
+
+def test_each_run_of_a_sweep_gets_its_own_verdict_and_folder(capsys):
+    with normlab.watch(out="out") as watcher:
+        for rate in (GOOD_RATE, BAD_RATE, GOOD_RATE):
+            train(*fresh(rate), 24)
+    folders = ("out", "out/run-2", "out/run-3")
+    results = [json.loads(Path(folder, "results.json").read_text()) for folder in folders]
+    assert [(r["status"], r["steps"]) for r in results] == [
+        ("plateau", 24),
+        ("collapsed", 24),
+        ("plateau", 24),
+    ]
+    assert watcher.status == "plateau" and "in turn" not in capsys.readouterr().err
+
+
+def test_steps_are_counted_through_a_caught_error_a_wrapper_and_a_new_optimizer():
+    class Wrapped(torch.optim.Adam):
+        def step(self):
+            super().step()
+
+    model, [optimizer] = fresh(GOOD_RATE, depth=2)
+    with watch() as watcher:
+        train(model, [optimizer], 3)
+        with pytest.raises(ZeroDivisionError):
+            optimizer.step(lambda: 1 / 0)
+        torch.optim.Adam(model.parameters())  # which makes Adam's own step call the hooks too
+        train(model, [Wrapped(model.parameters())], 5)
+    assert watcher.result().steps == 8

@@ -87,7 +87,10 @@ class CellRuns:
 
     @cached_property
     def loss(self) -> Estimate | None:
-        return over_seeds(self.scores)
+        """A cross-entropy is never negative, though an interval over a few seeds may be."""
+        loss = over_seeds(self.scores)
+        is_bounded = loss and self.in_nats and min(self.scores.values()) >= 0
+        return replace(loss, low=max(0.0, loss.low)) if loss and loss.low and is_bounded else loss
 
     @cached_property
     def log_grad_ratio(self) -> Estimate | None:

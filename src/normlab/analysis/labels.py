@@ -66,3 +66,15 @@ def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{max(1, round(seconds))} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} h"
+
+
+def percent(share: float) -> str:
+    """Such as 41%, 0.32% or, where zeros would take over, 3e-15."""
+    if share < 1e-4:
+        return f"{share:.0e}".replace("e-0", "e-") if share else "0"
+    return f"{100 * share:.0f}%" if share >= 0.0995 else f"{100 * share:#.2g}%"
+
+
+def quoted(text: str) -> str:
+    """With its spaces and line breaks in sight."""
+    return "“" + text.replace("\n", "\\n").replace("\t", "\\t") + "”"

@@ -1,16 +1,18 @@
 """From the arguments of `run`, `why` and `check` to a request, and the command that repeats it."""
 
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 from normlab.paths import user_path
 from normlab.runner.planner import Request
-from normlab.spec import BUILT_IN_KEYS, TARGET
-from normlab.study.files import load_study, study_from_table
+from normlab.spec import BUILT_IN_KEYS, TARGET, WARMUP
+from normlab.study.files import bundled_studies, load_study, study_from_table
 from normlab.study.grid import Study
 from normlab.study.settings import flatten
 from normlab.study.writing import toml_value
@@ -37,7 +39,10 @@ class Options:
         if isinstance(study, Mapping):
             loaded = study_from_table("study", self._with_labels(study))
             return self.request(loaded, ["normlab", verb, "study.toml"])
-        return self.request(load_study(study), ["normlab", verb, os.fspath(study)])
+        loaded, options = load_study(study), self
+        if str(study) in bundled_studies() and not user_path(study).is_file():
+            options = replace(self, changes=_with_scaled_warmup(loaded, self.changes or {}))
+        return options.request(loaded, ["normlab", verb, os.fspath(study)])
 
     def request(self, study: Study, command: list[str]) -> Request:
         changes = dict(flatten(self._with_labels(self.changes or {})))
@@ -81,6 +86,21 @@ def short_name(target: str) -> str:
     path = Path(target)
     name = path.parent.resolve().name if path.name == "config.json" else path.name
     return "-".join(re.findall(r"\w+", re.sub(r"\.(py|json)\b", "", name)))[:60] or "model"
+
+
+def _with_scaled_warmup(study: Study, changes: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A shortened study's warmup keeps its share of the steps."""
+    given = dict(flatten(changes))
+    if WARMUP in given or "train.steps" not in given or not study.fixed.get("train.steps"):
+        return changes
+    shortened = Study("").changed({"train.steps": given["train.steps"]})
+    levels = shortened.vary.get("train.steps") or [shortened.fixed["train.steps"]]
+    share = Fraction(min(map(int, levels)), int(study.fixed["train.steps"]))
+    warmups = study.vary.get(WARMUP) or [study.fixed.get(WARMUP, 0)]
+    if not 0 < share < 1 or not any(warmups):
+        return changes
+    scaled = [each if isinstance(each, str) else math.ceil(each * share) for each in warmups]
+    return {**changes, WARMUP: scaled if WARMUP in study.vary else scaled[0]}
 
 
 def _for_own_model(study: Study, target: str | list[str]) -> Study:

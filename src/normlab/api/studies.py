@@ -34,7 +34,7 @@ from normlab.study.grid import Study
 from normlab.study.settings import flatten
 from normlab.watching.folder import stored_record
 from normlab.watching.records import WatchRecord
-from normlab.watching.report import save_watch, watch_result, watch_scalars
+from normlab.watching.report import save_watch, watch_scalars
 
 
 def run(
@@ -199,9 +199,7 @@ def report(
             observer.note(f"Exported {count(len(runs), 'run')}: tensorboard --logdir {tensorboard}")
         if not isinstance(record, WatchRecord):
             return publish(store, record, observer.note)
-        for warning in save_watch(store, record, exports=True):
-            observer.note(warning)
-        return watch_result(record, store)
+        return save_watch(store, record, observer.note, exports=True)
 
 
 def _check_limits(limits: Mapping[str, float]) -> None:

@@ -1,7 +1,6 @@
 """Write a stored study's page, JSON, table and figures. It reads nothing but the store."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from normlab.analysis.cells import CellRuns, gather
@@ -10,7 +9,6 @@ from normlab.errors import DamagedFileError, InputError
 from normlab.experiments.protocol import Experiment, experiment_named
 from normlab.records import MEASURES, RunRecord, StudyRecord
 from normlab.reporting.files import PAGE, to_csv, write_report
-from normlab.reporting.page import render_page
 from normlab.reporting.results import StudyResult
 from normlab.store.folder import Store
 
@@ -51,10 +49,7 @@ def publish(
     notes = [*_shortfalls(cells), *damage, *study.notes, *_cap_notes(study)]
     notes += [_STAND_IN] if any(cell.spec.model.stand_in for cell in cells) else []
     result, figures = experiment_named(study.experiment[0]).report(study, cells, notes)
-    texts = {PAGE: render_page(result._summary, figures, cells), "results.csv": to_csv(result.runs)}
-    for warning in write_report(store, result, texts, figures if exports else []):
-        warn(warning)
-    return replace(result, report_path=store.out / PAGE)
+    return write_report(store, result, figures, warn, to_csv(result.runs), cells, exports)
 
 
 def read_runs(store: Store, study: StudyRecord) -> tuple[dict[str, RunRecord], list[str]]:

@@ -1,7 +1,5 @@
 """Recognises attention, fused or written out, and finds its queries and keys."""
 
-from collections.abc import Callable
-
 from normlab.inspection.graph import MATRIX_PRODUCTS, Node, Role, upstream
 from normlab.inspection.scales import chain
 

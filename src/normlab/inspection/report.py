@@ -3,7 +3,7 @@
 import itertools
 import shlex
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from normlab.analysis.finding import Finding
@@ -23,10 +23,9 @@ from normlab.reporting.figure import (
     short,
     tooltip,
 )
-from normlab.reporting.files import PAGE, write_report
+from normlab.reporting.files import write_report
 from normlab.reporting.lines import line_layers
 from normlab.reporting.measures import CAPTIONS, Caption
-from normlab.reporting.page import render_page
 from normlab.reporting.results import Result
 from normlab.reporting.summary import Summary, Table
 from normlab.store.files import read_document, write_document
@@ -103,10 +102,8 @@ def inspect_result(inspection: Inspection) -> InspectResult:
 
 def save_inspection(store: Store, inspection: Inspection) -> InspectResult:
     result, figures = inspect_result(inspection), inspect_figures(inspection.reading)
-    warnings = write_report(store, result, {PAGE: render_page(result._summary, figures)}, figures)
-    result._summary.notes.extend(warnings)
     write_document(store.inspection_path, inspection.model_dump(mode="json"))
-    return replace(result, report_path=store.out / PAGE)
+    return write_report(store, result, figures, result._summary.notes.append)
 
 
 def stored_inspection(store: Store) -> Inspection:

@@ -111,7 +111,9 @@ class Recorder:
     def _end_layer(self, layer: Any, inputs: Any, output: Any) -> None:
         """The head's signal is what the last matrix reads, or what the last norm gives."""
         stream = _first_stream(inputs if layer.weight.ndim > 1 else output)
-        if stream is not None and self._running is None and (self._values or not self.blocks):
+        is_after_blocks = self._running is None and bool(self._values or not self.blocks)
+        # One row for many examples is a constant, such as a learned temperature's.
+        if stream is not None and is_after_blocks and (stream[..., 0].numel() >= self._examples):
             self._add_signal(layer, stream)
 
     def _add_signal(self, module: nn.Module, stream: Tensor) -> None:

@@ -42,9 +42,11 @@ class Signal:
 
     @property
     def value(self) -> float:
-        """NaN without two examples to compare, or without any energy."""
+        """NaN without two examples to compare."""
         if not self._sums:
             return math.nan
         examples, total, energy = (each[self._sums[0] > 1] for each in self._sums)
+        if len(energy) and not energy.any():  # as behind dead ReLUs
+            return FLOOR
         variance = (energy - total.square().sum(-1) / examples) * examples / (examples - 1)
         return (variance.sum() / energy.sum()).clamp(FLOOR, 1).item()

@@ -14,7 +14,7 @@ Spec = dict[str, Any]
 # Okabe and Ito's colour-blind-safe palette, without the yellow that a projector washes out.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 BLUE, VERMILION, GREEN, _, ORANGE, _ = PALETTE
-GREY = "#666666"
+GREY = "#777777"  # shows on white, and in the dark theme
 VIRIDIS = ["#440154", "#3b528b", "#21918c", "#5ec962", "#fde725"]
 DASHES = ([1, 0], [7, 4], [2, 3])
 FONT = "Liberation Sans, Helvetica, Arial, sans-serif"
@@ -40,8 +40,13 @@ class Line:
 @dataclass(frozen=True)
 class Ramp:
     label: str
-    low: str
-    high: str
+    ticks: list[str]  # evenly spaced along it
+
+    @classmethod
+    def of(cls, label: str, low: float, high: float, is_log: bool = True) -> "Ramp":
+        shares = [n / 4 for n in range(5)]
+        values = (low * (high / low) ** s if is_log else low + (high - low) * s for s in shares)
+        return cls(label, [f"{value:.0f}" if value >= 10 else f"{value:.2g}" for value in values])
 
 
 @dataclass(frozen=True)
@@ -54,13 +59,15 @@ class Figure:
     ramp: Ramp | None = None
     drawings: list[str] = field(default_factory=list)  # SVG, for a figure that is no chart
     poster: str = ""  # the drawings as one SVG
+    controls: Spec | None = None  # what the page's script draws in place of the panels
 
     def for_page(self) -> list[Spec]:
         """Panels that fill their containers. The page draws the legend once, above them all."""
         fit = {"width": "container", "autosize": {"type": "fit-x", "contains": "padding"}}
-        return [
-            _cleaned(panel | fit, without="legend") | {"config": _CONFIG} for panel in self.panels
-        ]
+        title = _CONFIG["title"] | {"limit": {"expr": "width + 30"}}
+        config = _CONFIG | {"title": title, "background": None}
+        panels = [] if self.controls else self.panels
+        return [_cleaned(panel | fit, without="legend") | {"config": config} for panel in panels]
 
     def to_svg(self) -> str:
         import vl_convert

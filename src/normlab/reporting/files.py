@@ -3,15 +3,19 @@
 import csv
 import io
 import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
 
+from normlab.analysis.cells import CellRuns
 from normlab.reporting.figure import Figure, svg_to_png
+from normlab.reporting.page import render_page
 from normlab.reporting.results import Result
 from normlab.reporting.summary import printable
 from normlab.store.folder import Store
 from normlab.store.outputs import write_outputs
 
+ResultT = TypeVar("ResultT", bound=Result)
 PAGE = "report.html"
 _MEASURED = ("loss", "perplexity", "bits_per_byte", "grad_ratio", "initial_loss", "steps_trained")
 _CSV_FIELDS = ("seed", "status", *_MEASURED, "resumed_from_step", "seconds", "id", "error")
@@ -19,16 +23,25 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def write_report(
-    store: Store, result: Result, texts: dict[str, str], figures: Sequence[Figure]
-) -> list[str]:
-    """Returns any warnings."""
-    texts = texts | {"results.json": to_json(result.to_dict())}
+    store: Store,
+    result: ResultT,
+    figures: Sequence[Figure],
+    warn: Callable[[str], None],
+    table: str | None = None,
+    cells: Sequence[CellRuns] = (),
+    exports: bool = True,
+) -> ResultT:
+    """The page, results.json, `table` as results.csv and, with `exports`, each figure's files."""
+    texts = {"results.json": to_json(result.to_dict())} | ({"results.csv": table} if table else {})
     files = {name: text.encode(errors="replace") for name, text in texts.items()}
-    for figure in figures:
+    for figure in figures if exports else ():
         svg = figure.to_svg()
         files[f"figures/{figure.name}.svg"] = svg.encode()
         files[f"figures/{figure.name}.png"] = svg_to_png(svg)
-    return write_outputs(store, files)
+    files[PAGE] = render_page(result._summary, figures, cells, [*files]).encode(errors="replace")
+    for warning in write_outputs(store, files):
+        warn(warning)
+    return replace(result, report_path=store.out / PAGE, _figures=figures)
 
 
 def to_json(document: Any) -> str:

@@ -43,9 +43,13 @@ def heatmap(
     ]
     if not labels:
         return None
-    # In a large study, an even spread of the cells shows more than its first corner would.
+    # In a large study, an even spread of the cells shows more than its first corner would. It
+    # is staggered, so that it does not fall on one level of the key that changes fastest.
     count = min(len(labels), MOST_PANELS)
-    shown = [labels[index * len(labels) // count] for index in range(count)]
+    shown = [
+        labels[index * len(labels) // count + index % (len(labels) // count)]
+        for index in range(count)
+    ]
     if count < len(labels):
         reading += f" Shown: {count} of the {len(labels)} cells."
     grids = [_means(snapshots[label], measure) for label in shown]
@@ -70,7 +74,7 @@ def heatmap(
         {"title": label, "height": 170, "data": {"values": rows}, **tiles}
         for label, rows in zip(shown, grids, strict=True)
     ]
-    ramp = Ramp(unit, f"{low:.2g}", f"{high:.3g}")
+    ramp = Ramp.of(unit, low, high, is_log=bool(decades))
     return Figure(measure, f"{title}, during training", reading, panels, ramp=ramp)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from normlab.analysis.cells import CellRuns, grouped, varied_keys
 from normlab.analysis.labels import cell_label
-from normlab.records import CurvePoint, RunRecord
+from normlab.records import CurvePoint, RunRecord, Snapshot, Value
 from normlab.reporting.figure import (
     DASHES,
     GREY,
@@ -25,45 +25,63 @@ from normlab.reporting.measures import CAPTIONS
 from normlab.spec import PLACEMENT, TARGET, WARMUP
 
 MOST_PANELS = 12
-_MOST_SEEDS = 5
+_MOST_SEEDS, _MOST_SKETCHES = 5, 8
 _HOVER_ONLY = {"size": 160, "opacity": 0, "aria": False}
 _POINTS_A_CURVE = 70
 _MOST_POINTS = 12_000  # in one figure, so that the page stays small
 
 
 @dataclass(frozen=True)
+class _Style:
+    """Which varied key gets colour, and which gets dashes: the same in all of a study's charts."""
+
+    colour_key: str | None
+    dash_key: str | None
+    levels: dict[str, list[Value | None]]
+
+    @classmethod
+    def of(cls, cells: Sequence[CellRuns], keys: Sequence[str]) -> "_Style":
+        levels = {key: list(dict.fromkeys(cell.factors.get(key) for cell in cells)) for key in keys}
+        dashed = WARMUP in keys and len(keys) > 1 and len(levels[WARMUP]) <= len(DASHES)
+        dash_key = WARMUP if dashed else None
+        # A panel has one set of baselines, so the data never varies within one.
+        colourable = (
+            key
+            for key in sorted(keys, key=lambda key: key != PLACEMENT)
+            if key != dash_key
+            and len(levels[key]) <= len(PALETTE)
+            and not _sets_baselines(key, cells)
+        )
+        return cls(next(colourable, None), dash_key, levels)
+
+
+@dataclass(frozen=True)
 class _Layout:
-    """Which varied key gets colour, which gets dashes, and which cells share a panel."""
+    """Which cells share a panel, and the line of each."""
 
     panels: dict[str, list[tuple[Line, CellRuns]]]
     lines: list[Line]
     remark: str
 
     @classmethod
-    def of(cls, cells: Sequence[CellRuns], keys: Sequence[str], shared: Sequence[str]) -> "_Layout":
-        levels = {key: list(dict.fromkeys(cell.factors.get(key) for cell in cells)) for key in keys}
-        dashed = WARMUP in shared and len(shared) > 1 and len(levels[WARMUP]) <= len(DASHES)
-        dash_key = WARMUP if dashed else None
-        # A panel has one set of baselines, so the data never varies within one.
-        colourable = [
-            key
-            for key in sorted(shared, key=lambda key: key != PLACEMENT)
-            if key != dash_key
-            and len(levels[key]) <= len(PALETTE)
-            and not _sets_baselines(key, cells)
-        ]
-        colour_key = next(iter(colourable), None)
-        styled = [key for key in (colour_key, dash_key) if key]
+    def of(
+        cls, cells: Sequence[CellRuns], keys: Sequence[str], style: _Style, first_colour: int = 0
+    ) -> "_Layout":
+        """`keys` are those that tell these cells apart."""
+        styled = [key for key in (style.colour_key, style.dash_key) if key in keys and key]
 
         def line(cell: CellRuns) -> Line:
             colour, dash = (
-                levels[key].index(cell.factors.get(key)) if key else 0
-                for key in (colour_key, dash_key)
+                style.levels[key].index(cell.factors.get(key)) if key in styled and key else 0
+                for key in (style.colour_key, style.dash_key)
             )
             label = cell_label(
                 cell.factors_among(k if k in cell.factors else TARGET for k in styled)
             )
-            return Line(label, PALETTE[colour], DASHES[dash])
+            is_coloured = style.colour_key in (*keys, None)
+            return Line(
+                label, PALETTE[first_colour + colour] if is_coloured else GREY, DASHES[dash]
+            )
 
         panels: dict[str, list[tuple[Line, CellRuns]]] = {}
         for cell in cells:
@@ -71,7 +89,7 @@ class _Layout:
             panels.setdefault(cell_label(rest) if rest else "", []).append((line(cell), cell))
         remark = f" Shown: the first {MOST_PANELS} of {len(panels)} panels."
         shown = dict(list(panels.items())[:MOST_PANELS])
-        lines = {style.label: style for panel in shown.values() for style, _ in panel}
+        lines = {each.label: each for panel in shown.values() for each, _ in panel}
         return cls(shown, list(lines.values()), remark * (len(panels) > MOST_PANELS))
 
     def layers(self, rows: list[Spec], x: Spec, y: Spec, tips: list[Spec]) -> Spec:
@@ -110,33 +128,48 @@ def line_layers(
     return {"data": {"values": rows}, "encoding": {"x": x, "y": y, "color": colour}, "layer": both}
 
 
-def loss_figure(cells: Sequence[CellRuns], compared: str | None = None) -> Figure:
+def loss_figure(
+    cells: Sequence[CellRuns], compared: str | None = None, first_colour: int = 0
+) -> Figure:
     """With `compared`, that key alone varies within a panel."""
     keys = varied_keys(cells)
-    layout = _Layout.of(cells, keys, [compared] if compared else keys)
+    layout = _Layout.of(
+        cells, keys, _Style.of(cells, [compared] if compared else keys), first_colour
+    )
     shown = [cell for panel in layout.panels.values() for _, cell in panel]
     curves = [run.curve for cell in shown for run in _shown_runs(cell)]
     points = min(_POINTS_A_CURVE, _MOST_POINTS // len(curves))
-    y = _loss_axis(shown, [loss for curve in curves for _, loss in _smoothed(curve, points)])
+    y = _loss_axis(shown, [loss for curve in curves for *_, loss in _smoothed(curve, points)])
     panels = []
     for title, members in layout.panels.items():
         rows = [
             {"series": line.label, "seed": run.seed, "step": step, "loss": short(loss)}
+            | {"steps": f"{first} to {step}" if first < step else str(step)}
             for line, cell in members
             for run in _shown_runs(cell)
-            for step, loss in _smoothed(run.curve, points)
+            for first, step, loss in _smoothed(run.curve, points)
         ]
-        curves_layer = layout.layers(rows, _step_axis(), y, tooltip(step="step", loss="loss"))
+        curves_layer = layout.layers(
+            rows, _step_axis(), y, tooltip(steps="steps", loss="mean loss")
+        )
         layers = [_baselines(members[0][1], y), curves_layer]
         panels.append({"title": title, "height": layout.height(360), "layer": layers})
     reading = (
-        "The grey lines are baselines on the validation text. A curve that settles on the unigram "
-        "line has collapsed: it predicts token frequencies and ignores its input."
+        "The grey lines are what simple guesses reach: uniform takes all tokens as equally likely, "
+        "unigram knows how common each is, and bigram looks one token back. A curve that settles "
+        "on the unigram line has collapsed: it ignores its input."
         if any(cell.data for cell in shown)
         else "The grey line is the validation loss before any update."
     )
     reading = f"Each line is one seed's training loss, smoothed; lower is better. {reading}"
     return Figure("loss", "Loss during training", reading + layout.remark, panels, layout.lines)
+
+
+def loss_sketches(cells: Sequence[CellRuns]) -> dict[str, list[float]]:
+    """Each cell's first curve in a few points, if they are few and can share a scale."""
+    if len(cells) > _MOST_SKETCHES or len({cell.basis for cell in cells}) > 1:
+        return {}
+    return {c.label: [loss for *_, loss in _smoothed(c.runs[0].curve, 40)] for c in cells}
 
 
 def schedule_figure(cells: Sequence[CellRuns]) -> Figure:
@@ -147,10 +180,8 @@ def schedule_figure(cells: Sequence[CellRuns]) -> Figure:
         max(group, key=lambda cell: max(len(run.curve) for run in cell.runs))
         for group in grouped(cells, across=others).values()
     ]
-    layout = _Layout.of(longest, keys, keys)
-    if others and len(layout.lines) <= len(DASHES):  # colour would suggest one of the other keys
-        grey = [Line(s.label, "#333333", d) for s, d in zip(layout.lines, DASHES, strict=False)]
-        layout = _Layout(layout.panels, grey, layout.remark)
+    layout = _Layout.of(longest, keys, _Style.of(cells, varied_keys(cells)))
+    scale = {"domain": [0, max(cell.spec.train.lr for cell in cells)], "nice": True}
     panels = []
     for title, members in layout.panels.items():
         rows = [
@@ -158,7 +189,7 @@ def schedule_figure(cells: Sequence[CellRuns]) -> Figure:
             for line, cell in members
             for point in max((run.curve for run in cell.runs), key=len)
         ]
-        y = quantity("rate", "learning rate", axis={"tickCount": 4})
+        y = quantity("rate", "learning rate", axis={"tickCount": 4}, scale=scale)
         layers = layout.layers(rows, _step_axis(), y, tooltip(step="step", rate="rate"))
         panels.append({"title": title, "height": 140, **layers})
     reading = (
@@ -173,7 +204,10 @@ def profile_figure(cells: Sequence[CellRuns], measure: str) -> Figure:
     later = [k for k in varied_keys(cells) if k.startswith("train.") and k != "train.batch"]
     distinct = [max(g, key=lambda c: len(c.runs)) for g in grouped(cells, across=later).values()]
     keys = [key for key in varied_keys(cells) if key not in later]
-    layout = _Layout.of(distinct, keys, keys)
+    layout = _Layout.of(distinct, keys, _Style.of(cells, varied_keys(cells)))
+    starts = (getattr(run.snapshots[0], measure) for cell in distinct for run in _shown_runs(cell))
+    values = [0.0, *(value for each in starts for value in each if value is not None)]
+    scale = {"domain": [min(values), max(values)], "nice": True}
     title, unit, reading, _ = CAPTIONS[measure]
     panels = []
     for panel_title, members in layout.panels.items():
@@ -184,22 +218,74 @@ def profile_figure(cells: Sequence[CellRuns], measure: str) -> Figure:
             for block, value in enumerate(getattr(run.snapshots[0], measure), start=1)
         ]
         x = block_axis()
-        layers = layout.layers(rows, x, quantity("value", unit), tooltip(block="block", value=unit))
+        layers = layout.layers(
+            rows, x, quantity("value", unit, scale=scale), tooltip(block="block", value=unit)
+        )
         panels.append({"title": panel_title, "height": layout.height(260), **layers})
     reading += f" Block 1 is next to the input, and each line is one seed.{layout.remark}"
     title += ", before any update"
     return Figure(f"{measure}-at-init", title, reading, panels, layout.lines)
 
 
-def _smoothed(curve: Sequence[CurvePoint], points: int) -> list[tuple[int, float]]:
-    """The first loss, then the mean over each of about `points` equal spans, at its last step."""
+def balance_figure(cells: Sequence[CellRuns]) -> Figure | None:
+    keys = varied_keys(cells)
+    layout = _Layout.of(cells, keys, _Style.of(cells, keys))
+    grids: dict[str, list[Spec]] = {
+        title: [
+            {"series": line.label, "seed": run.seed, "step": each.step, "ratio": short(ratio)}
+            for line, cell in members
+            for run in _shown_runs(cell)
+            for each in run.snapshots
+            if (ratio := gradient_balance(each))
+        ]
+        for title, members in layout.panels.items()
+    }
+    rows = [row for own in grids.values() for row in own]
+    if not rows:
+        return None
+    ratios = [0.5, 2.0, *(row["ratio"] for row in rows)]
+    scale = {"type": "log", "domain": [min(ratios), max(ratios)], "nice": True}
+    y = quantity("ratio", "last ÷ first", scale=scale, axis={"format": "~g", "tickCount": 6})
+    x, tips = early_step_axis(max(row["step"] for row in rows)), tooltip(step="step", ratio="ratio")
+    panels = [
+        {"title": title, "height": layout.height(260), **layout.layers(own, x, y, tips)}
+        for title, own in grids.items()
+    ]
+    reading = (
+        "The last block's gradient over the first block's, on a logarithmic scale. At 1, both are "
+        f"told equally much. Each line is one seed, and early steps are stretched.{layout.remark}"
+    )
+    return Figure("balance", "The balance of gradients, over time", reading, panels, layout.lines)
+
+
+def gradient_balance(snapshot: Snapshot) -> float | None:
+    first, *_, last = snapshot.gradient if len(snapshot.gradient) > 1 else (None, None)
+    return last / first if first and last else None
+
+
+def early_step_axis(last: int) -> Spec:
+    """Linear at first and logarithmic later, since most happens early."""
+    ticks = [0, *(n * 10**power for power in range(9) for n in (1, 3) if 1 < n * 10**power <= last)]
+    scale = {"type": "symlog", "constant": 10, "domain": [0, max(1, last)], "nice": False}
+    return quantity("step", "step", scale=scale, axis={"values": ticks, "labelOverlap": True})
+
+
+def _smoothed(curve: Sequence[CurvePoint], points: int) -> list[tuple[int, int, float]]:
+    """The first loss, then about `points` equal spans: their first and last steps, and the mean."""
     span = math.ceil(curve[-1].step / points)
-    spans: dict[int, list[tuple[int, float]]] = {}
-    for point in curve:
+    spans: dict[int, list[tuple[int, int, float]]] = {}
+    for before, point in zip([0, *(each.step for each in curve)], curve, strict=False):
         if point.loss is not None:
             index = 0 if point.step == 1 else math.ceil(point.step / span)
-            spans.setdefault(index, []).append((point.step, point.loss))
-    return [(part[-1][0], statistics.fmean(loss for _, loss in part)) for part in spans.values()]
+            spans.setdefault(index, []).append((before + 1, point.step, point.loss))
+    return [
+        (
+            part[0][0],
+            part[-1][1],
+            statistics.fmean([p[2] for p in part], [b - a + 1 for a, b, _ in part]),
+        )
+        for part in spans.values()
+    ]
 
 
 def _shown_runs(cell: CellRuns) -> list[RunRecord]:

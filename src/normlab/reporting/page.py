@@ -1,9 +1,13 @@
 """The report as one HTML file that needs no network, and its short form for a notebook."""
 
+import base64
 import functools
+import os
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import jinja2
 from markupsafe import Markup
@@ -11,19 +15,26 @@ from markupsafe import Markup
 from normlab.analysis.cells import CellRuns
 from normlab.analysis.labels import count, number, value_label
 from normlab.reporting.figure import VIRIDIS, Figure
-from normlab.reporting.summary import Summary, Table, printable
+from normlab.reporting.summary import FigureName, Summary, Table, printable
 from normlab.version import __version__
 
-_MOST_SAMPLES = 24
+_MOST_SAMPLES, _MAIN_FIGURES = 24, 2
 
 
-def render_page(summary: Summary, figures: Sequence[Figure], cells: Sequence[CellRuns] = ()) -> str:
+def render_page(
+    summary: Summary, figures: Sequence[Figure], cells: Sequence[CellRuns], files: Sequence[str]
+) -> str:
+    """`files` are those that lie beside the page."""
+    told = [part for chapter in summary.chapters for part in chapter.parts]
     sampled = [(cell, run) for cell in cells for run in cell.runs[:1] if run.prompt or run.sample]
     template = _templates().get_template("page.html")
     return template.render(
         summary=summary,
-        figures=figures,
-        charts=[panel for figure in figures for panel in figure.for_page()],
+        figures={figure.name: figure for figure in figures},
+        other_figures=[figure for figure in figures if FigureName(figure.name) not in told],
+        other_tables=[table for table in summary.tables if table not in told],
+        charts={figure.name: figure.for_page() for figure in figures if figure.panels},
+        files=files,
         vega=Markup(_vega_script()) if any(figure.panels for figure in figures) else "",
         ramp=", ".join(VIRIDIS),
         samples=sampled[:_MOST_SAMPLES],
@@ -35,8 +46,16 @@ def render_page(summary: Summary, figures: Sequence[Figure], cells: Sequence[Cel
     )
 
 
-def render_fragment(summary: Summary) -> str:
-    return _templates().get_template("fragment.html").render(summary=summary)
+def render_fragment(summary: Summary, figures: Sequence[Figure], page: Path | None) -> str:
+    """Charts are images, since a notebook may run no script."""
+    images = [(f, base64.b64encode(f.to_svg().encode()).decode()) for f in figures[:_MAIN_FIGURES]]
+    # A notebook's server follows a link only within its own folder.
+    is_near = page and page.resolve().is_relative_to(Path.cwd())
+    link = page and (
+        quote(os.path.relpath(page).replace(os.sep, "/")) if is_near else page.resolve().as_uri()
+    )
+    template = _templates().get_template("fragment.html")
+    return template.render(summary=summary, images=images, link=link, page=str(page))
 
 
 @functools.cache
@@ -92,6 +111,9 @@ def _settings_table(cells: Sequence[CellRuns]) -> Table:
     for cell in cells:
         for key, value in cell.record.settings.items():
             values.setdefault(key, {})[value_label(value)] = None
+    used = {str(run.environment.get("kernels")): None for cell in cells for run in cell.runs}
+    if values.get("train.kernels", {}).keys() == {"fast"} and "plain" in used:
+        values["train.kernels"] = {"fast where they apply; these runs used the plain ones": None}
     return Table("Every setting", ["Key", "Values"], [[k, ", ".join(v)] for k, v in values.items()])
 
 

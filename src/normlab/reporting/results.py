@@ -15,6 +15,7 @@ from normlab.analysis.cells import CellRuns
 from normlab.analysis.intervals import Estimate
 from normlab.errors import InputError
 from normlab.records import COLLAPSE_MARGIN, RunRecord, StudyRecord, perplexity
+from normlab.reporting.figure import Figure
 from normlab.reporting.page import render_fragment
 from normlab.reporting.summary import Summary
 from normlab.reporting.terminal import show_summary
@@ -29,16 +30,17 @@ class EstimateFields(TypedDict):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Result:
-    """A finding with its tables. It prints as text, and shows as a table in a notebook."""
+    """A finding with its tables. It prints as text, and shows with its charts in a notebook."""
 
     _summary: Summary
+    _figures: Sequence[Figure] = ()
     report_path: Path | None = None
     format: int = FORMAT
 
     def to_dict(self) -> dict[str, Any]:
         """The document that the command prints with --json."""
-        names = (each.name for each in fields(self) if each.name not in ("_summary", "report_path"))
-        return {name: getattr(self, name) for name in names}
+        names = (each.name for each in fields(self) if not each.name.startswith("_"))
+        return {name: getattr(self, name) for name in names if name != "report_path"}
 
     def open(self) -> bool:
         """Open the report in a browser. Returns whether there was one."""
@@ -55,7 +57,7 @@ class Result:
         return text.getvalue().strip()
 
     def _repr_html_(self) -> str:
-        return render_fragment(self._summary)
+        return render_fragment(self._summary, self._figures, self.report_path)
 
     if not TYPE_CHECKING:  # a type checker would take any name for a field
 
@@ -141,7 +143,7 @@ def _cell(cell: CellRuns) -> dict[str, Any]:
 def _run(cell: CellRuns, run: RunRecord) -> dict[str, Any]:
     return {
         "factors": cell.factors,
-        **run.model_dump(exclude={"curve", "snapshots"}),
+        **run.model_dump(exclude={"curve", "snapshots", "predictions"}),
         "perplexity": perplexity(run.loss) if cell.in_nats else None,
         "bits_per_byte": cell.bits_per_byte(run.loss),
         "data": cell.record.data,

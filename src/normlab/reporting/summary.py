@@ -27,6 +27,19 @@ class Table:
 
 
 @dataclass(frozen=True)
+class Chapter:
+    """A part of a page's story: paragraphs, tables and figures' names, in reading order."""
+
+    title: str
+    parts: list["str | Table | FigureName"]
+
+
+@dataclass(frozen=True)
+class FigureName:
+    name: str
+
+
+@dataclass(frozen=True)
 class Summary:
     title: str
     finding: Finding
@@ -36,6 +49,8 @@ class Summary:
     study_file: str = ""  # TOML that repeats the study
     paste: str = ""  # settings that the result recommends
     alert: Finding | None = None  # comes before all else
+    chapters: list[Chapter] = field(default_factory=list)  # on the page only
+    curves: dict[str, list[float]] = field(default_factory=dict)  # of the loss; in a terminal only
 
     @property
     def next_command(self) -> str | None:

@@ -47,6 +47,8 @@ def show_summary(console: Console, summary: Summary) -> None:
     for table in summary.tables:
         if table is summary.tables[0] or len(table.rows) <= _MOST_ROWS:
             show_table(console, table)
+    if any(summary.curves.values()):
+        show_table(console, _curve_table(summary.curves, console.encoding.startswith("utf")))
     if summary.notes:
         console.print()
     for note in summary.notes:
@@ -59,6 +61,18 @@ def show_summary(console: Console, summary: Summary) -> None:
         say(console, f"To vary the learning rate: {summary.next_command}")
     if summary.paste:
         say(console, f"\nSettings to paste:\n{summary.paste}")
+
+
+def _curve_table(curves: dict[str, list[float]], has_unicode: bool) -> Table:
+    """On one scale, which ends at the highest start so that a divergence flattens nothing."""
+    bars = "▁▂▃▄▅▆▇█" if has_unicode else "_.,-=+*#"
+    low = min(loss for curve in curves.values() for loss in curve)
+    span = max(curve[0] for curve in curves.values() if curve) - low or 1.0
+    rows = [
+        [label, "".join(bars[min(7, int(8 * (loss - low) / span))] for loss in curve)]
+        for label, curve in curves.items()
+    ]
+    return Table("Training loss, first seed", ["Cell", "From the first step to the last"], rows)
 
 
 def _paragraph(console: Console, text: str, style: str = "") -> None:

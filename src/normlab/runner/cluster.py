@@ -125,7 +125,7 @@ class ClusterPool(Pool):
         del self._submissions[submission.future.key]
         try:
             with self._reaching():
-                lines, checkpoint = submission.future.result()
+                lines, saved = submission.future.result()
         except KilledWorker:
             yield Message(kind="crashed", text="Every Dask worker that tried it died.")
             return
@@ -136,11 +136,14 @@ class ClusterPool(Pool):
             submission.resumed_from = message.step
         if message.kind == "paused":
             with replacing(store.checkpoint_path(submission.job.id)) as partial:
-                partial.write_bytes(checkpoint)
+                partial.write_bytes(saved)
             self._submit(submission)
             return
         if message.run:
             run = message.run.model_copy(update={"resumed_from_step": submission.resumed_from})
+            if submission.job.keeps_weights:
+                with replacing(store.weights_path(run.id)) as partial:
+                    partial.write_bytes(saved)
             store.write_run(run)
             store.checkpoint_path(run.id).unlink(missing_ok=True)
             message = message.model_copy(update={"run": run})

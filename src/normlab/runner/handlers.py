@@ -17,6 +17,7 @@ from normlab.store.folder import Store
 from normlab.train.device import devices_for, free_memory, prepare_device
 from normlab.train.text_problems import built_in_problem
 from normlab.train.trial import Trial
+from normlab.train.weights import save_weights
 from normlab.user_models.bundle import read_bundle
 from normlab.user_models.file_access import check_unchanged
 from normlab.user_models.importing import UserCode
@@ -90,7 +91,7 @@ def _train(
         job.id,
         checkpoint,
         on_progress,
-        lambda text: send(Message(kind="note", text=text)),
+        lambda text: send(Message(kind="note", text=f"{job.label}: {text}")),
         lambda: should_stop() or time.monotonic() >= pause_at,
     )
     try:
@@ -100,6 +101,8 @@ def _train(
         raise
     if run is None:
         return Message(kind="paused", step=trial.resumed_from)
+    if job.keeps_weights:
+        save_weights(store.weights_path(job.id), trial.problem.model)
     store.write_run(run)
     checkpoint.unlink(missing_ok=True)
     return Message(kind="done", run=run, step=trial.resumed_from)

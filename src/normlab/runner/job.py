@@ -36,6 +36,7 @@ class Job(_Line):
     purpose: Literal["train", "time", "validate", "survey"] = "train"
     slot: int = 0  # the worker's number, which chooses its GPU
     pause_after: float | None = None  # seconds
+    keeps_weights: bool = False
 
     @property
     def target(self) -> TargetRecord | None:

@@ -45,7 +45,7 @@ def relay(
     checkpoint: bytes | None,
     *uploads: Mapping[str, bytes],
 ) -> tuple[list[bytes], bytes | None]:
-    """Returns the job's notes and final message, and its checkpoint if it has only paused."""
+    """Returns the job's notes and final message, and its checkpoint or, once done, weights."""
     if identity != IDENTITY:
         text = different_version(get_worker().address, IDENTITY, identity)
         return [Message(kind="unusable", text=text).to_line()], None
@@ -65,7 +65,8 @@ def relay(
                 lines.append(message.to_line())
             elif count % 4 == 0:
                 get_worker().log_event(command, [job.id, message.step, message.loss])
-        return lines, path.read_bytes() if path.exists() else None
+        left = (path, Store(Path(out)).weights_path(job.id))
+        return lines, next((file.read_bytes() for file in left if file.exists()), None)
 
 
 def different_version(where: str, theirs: str, ours: str) -> str:

@@ -21,6 +21,8 @@ from normlab.study.grid import Cell, Seeded
 from normlab.study.settings import idle_keys
 from normlab.study.writing import to_toml
 
+_MOST_KEPT, _LARGEST_KEPT = 16, 4_000_000  # cells whose weights are kept; parameters in each
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -67,7 +69,11 @@ class Session:
         by_seed: dict[int, list[Job]] = {}
         for cell, seeds in seeded:
             for seed in seeds:
-                by_seed.setdefault(seed, []).append(self.planner.job(cell, seed))
+                job = self.planner.job(cell, seed)
+                is_kept = seed == seeds[0] and len(seeded) <= _MOST_KEPT and _is_worth_keeping(job)
+                by_seed.setdefault(seed, []).append(
+                    job.model_copy(update={"keeps_weights": is_kept})
+                )
         return list({job.id: job for jobs in by_seed.values() for job in jobs}.values())
 
     def missing(self, jobs: Sequence[Job]) -> list[Job]:
@@ -99,6 +105,12 @@ class Session:
         workers = pool.fit(missing, self.request.jobs, self.observer.note)
         seconds = estimate_seconds(pool, missing)
         return Cost(len(missing), len(jobs) - len(missing), workers, seconds)
+
+
+def _is_worth_keeping(job: Job) -> bool:
+    """Only normlab's own model can be built again without running a user's code."""
+    is_small = job.spec.model.parameters(job.vocab) <= _LARGEST_KEPT
+    return is_small and not job.model.bundle and job.spec.train.steps > 0
 
 
 @contextlib.contextmanager

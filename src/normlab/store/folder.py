@@ -44,6 +44,9 @@ class Store:
     def checkpoint_path(self, run_id: str) -> Path:
         return self.root / "checkpoints" / f"{run_id}.safetensors"
 
+    def weights_path(self, run_id: str) -> Path:
+        return self.root / "weights" / f"{run_id}.safetensors"
+
     def check_usable(self, own: Path | None = None) -> None:
         """Refuse a path that cannot be a folder, and a store from a newer normlab.
 
@@ -68,7 +71,7 @@ class Store:
     def training(self, on_wait: Callable[[], None]) -> Iterator[None]:
         """Hold the right to train here. The system frees it if the process is killed."""
         with self.locked("training", on_wait):
-            for folder in ("runs", "checkpoints", "data"):
+            for folder in ("runs", "checkpoints", "weights", "data"):
                 remove_partial_files(self.root / folder)
             yield
 

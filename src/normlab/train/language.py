@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from normlab.data.corpus import Corpus
 from normlab.measure.recorder import evaluating
 from normlab.train.loop import Loss
 
@@ -63,3 +64,17 @@ def continue_text(
             drawn = torch.multinomial(probabilities, 1, generator=generator)
             tokens = torch.cat([tokens, drawn.to(tokens.device)])
     return tokens[len(prompt) :].tolist()
+
+
+@torch.no_grad()
+def likeliest_tokens(
+    model: nn.Module, prompt: Tensor, corpus: Corpus, top: int = 5
+) -> list[tuple[str, float]]:
+    """With their probabilities. Empty if the model's output is not finite."""
+    with evaluating(model):
+        probabilities = model(prompt[None])[0, -1, : corpus.record.vocab].float().softmax(dim=-1)
+    if not probabilities.isfinite().all():
+        return []
+    best = probabilities.topk(min(top, len(probabilities)))
+    pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+    return [(corpus.decode([token]), round(probability, 5)) for token, probability in pairs]

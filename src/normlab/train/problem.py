@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from normlab.records import Status
+from normlab.records import Prediction, Status
 from normlab.train.loop import Loss
 from normlab.train.optimizer import Optimizer
 
@@ -38,3 +38,7 @@ class Problem(ABC):
     def sample(self) -> tuple[str, str]:
         """A prompt and the model's continuation of it, if it writes text."""
         return "", ""
+
+    def predictions(self) -> list[Prediction]:
+        """What it expects after a few unlike prompts, if it writes text."""
+        return []

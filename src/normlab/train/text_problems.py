@@ -12,10 +12,10 @@ from normlab.data.corpus import Corpus
 from normlab.model.fast import CrossEntropy, prefers_onednn, use_onednn
 from normlab.model.init import build_model, random_seed
 from normlab.placements.rules import Placement
-from normlab.records import Status, judge
+from normlab.records import Prediction, Status, judge
 from normlab.spec import RunSpec
 from normlab.train.flat_adamw import FlatAdamW
-from normlab.train.language import continue_text, next_token_loss, validation_loss
+from normlab.train.language import continue_text, likeliest_tokens, next_token_loss, validation_loss
 from normlab.train.loop import Loss
 from normlab.train.masking import hide_some, masked_loss, masked_validation_loss
 from normlab.train.optimizer import Optimizer, standard_optimizer
@@ -72,6 +72,27 @@ class NextToken(Problem):
         opening, whole = decode(prompt.tolist()), decode(prompt.tolist() + drawn)
         return opening, whole[len(opening) :]
 
+    def predictions(self) -> list[Prediction]:
+        length, corpus = min(_PROMPT_TOKENS, self.spec.model.context), self.corpus
+        windows = self.scored.unfold(0, length, 1)
+        prompts = [self._wordiest(windows[len(windows) * n // 3 :][:200]) for n in range(3)]
+        return [
+            Prediction(
+                prompt=corpus.decode(prompt.tolist()),
+                tokens=likeliest_tokens(self.model, prompt, corpus),
+            )
+            for prompt in prompts
+        ]
+
+    def _wordiest(self, windows: Tensor) -> Tensor:
+        """A prompt that reads as prose: it opens a word, and has the most letters in words."""
+
+        def words(window: Tensor) -> tuple[bool, int]:
+            text = self.corpus.decode(window.tolist())
+            return text.startswith(" "), sum(len(w) for w in text.split() if w.isalpha())
+
+        return max(windows.unbind(), key=words)
+
     def _windows(self, step: int) -> NDArray[np.int64]:
         rows = self.spec.train.batch * self.spec.train.accumulate
         return self.corpus.batch(self.seed, step, rows, self.spec.model.context)
@@ -99,6 +120,9 @@ class MaskedToken(NextToken):
 
     def sample(self) -> tuple[str, str]:
         return "", ""
+
+    def predictions(self) -> list[Prediction]:
+        return []
 
     def _windows(self, step: int) -> NDArray[np.int64]:
         draw = np.random.default_rng(random_seed(self.seed, f"mask{step}"))

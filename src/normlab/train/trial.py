@@ -12,7 +12,7 @@ import torch
 from normlab.errors import DamagedFileError
 from normlab.measure.recorder import take_snapshot
 from normlab.measure.weights import WeightChange
-from normlab.records import RunRecord, Snapshot
+from normlab.records import RunRecord, Snapshot, is_gone
 from normlab.spec import TrainSpec
 from normlab.train.checkpoint import UnsavableError, load_checkpoint, save_checkpoint
 from normlab.train.device import describe_device
@@ -60,6 +60,7 @@ class Trial:
             on_progress(history.step, losses[-1])
             if history.step in measured:
                 history.snapshots.append(self.snapshot(history.step, self._update.relative_sizes()))
+                self._note_lost_signal(history.snapshots, on_note)
             now, stopping = time.monotonic(), should_stop()
             if self._can_save and (stopping or now >= next_save):
                 history.seconds = earlier_seconds + now - started
@@ -108,6 +109,12 @@ class Trial:
                 yield group, torch.stack([each.loss for each in group]).tolist()
                 group, last_read = [], time.monotonic()
 
+    def _note_lost_signal(self, snapshots: list[Snapshot], on_note: Callable[[str], None]) -> None:
+        """Measured in float32, whatever the precision of the training."""
+        *earlier, latest = (is_gone(each.head, low_precision=False) for each in snapshots)
+        if latest and not any(earlier):
+            on_note(f"At step {snapshots[-1].step:,}, its output no longer depends on its input.")
+
     def _save(self, checkpoint: Path, history: History, on_note: Callable[[str], None]) -> bool:
         try:
             problem = self.problem
@@ -144,6 +151,7 @@ class Trial:
             snapshots=history.snapshots,
             prompt=prompt,
             sample=sample,
+            predictions=problem.predictions() if trained else [],
             environment={
                 "normlab": __version__,
                 "python": platform.python_version(),

@@ -11,8 +11,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from normlab.measure.tensors import tensors_in
 
 _MOST_CALLS = 64  # kept between two backward passes
 
@@ -26,13 +28,10 @@ class Call:
 
     def copied(self) -> Self:
         """Safe from a loader that reuses its tensors, and from a model that edits its inputs."""
-
-        def copied(leaf: Any) -> Any:
-            if isinstance(leaf, Tensor):
-                return leaf.detach().clone()
-            return leaf if isinstance(leaf, nn.Module) else copy.deepcopy(leaf)
-
-        args, kwargs = tree_map(copied, (self.args, self.kwargs))
+        given = self.args, self.kwargs
+        copies: dict[int, Any] = {id(each): each.detach().clone() for each in tensors_in(given)}
+        copies |= {id(each): each for each in tree_leaves(given) if isinstance(each, nn.Module)}
+        args, kwargs = copy.deepcopy(given, copies)
         return replace(self, args=args, kwargs=kwargs)
 
 

@@ -13,7 +13,7 @@ from normlab.reporting.figure import (
     tooltip,
 )
 from normlab.reporting.heatmaps import heatmap
-from normlab.reporting.lines import line_layers
+from normlab.reporting.lines import early_step_axis, line_layers
 from normlab.reporting.measures import CAPTIONS
 from normlab.watching.records import WatchRecord
 
@@ -71,10 +71,7 @@ def _over_steps(record: WatchRecord, figure: Figure, series: Series, y: Spec) ->
     if not rows:
         return None
     lines = [Line(*look) for look in zip(series, PALETTE, DASHES, strict=False)]
-    last = max(1, record.steps)
-    ticks = [0, *(n * 10**power for power in range(9) for n in (1, 3) if 1 < n * 10**power <= last)]
-    scale = {"type": "symlog", "constant": 10, "domain": [0, last], "nice": False}
-    x = quantity("step", "step", scale=scale, axis={"values": ticks, "labelOverlap": True})
+    x = early_step_axis(record.steps)
     curves = line_layers(lines, rows, x, y, tooltip(step="step", value=y["title"]), "series")
     marks = [{"step": alarm.step, "code": alarm.code} for alarm in record.findings]
     encoding = {"x": x, "tooltip": tooltip(code="finding", step="step")}

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
+from normlab.records import is_gone
 from normlab.watching.records import Alarm, Reading, Status
 
-_GONE, _GONE_IN_LOW_PRECISION = 1e-8, 1e-6  # runs hardly ever come back from these signals
-_FAINT, _FAINT_STEPS = 1e-4, 128  # they do from this one, but not after so long at their full rate
+_FAINT, _FAINT_STEPS = 1e-4, 128  # runs come back from it, but not after so long at full rate
 _HEALTHY = 1e-2
 _ROUNDING = 1e-12  # what identical examples give
 _GAIN = 0.03  # of the loss
@@ -23,6 +23,7 @@ class Judge:
         self.lost_since = self.plateau_steps = 0
         self._stacks = dict(zip([0, *stack_ends], stack_ends, strict=False))  # first index: end
         self._live_ends: set[int] = set()
+        self._is_head_live = False
         self._highest_signal = self._highest_rate = self._first_logit = 0.0
         self._gone_since: int | None = None
         self._faint_since: int | None = None
@@ -32,7 +33,7 @@ class Judge:
     @property
     def is_blind(self) -> bool:
         """No reading has shown any difference between the examples."""
-        return not self._live_ends and self._highest_signal <= _ROUNDING
+        return not self._live_ends and not self._is_head_live
 
     def add(self, reading: Reading) -> list[Alarm]:
         self._find_signal(reading)
@@ -44,7 +45,7 @@ class Judge:
             self.status = "diverged"
         elif self.signal is not None:
             self.status = self._status(reading, self.signal)
-        elif self.status == "diverged":
+        elif self.status != "collapsed":
             self.status = "plateau"
         is_flat = self.status == "plateau" and self.signal is not None
         self.plateau_steps = (reading.step - self._loss.flat_since) * is_flat
@@ -60,16 +61,18 @@ class Judge:
         # A decoder that is cut off from its input is the effect, where an encoder is the cause.
         faded = (end for end, value in ends.items() if value < _FAINT)
         self.weakest_end = next(faded, min(ends, key=ends.__getitem__, default=0))
-        signal = min(filter(None, [reading.head, *ends.values()]), default=None)
+        self._is_head_live |= (reading.head or 0) > _ROUNDING
+        head = reading.head if self._is_head_live else None
+        signal = min(filter(None, [head, *ends.values()]), default=None)
         self._highest_signal = max(self._highest_signal, signal or 0)
-        self.signal = None if self.is_blind else signal
+        self.signal = signal
 
     def _status(self, reading: Reading, signal: float) -> Status:
         step = reading.step
-        is_gone = signal < (_GONE_IN_LOW_PRECISION if reading.low_precision else _GONE)
+        is_lost = is_gone(signal, reading.low_precision)
         # A fresh classifier starts this low, so it must also have fallen.
-        is_faint = is_gone or signal < min(_FAINT, self._highest_signal / 10)
-        self._gone_since = _since(self._gone_since, step, is_gone)
+        is_faint = is_lost or signal < min(_FAINT, self._highest_signal / 10)
+        self._gone_since = _since(self._gone_since, step, is_lost)
         self._faint_since = _since(self._faint_since, step, is_faint)
         if self._faint_since is not None:
             stalled_since = max(self._faint_since, self._rising_until, self._loss.flat_since)
@@ -121,7 +124,7 @@ class _LossTrend:
             self._lowest, self.flat_since = loss, reading.step
         if is_signal_low:
             self._to_beat, self.has_gained = loss, False
-        self.has_gained |= _is_below(loss, self._to_beat)
+        self.has_gained = (self.has_gained or _is_below(loss, self._to_beat)) and loss < self._first
         # A policy gradient's loss starts near zero, and may go anywhere.
         is_exploded = loss > _EXPLOSION * max(1, abs(self._first))
         self._exploded_since = _since(self._exploded_since, reading.step, is_exploded)

@@ -27,8 +27,9 @@ def forward_origin(probe: Probe, call: Call | None) -> tuple[str, str]:
         return f"The last update had already made {broken[0]} non-finite.", _LOWER_RATE
     if call is None or probe.is_sharded:  # the other ranks would not run it with this one
         return "The weights are finite, so it arises in the forward pass or the loss.", _SUSPECTS
-    if any(tensor.isnan().any() for tensor in tensors_in([call.args, call.kwargs])):
-        return "The model's input already has a NaN.", "Check the data and its normalization."
+    given = [*tensors_in([call.args, call.kwargs])]  # after the first, masks may hold infinities
+    if not is_finite(given[:1]) or any(tensor.isnan().any() for tensor in given):
+        return "The model's input is already not finite.", "Check the data and its normalization."
     origins: list[str] = []
 
     def check(module: nn.Module, inputs: Any, output: Any) -> None:

@@ -8,6 +8,7 @@ from typing import Literal
 from normlab.errors import NormlabError
 from normlab.reporting.files import PAGE
 from normlab.reporting.summary import printable
+from normlab.store.files import write_document
 from normlab.store.folder import Store
 from normlab.watching import sharding
 from normlab.watching.folder import new_store
@@ -24,8 +25,16 @@ class Outlet:
         """Without `out`, the first save makes a folder under `home`."""
         self.record, self.store = record, Store(out) if out else None
         self._writes, self._progress, self._home = out is not False, progress, home
+        self._named = out
         self._said: set[str] = set()
         self._next_save = 0.0
+
+    def for_next_run(self, record: WatchRecord, number: int) -> "Outlet":
+        """Its files go into a folder of their own."""
+        folder = self._named and self._named / f"run-{number}"
+        outlet = Outlet(record, folder, self._progress, self._home)
+        outlet._named = self._named
+        return outlet
 
     def has_said(self, topic: str) -> bool:
         return topic in self._said
@@ -61,8 +70,8 @@ class Outlet:
         try:
             name = f"watch-{self.record.name.removesuffix('.py')}"
             self.store = self.store or new_store(self._home / "normlab-runs", name)
-            for warning in save_watch(self.store, self.record, exports=False):
-                self.note(warning)
+            write_document(self.store.watch_path, self.record.model_dump())
+            save_watch(self.store, self.record, self.note, exports=False)
         except NormlabError as error:
             cause = error.__cause__ or error
             self.note(f"The report cannot be written, and watching goes on. {cause}", "disk")

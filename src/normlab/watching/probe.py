@@ -6,18 +6,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from normlab.inspection.untouched import aside, own_attributes
 from normlab.measure.blocks import find_stacks
 from normlab.measure.recorder import Recorder
-from normlab.measure.tensors import examples_in
+from normlab.measure.tensors import examples_in, tensors_in
 from normlab.records import Snapshot
 from normlab.watching import sharding
 from normlab.watching.capture import Call, device_type
 
 _FEWEST_EXAMPLES = 4
-_LARGEST_SAVED_BUFFER = 1 << 22  # entries; a larger one is a mask or a table
+_LARGEST_STATE = 1 << 22  # entries; a larger one is a mask or a table
 
 
 class Probe:
@@ -38,7 +39,9 @@ class Probe:
         """Keep the first calls, until they hold enough examples to compare."""
         examples = sum(examples_in([each.args, each.kwargs]) for each in self.calls)
         # Every rank must run a sharded model equally often, whatever its own batches hold.
-        if examples < (2 if self.is_sharded else _FEWEST_EXAMPLES):
+        is_wanted = examples < (2 if self.is_sharded else _FEWEST_EXAMPLES)
+        given = tensors_in([call.args, call.kwargs])
+        if is_wanted and (self.is_sharded or not any(each.isnan().any() for each in given)):
             self.calls.append(call.copied())
 
     def snapshot(self, step: int, gradients: Sequence[float], updates: Sequence[float]) -> Snapshot:
@@ -61,29 +64,54 @@ class Probe:
 
     @contextlib.contextmanager
     def untouched(self) -> Iterator[None]:
-        """Eval mode without gradients. Modes, attributes, buffers and random streams come back."""
+        """Without dropout or gradients. Modes, attributes, state and random streams come back."""
         modules = list(self.model.modules())
-        buffers = [
-            (buffer, buffer._version, buffer.detach().clone())
-            for module in modules
-            for buffer in module._buffers.values()
-            if buffer is not None and buffer.numel() <= _LARGEST_SAVED_BUFFER
-            if not buffer.is_inference()
-        ]
+        # Quantization's fused layers read their batch norm's running statistics themselves.
+        folded = {m for q in modules if hasattr(q, "weight_fake_quant") for m in q.children()}
         with contextlib.ExitStack() as undo:
             undo.enter_context(aside())
             undo.enter_context(torch.no_grad())
             undo.enter_context(warnings.catch_warnings(action="ignore"))
             for module in modules:
                 undo.enter_context(own_attributes(module))
+                _keep_state(module, undo)
+                if not self.is_sharded:  # whose hooks gather and free the weights
+                    _keep_weights(module, undo)
+                    module._forward_hooks.clear()  # a user's may hand results to the loss
+                if isinstance(module, _BatchNorm) and module.training and module not in folded:
+                    # As in training, since fresh running statistics would shrink the signal.
+                    module._buffers.update(running_mean=None, running_var=None)
                 module.training = False  # not .eval(), in which LoRA may merge its weights
-            try:
-                yield
-            finally:
-                sharding.reshard(self.model)
-                for buffer, version, saved in buffers:
-                    if buffer._version != version:
-                        buffer.data.copy_(saved)
+            undo.callback(sharding.reshard, self.model)
+            yield
+
+
+def _keep_state(module: nn.Module, undo: contextlib.ExitStack) -> None:
+    """A change through `.data`, or by a fused kernel, leaves no mark, so all is written back."""
+    for value in (*module._buffers.values(), *vars(module).values()):
+        if isinstance(value, torch.Generator):
+            undo.callback(value.set_state, value.get_state())
+        elif type(value) is Tensor and value.numel() <= _LARGEST_STATE and not value.requires_grad:
+            undo.callback(_restore, value, value.clone())
+
+
+def _restore(state: Tensor, saved: Tensor) -> None:
+    if state.is_sparse or state.is_meta or torch.equal(state, saved):
+        return
+    with torch.inference_mode(state.is_inference()):
+        if state.shape == saved.shape:
+            state.data.copy_(saved)
+        else:
+            state.data = saved
+
+
+def _keep_weights(module: nn.Module, undo: contextlib.ExitStack) -> None:
+    """Against constraints that a forward pass applies."""
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        module.max_norm = None
+    for weight in module.parameters(recurse=False):
+        if type(weight) is nn.Parameter:
+            undo.callback(setattr, weight, "data", weight.data)
 
 
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)

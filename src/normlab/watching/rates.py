@@ -1,6 +1,6 @@
 """The learning rates that were really applied, and whether they are stuck."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from torch.optim import Optimizer
 
@@ -20,16 +20,20 @@ class Rates:
         self.latest: float | None = None
         self.first = self.highest = self._intended = 0.0
         self.highest_since = self._changes = self._last_alive = 0
+        self._is_resumed = False  # then a low rate may be the end of a long decay
 
-    def add(self, step: int, optimizers: Iterable[Optimizer]) -> None:
+    def add(self, step: int, optimizers: Collection[Optimizer]) -> None:
         groups = [g for each in optimizers for g in each.param_groups if g.get("lr") is not None]
         if not groups:
             return
         group = max(groups, key=lambda group: float(group["lr"]))
         rate = float(group["lr"])
         self._intended = float(group.get("max_lr") or group.get("initial_lr") or 0.0)
-        self.first = rate if step == 1 else self.first
-        self._changes += step > 1 and rate != self.latest
+        if self.latest is None:
+            self.first = rate
+            states = (state for each in optimizers for state in each.state.values())
+            self._is_resumed = any(float(each.get("step", 0)) > step + 1 for each in states)
+        self._changes += self.latest is not None and rate != self.latest
         if rate > self.highest:
             self.highest, self.highest_since = rate, step
         if rate > max(_NO_RATE, _DECAYED_AWAY * self.highest):
@@ -45,15 +49,17 @@ class Rates:
             return None
         # A warmup changes the rate at nearly every step, however low it starts.
         is_low = self.highest <= _NO_RATE or (
-            self.highest <= _NEAR_ZERO * self._intended and self.highest < _SOUND_RATE
+            self.highest <= _NEAR_ZERO * self._intended
+            and self.highest < _SOUND_RATE
+            and not self._is_resumed
         )
         if is_low and self._changes <= step // 4:
             meant = f", where the scheduler was given {self._intended:.3g}" * bool(self._intended)
             moved = f"changed in only {self._changes}" if self._changes else "not changed in any"
             message = f"The rate is {self.latest:.3g}{meant}. It has {moved} of {step:,} steps."
             remedy = (
-                "Call scheduler.step() after every optimizer.step(): it seems to be called once "
-                "an epoch, or never."
+                "If the schedule counts steps, call scheduler.step() after every optimizer.step(). "
+                "If it counts epochs, this may be as you meant it."
                 if self._intended
                 else "Set the optimizer's rate above zero."
             )
@@ -65,6 +71,8 @@ class Rates:
                 message=f"The rate has been at or near zero since step {self._last_alive + 1:,}, "
                 f"down from {self.highest:.3g}.",
                 remedy="Give the scheduler the run's whole length, in the unit that it is stepped "
-                "in: it seems to count epochs, or too few steps.",
+                "in: it seems to count epochs, or too few steps."
+                if self._intended
+                else "Nothing more will be learned: end the run, or give the rate a floor.",
             )
         return None

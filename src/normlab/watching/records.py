@@ -5,6 +5,7 @@ from typing import Literal
 from normlab.records import Measured, Record, Snapshot
 
 Status = Literal["learning", "plateau", "collapsed", "diverged"]
+Ending = Literal["running", "finished", "stopped", "interrupted"]
 Code = Literal[
     "signal-lost",
     "non-finite",
@@ -38,7 +39,7 @@ class WatchRecord(Record, frozen=False):
     status: Status = "plateau"
     signal: Measured = None  # what the status rests on
     steps: int = 0
-    ending: Literal["running", "finished", "stopped", "interrupted"] = "running"
+    ending: Ending = "running"
     findings: list[Alarm] = []
     notes: list[str] = []
     readings: list[Reading] = []

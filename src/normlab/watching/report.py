@@ -3,6 +3,7 @@
 import csv
 import io
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,18 +11,16 @@ from normlab.analysis.finding import Finding
 from normlab.analysis.labels import count, number
 from normlab.records import MEASURES
 from normlab.reporting.files import PAGE, write_report
-from normlab.reporting.page import render_page
 from normlab.reporting.results import Result
 from normlab.reporting.summary import Summary, Table
 from normlab.reporting.tensorboard import Scalars, snapshot_scalars
-from normlab.store.files import write_document
 from normlab.store.folder import Store
 from normlab.watching.figures import watch_figures
 from normlab.watching.records import Status, WatchRecord
 
 TOO_EARLY = (
-    "the loss is flat, and it is too early to tell. The input still reaches the output, and many "
-    "runs leave such a plateau."
+    "the loss is not falling, and it is too early to tell. The input still reaches the output, "
+    "and many runs leave such a plateau."
 )
 _ENDINGS = {
     "running": "The run had not ended when this was written.",
@@ -56,6 +55,7 @@ def watch_result(record: WatchRecord, store: Store | None) -> WatchResult:
     title = f"Is {record.name or 'the model'} still reading its input?"
     return WatchResult(
         _summary=Summary(title, finding, _tables(record), notes, record.command),
+        _figures=watch_figures(record),
         report_path=store.out / PAGE if store else None,
         finding=str(finding),
         command=shlex.join(record.command),
@@ -64,13 +64,12 @@ def watch_result(record: WatchRecord, store: Store | None) -> WatchResult:
     )
 
 
-def save_watch(store: Store, record: WatchRecord, exports: bool) -> list[str]:
-    """Returns any warnings. Without `exports`, the figures are on the page only."""
-    result, figures = watch_result(record, store), watch_figures(record)
-    if not exports:  # a redraw must not put back an older record while the run goes on
-        write_document(store.watch_path, record.model_dump())
-    texts = {PAGE: render_page(result._summary, figures), "results.csv": _to_csv(record)}
-    return write_report(store, result, texts, figures if exports else [])
+def save_watch(
+    store: Store, record: WatchRecord, warn: Callable[[str], None], exports: bool
+) -> WatchResult:
+    """Without `exports`, the figures are on the page only."""
+    result = watch_result(record, store)
+    return write_report(store, result, result._figures, warn, _to_csv(record), exports=exports)
 
 
 def watch_scalars(record: WatchRecord) -> Scalars:

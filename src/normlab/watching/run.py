@@ -53,7 +53,7 @@ class Run:
         if loss is not None:
             self._losses.add(value, scale)
             self._check_finite(call, value, is_scaled=scale is not None)
-        is_first = not self.record.readings and not self.record.steps
+        is_first = not self.record.readings
         if is_first or self.record.steps + 1 >= self._due:
             self._change = WeightChange(self.probe.blocks)
             self._gradients = [
@@ -75,8 +75,9 @@ class Run:
     def after_step(self, optimizer: Optimizer) -> Reading | None:
         """A step is over when every optimizer that took part in the last one has stepped."""
         record = self.record
-        if optimizer in self._stepped or not self._stepped:
-            self._awaited, self._stepped = self._stepped, set()
+        if optimizer in self._stepped or not self._stepped or self._replaces_one(optimizer):
+            self._awaited = self._stepped if optimizer in self._stepped else set()
+            self._stepped = set()
             record.steps += 1
         self._stepped.add(optimizer)
         self._optimizers[optimizer] = None
@@ -94,6 +95,23 @@ class Run:
         if self._unmoved and reached:
             self._check_weights(self._unmoved)
         return reading
+
+    def check_never_stepped(self) -> None:
+        if self._unmoved and not self.record.steps:
+            self._unmoved.forget_moved()
+            alarm = self._unmoved.alarm(0, [], is_warm=False)
+            if alarm:
+                remedy = f"Call optimizer.step() after each backward pass. {alarm.remedy}"
+                self.alarms.append(alarm.model_copy(update={"remedy": remedy}))
+            else:
+                self.note("No torch optimizer has updated the model, so it cannot be judged.")
+
+    def _replaces_one(self, optimizer: Optimizer) -> bool:
+        def weights(each: Optimizer) -> set[Tensor]:
+            return {weight for group in each.param_groups for weight in group["params"]}
+
+        is_new = optimizer not in self._optimizers
+        return is_new and any(weights(optimizer) & weights(other) for other in self._stepped)
 
     def _read(self, updates: Sequence[float]) -> Reading:
         step, snapshot = self.record.steps, None
@@ -125,6 +143,7 @@ class Run:
         with nn.modules.module.register_module_forward_pre_hook(lambda m, _: ran.append(m)):
             snapshot = self.probe.snapshot(step, self._gradients, updates)
         self._unmoved = Unmoved(self.probe, ran)
+        self._unmoved.after_backward()
         return snapshot
 
     def _cannot_replay(self, reason: str) -> None:

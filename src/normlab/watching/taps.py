@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import traceback
 import warnings
 from collections.abc import Iterator
 from typing import Any, Protocol
@@ -9,12 +10,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from normlab.watching.capture import Capture
+
+_STEP = Optimizer.profile_hook_step(lambda: None).__code__  # which calls the hooks
 
 
 class Listener(Protocol):
@@ -29,7 +29,7 @@ def tapped(listener: Listener, capture: Capture) -> Iterator[None]:
     """torch has no global hook for a backward pass or a scaler, so those two are wrapped."""
     backward, scale = torch.autograd.backward, torch.amp.GradScaler.scale
     scalers: list[torch.amp.GradScaler] = []
-    running: list[object] = []  # checkpointing nests backward passes, and wrappers nest steps
+    running: list[object] = []  # checkpointing nests backward passes
 
     @functools.wraps(backward)
     def heard_backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
@@ -50,13 +50,9 @@ def tapped(listener: Listener, capture: Capture) -> Iterator[None]:
         scalers[:] = [scaler] if scaler.is_enabled() else []
         return scale(scaler, outputs)
 
-    def before_step(optimizer: Optimizer, *_: Any) -> None:
-        running.append(optimizer)
-
     def after_step(optimizer: Optimizer, *_: Any) -> None:
-        if optimizer in running:
-            running.remove(optimizer)
-        if not running:
+        # A subclass or a wrapper steps another optimizer inside its own step.
+        if sum(frame.f_code is _STEP for frame, _ in traceback.walk_stack(None)) <= 1:
             with capture.paused():
                 listener.after_step(optimizer)
 
@@ -66,7 +62,6 @@ def tapped(listener: Listener, capture: Capture) -> Iterator[None]:
     )
     with (
         contextlib.closing(capture),
-        register_optimizer_step_pre_hook(torch.compiler.disable(before_step)),
         register_optimizer_step_post_hook(torch.compiler.disable(after_step)),
         _replaced(torch.autograd, "backward", heard_backward),
         _replaced(torch.amp.GradScaler, "scale", heard_scale),

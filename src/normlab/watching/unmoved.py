@@ -22,6 +22,11 @@ _CAUSES = {
         "they run, but no gradient reaches them",
         "Look for a detach(), a no_grad() or an output that is dropped.",
     ),
+    "no-backward": ("no gradient reaches any weight", "Call loss.backward() before each step."),
+    "cleared": (
+        "they get a gradient, but it is gone by the update",
+        "Call zero_grad() after optimizer.step(), not between backward() and step().",
+    ),
     "no-rate": ("their group's rate is 0", "Raise it, or set requires_grad to False."),
     "rounded": (
         "each update is too small for their 16 bits, and is rounded away",
@@ -44,8 +49,9 @@ class Unmoved:
                     self._names.setdefault(weight, f"{owner}.{name}".replace(" .", " ").strip("."))
         self._checksums = {weight: _checksum(weight) for weight in self._names}
         # Outside the blocks, an unused pooler or second head is common and harmless.
-        inner = (m for block in probe.blocks for m in block.modules() if m in ran)
+        inner = (m for block in probe.blocks or [probe.model] for m in block.modules() if m in ran)
         self._needed = {w for m in inner if not m._modules for w in m.parameters()}
+        self._has_any_moved = False
         self._reached: set[Tensor] = set()
         self._pushed: set[Tensor] = set()  # by a gradient that is not zero
 
@@ -56,7 +62,9 @@ class Unmoved:
                 self._pushed.update([weight] if local(weight.grad).any() else [])
 
     def forget_moved(self) -> None:
-        self._checksums = {w: old for w, old in self._checksums.items() if _checksum(w) == old}
+        unmoved = {w: old for w, old in self._checksums.items() if _checksum(w) == old}
+        self._has_any_moved |= len(unmoved) < len(self._checksums)
+        self._checksums = unmoved
 
     def alarm(self, step: int, optimizers: Iterable[Optimizer], is_warm: bool) -> Alarm | None:
         """During a warmup, a small update or a rate of zero proves nothing."""
@@ -66,20 +74,25 @@ class Unmoved:
         for weight in (weight for weight in self._checksums if weight.requires_grad):
             if weight not in rates:
                 cause = "unowned" if weight in self._pushed else None
+            elif not self._reached and not self._has_any_moved:
+                cause = "no-backward"
             elif weight not in self._reached:
                 cause = "no-gradient" if weight in self._needed else None
             elif not is_warm or weight not in self._pushed:
                 cause = None
             elif rates[weight] == 0:
                 cause = "no-rate"
+            elif weight.element_size() == 2:
+                cause = "rounded"
             else:
-                cause = "rounded" if weight.element_size() == 2 else None
+                cause = None if self._has_any_moved else "cleared"
             if cause:
                 by_cause.setdefault(cause, []).append(self._names[weight])
         if not by_cause:
             return None
+        opening = f"In {step:,} steps, training" if step else "No update has come, and training"
         message = " ".join(
-            f"In {step:,} steps, training has not moved {count(len(names), 'trainable tensor')}, "
+            f"{opening} has not moved {count(len(names), 'trainable tensor')}, "
             f"such as {names[0]}: {_CAUSES[cause][0]}."
             for cause, names in by_cause.items()
         )

@@ -16,12 +16,14 @@ from normlab.watching.explanation import explain_collapse
 from normlab.watching.judge import Judge
 from normlab.watching.outlet import Outlet
 from normlab.watching.probe import Probe
-from normlab.watching.records import Reading, Status, WatchRecord
+from normlab.watching.records import Ending, Reading, Status, WatchRecord
 from normlab.watching.report import TOO_EARLY, WatchResult, watch_result
 from normlab.watching.run import Run
 from normlab.watching.taps import tapped
 
 _LONG_PLATEAU = 48  # steps; nearly every fresh model has a shorter one
+# Steps of another model in a row, after which it is taken for the next run.
+_TWIN_STEPS, _OTHER_STEPS = 4, 200
 _UNSEEN = (
     "No call of the model was seen, so a collapse would go unseen. It may be called inside a "
     "compiled function. Use normlab.watch(model, inputs=batch)."
@@ -54,7 +56,9 @@ class Watcher:
         self._outlet, self._stop = Outlet(self.record, out, progress, home or Path.cwd()), stop
         self._run: Run | None = None
         self._judge = Judge()
-        self._is_broken = self._has_checked_in = False
+        self._name, self._runs = name, 1
+        self._passes = self._idle_steps = 0  # the model's backward passes; others' steps in a row
+        self._is_broken = self._has_checked_in = self._was_lost = False
         self._hooks: contextlib.ExitStack | None = None
 
     @property
@@ -89,17 +93,25 @@ class Watcher:
         self._capture.calls.clear()
         is_stopped = isinstance(error, RunLost)
         is_clean = kind is None or (isinstance(error, SystemExit) and not error.code)
-        self.record.ending = "stopped" if is_stopped else "finished" if is_clean else "interrupted"
+        self._finish("stopped" if is_stopped else "finished" if is_clean else "interrupted")
         if self._run is None and is_clean and not self._outlet.has_said("unseen"):
             self._outlet.note(
                 "Nothing was watched: no torch optimizer trained a module in this process. For "
                 "several processes, use: torchrun -m normlab watch train.py"
             )
-        elif self._run is not None:
-            self._guarded(self._outlet.save)
-            self._outlet.say_ending()
         # A launcher ends the other ranks only if this one fails.
         return is_stopped and not self.record.command and not sharding.is_distributed()
+
+    def _finish(self, ending: Ending) -> None:
+        self.record.ending = ending
+        if (run := self._run) is None:
+            return
+        if ending == "finished" and self._passes > 1:
+            self._guarded(run.check_never_stepped)
+        for alarm in run.alarms:
+            self._outlet.alarm(alarm)
+        self._guarded(self._outlet.save)
+        self._outlet.say_ending()
 
     def after_backward(self, loss: Tensor | None, scale: float | None) -> None:
         if not self._is_broken:
@@ -134,6 +146,7 @@ class Watcher:
         if self._run is not None:
             own = [call for call in calls if call.module is self._run.probe.called]
             if own or not calls:  # else it is the loss of another model
+                self._passes += 1
                 self._follow(
                     self._run, self._run.after_backward(next(iter(own), None), loss, scale)
                 )
@@ -146,12 +159,32 @@ class Watcher:
         if self._run is None:
             self._outlet.note(_UNSEEN, "unseen")
         elif self._run.owns(optimizer):
+            if self._idle_steps and self._model is None and not self._optimizers:
+                self._outlet.note(
+                    "Two models are trained in turn, and only the first is watched "
+                    f"({self.record.model}). normlab.watch(model) chooses."
+                )
+            self._idle_steps = 0
             self._follow(self._run, self._run.after_step(optimizer))
-        elif self._model is None and not self._optimizers:
-            self._outlet.note(
-                f"Another model is being trained too. Only {self.record.model} is watched: "
-                "normlab.watch(model) chooses."
-            )
+        else:
+            self._on_other_step(self._run, optimizer)
+
+    def _on_other_step(self, run: Run, optimizer: Optimizer) -> None:
+        """Two models may take turns, as in a GAN. Or one follows another, as in a sweep."""
+        self._idle_steps += 1
+        size = sum(weight.numel() for group in optimizer.param_groups for weight in group["params"])
+        patience = _TWIN_STEPS if size == self.record.parameters else _OTHER_STEPS
+        if not self.record.steps and self._idle_steps == _TWIN_STEPS and self._passes > 1:
+            run.check_never_stepped()
+            self._follow(run, None)
+        if self._model is not None or self._optimizers:
+            return
+        if self._idle_steps >= patience and self.record.steps:
+            self._finish("finished")
+            self._runs, self._run, steps = self._runs + 1, None, self._idle_steps
+            self.record = WatchRecord(name=self._name, command=self.record.command, steps=steps)
+            self._outlet = self._outlet.for_next_run(self.record, self._runs)
+            self._idle_steps = 0
 
     def _is_rival(self, calls: Sequence[Call]) -> bool:
         """A backward pass that no update follows, as for a saliency map, chooses no model."""
@@ -172,6 +205,7 @@ class Watcher:
         if not any(sizes.values()):
             return
         probe, record = Probe(max(sizes, key=sizes.__getitem__)), self.record
+        self._was_lost = False
         if self._inputs:
             probe.offer(self._inputs)
         record.model, record.readings = type(probe.model).__name__, []
@@ -209,7 +243,8 @@ class Watcher:
         for alarm in run.alarms:
             self._outlet.alarm(alarm)
         run.alarms.clear()
-        if was in ("collapsed", "diverged") and record.status == "learning":
+        self._was_lost |= record.status in ("collapsed", "diverged")
+        if self._was_lost and record.status == "learning":
             self._outlet.note(
                 f"By step {record.steps:,} the run has recovered, and is learning.", "back"
             )

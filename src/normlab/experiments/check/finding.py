@@ -168,6 +168,6 @@ def _scope(need: Need) -> str:
     return (
         f"This holds for a rate of {value_label(on.spec.train.lr)} with {optimizer}, "
         f"{count(train.steps, 'step')} on the {train.schedule} schedule, {clipping}, "
-        f"{batches}, and {count(len(on.record.runs), 'seed')}. It says nothing of failures that "
+        f"{batches}, and {count(len(on.runs), 'seed')}. It says nothing of failures that "
         "come later in a long run."
     )

@@ -76,7 +76,7 @@ def check_report(
             "steps": on.spec.train.steps,
             "batch": on.spec.train.batch if on.data else None,
             "context": on.spec.model.context if on.data else None,
-            "seeds": list(on.record.runs),
+            "seeds": [run.seed for run in on.runs],
             "clip": on.spec.train.clip,
             "schedule": on.spec.train.schedule,
         },
@@ -94,9 +94,11 @@ def _figures(need: Need) -> list[Figure]:
         return []
     figures = [loss_figure(arms)]
     searched = [need.with_warmup, *need.shorter] if need.shorter else _by_rate(need)
-    if len(drawn := [cell for cell in searched if cell.scores][: len(PALETTE)]) > 1:
+    searched.sort(key=lambda cell: cell.stored is not need.with_warmup.stored)
+    if len(drawn := [cell for cell in searched if cell.scores][: len(PALETTE) - 1]) > 1:
+        # The first colour stays with the arm that has no warmup.
         title = "Shorter warmups" if need.shorter else _OTHER_RATES
-        figures.append(replace(loss_figure(drawn), name="search", title=title))
+        figures.append(replace(loss_figure(drawn, first_colour=1), name="search", title=title))
     return [*figures, schedule_figure(arms), *depth_figures(arms)]
 
 

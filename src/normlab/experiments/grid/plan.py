@@ -7,7 +7,7 @@ from normlab.study.grid import Cell, Study
 
 
 class Grid(Experiment[GridResult]):
-    name, figures = "grid", ("stability",)
+    name, figures = "grid", ("stability", "roads", "balance")
     report = staticmethod(grid_report)
 
     def __init__(self, study: Study) -> None:

@@ -111,5 +111,5 @@ def stability_figure(cells: Sequence[CellRuns]) -> Figure:
     )
     if len(grids) > MOST_PANELS:
         reading += f" Shown: the first {MOST_PANELS} of {len(grids)} panels."
-    ramp = Ramp(measure, number(low), f"{number(high)} or more")
+    ramp = Ramp.of(measure, low, high)
     return Figure("stability", "The stability map", reading, panels, ramp=ramp)

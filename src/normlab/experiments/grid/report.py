@@ -6,16 +6,27 @@ from typing import Any
 
 from normlab.analysis.cells import CellRuns
 from normlab.experiments.grid.finding import find
+from normlab.experiments.grid.prediction import PredictionResult, predict
 from normlab.experiments.grid.rate_report import stability_figure, sweep_table, window_table
+from normlab.experiments.grid.story import first_failure, story
 from normlab.experiments.grid.verdict import interactions, rate_sweeps, windows
+from normlab.experiments.grid.warmup_finding import penalty_table
 from normlab.records import MEASURES, StudyRecord
 from normlab.reporting.diagram import wiring_figure
 from normlab.reporting.figure import Figure
 from normlab.reporting.heatmaps import depth_figures
-from normlab.reporting.lines import loss_figure, profile_figure, schedule_figure
+from normlab.reporting.lines import (
+    balance_figure,
+    loss_figure,
+    loss_sketches,
+    profile_figure,
+    schedule_figure,
+)
 from normlab.reporting.results import StudyResult, exponentiated, study_result
+from normlab.reporting.roads import roads_figure
 from normlab.reporting.summary import Summary
 from normlab.reporting.tables import cell_table
+from normlab.store.folder import Store
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -23,6 +34,13 @@ class GridResult(StudyResult):
     interactions: list[dict[str, Any]]
     rate_sweeps: list[dict[str, Any]]
     windows: list[dict[str, Any]]
+    _cells: Sequence[CellRuns] = ()
+
+    def predict(self, prompt: str, top: int = 5) -> PredictionResult:
+        """The `top` likeliest next tokens after `prompt`, from each cell's trained model."""
+        assert self.report_path
+        store = Store(self.report_path.parent)
+        return predict(store, self._cells, self._summary.command, prompt, top)
 
 
 def grid_report(
@@ -31,10 +49,19 @@ def grid_report(
     sweeps, found = rate_sweeps(cells), windows(cells)
     tables = [sweep_table(sweeps)] if sweeps else []
     tables += [window_table(found)] if sweeps and found else []
-    tables.append(cell_table(cells))
-    summary = Summary(study.title, find(cells), tables, notes, study.command, study.toml)
+    tables += filter(
+        None, [main_table := cell_table(cells), None if sweeps else penalty_table(cells)]
+    )
+    trained = [cell for cell in cells if cell.scores]
+    failure = first_failure(trained)
+    summary = Summary(
+        *(study.title, find(cells), tables, notes, study.command, study.toml),
+        chapters=story(trained, failure, study.wirings, tables[0] if sweeps else main_table),
+        curves=loss_sketches(trained),
+    )
     result = GridResult(
         **vars(study_result(study, cells, summary)),
+        _cells=cells,
         interactions=[
             {
                 "where": dict(each.where),
@@ -61,10 +88,13 @@ def grid_report(
             for window in found
         ],
     )
-    trained = [cell for cell in cells if cell.scores]
     figures = [stability_figure(trained)] if sweeps else []
+    opening = (failure.cell, failure.lost.step) if failure and failure.lost else None
+    if trained:
+        roads = roads_figure(trained, study.wirings, opening)
+        figures += filter(None, [loss_figure(trained), roads, balance_figure(trained)])
     figures += [wiring_figure(study.wirings)] if study.wirings else []
-    figures += [loss_figure(trained), schedule_figure(trained)] if trained else []
+    figures += [schedule_figure(trained)] if trained else []
     for name in ("gradient",) if trained else MEASURES:
         if measured := [cell for cell in cells if cell.has_measured(name)]:
             figures.append(profile_figure(measured, name))

@@ -9,6 +9,8 @@ from normlab.analysis.finding import HIGHER_RATES, LOWER_RATES, Finding, fate, s
 from normlab.analysis.intervals import over_seeds
 from normlab.analysis.labels import cell_label, listing, number, sentence
 from normlab.experiments.grid.verdict import Interaction, WarmupPair, interactions, warmup_pairs
+from normlab.reporting.summary import Table
+from normlab.reporting.tables import INTERVAL, estimate_columns
 from normlab.spec import WARMUP
 
 
@@ -20,10 +22,15 @@ def about_warmup(cells: Sequence[CellRuns]) -> Finding:
         details += [within(where, _pair_sentence(pair)) for pair in group]
     outcomes = dict.fromkeys(_outcomes(group) for group in groups.values())
     if len(outcomes) == 1:
-        headline = sentence(next(iter(outcomes)))
+        opening = "in this one seed, " if all(len(p.penalties) == 1 for p in pairs) else "here "
+        headline = sentence(opening + next(iter(outcomes)))
     else:
         needy = sum(pair.needs_warmup for pair in pairs)
-        headline = f"Warmup decides whether {needy} of the {len(pairs)} recipes train."
+        headline = (
+            f"{needy} of the {len(pairs)} recipes train{'s' * (needy == 1)} only with warmup."
+            if needy
+            else f"None of the {len(pairs)} recipes is saved by warmup in every seed."
+        )
     # The placement that is expected to show the effect tells which way the window lies.
     telling = [pair for pair in pairs if pair.placement == "post"] or pairs
     if any(pair.needs_warmup for pair in telling):
@@ -43,7 +50,7 @@ def _outcomes(pairs: Sequence[WarmupPair]) -> str:
     for pair in sorted(pairs, key=lambda pair: not pair.needs_warmup):
         names.setdefault(_outcome(pair), []).append(pair.name)
     clauses = [f"{listing(group)} {verbs[len(group) > 1]}" for verbs, group in names.items()]
-    return "here " + "; ".join(clauses) + "."
+    return "; ".join(clauses) + "."
 
 
 def _outcome(pair: WarmupPair) -> tuple[str, str]:
@@ -60,6 +67,9 @@ def _outcome(pair: WarmupPair) -> tuple[str, str]:
         verb = {"collapsed": "collapse", "diverged": "diverge"}[statuses.pop()]
         verb = "fail" if statuses else verb
         return f"{verb}s {either}", f"{verb} {either}"
+    if pair.short.trains and pair.long.fails and len(pair.penalties) == 1:
+        doubt = f"did not get going with {warmup}, which may be chance or too few steps"
+        return doubt, doubt
     if pair.short.trains and pair.long.fails:
         return f"trains only {pair.without}", f"train only {pair.without}"
     return "trains in some seeds and not in others", "train in some seeds and not in others"
@@ -80,7 +90,7 @@ def _pair_sentence(pair: WarmupPair) -> str:
     )
     if not pair.always_trains or penalty.seeds == 1:
         return facts
-    size = f"{pair.without}, {pair.short.measure} is {penalty} as high."
+    size = f"{pair.without}, {pair.short.measure} is {penalty.value_text} times as high."
     if penalty.above(0):
         return f"{facts} Warmup still helps it: {size}"
     if penalty.below(0):
@@ -105,6 +115,28 @@ def _interaction_sentence(interaction: Interaction) -> str:
         claim = f"warmup matters more to {first.name} than to {second.name}"
     return within(
         interaction.where,
-        f"{claim}. Dropping it multiplies perplexity by {number(math.exp(larger))} for "
-        f"{first.name} and by {number(math.exp(smaller))} for {second.name}: {difference} as much.",
+        f"{claim}. {sentence(first.without)}, {first.name} ends {_worse(larger)}; {second.name} "
+        f"{_worse(smaller)}.",
     )
+
+
+def _worse(penalty: float) -> str:
+    return f"{number(math.exp(abs(penalty)))} times {'worse' if penalty >= 0 else 'better'}"
+
+
+def penalty_table(cells: Sequence[CellRuns]) -> Table | None:
+    """The intervals behind the sentences."""
+    ratios = [
+        (within(where, f"{pair.name} {pair.without}, over with it"), over_seeds(pair.penalties))
+        for where, pairs in warmup_pairs(cells).items()
+        for pair in pairs
+    ]
+    ratios += [
+        (within(i.where, f"{i.pair.name}'s ratio over {i.reference.name}'s"), i.difference)
+        for i in interactions(cells)
+    ]
+    rows = [[name, *estimate_columns(ratio)] for name, ratio in ratios]
+    note = (
+        "Each ratio compares runs with the same seed. One whose interval includes 1 may be chance."
+    )
+    return Table("What warmup is worth", ["Ratio", "Value", INTERVAL], rows, note) if rows else None

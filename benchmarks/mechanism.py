@@ -1,0 +1,88 @@
+"""Why does post-norm collapse without warmup? Each arm removes one suspected cause.
+
+    python benchmarks/mechanism.py    # about 5 minutes on one core
+
+The default study's post-norm model, without warmup, for its first 250 steps.
+"""
+
+import itertools
+import tempfile
+from pathlib import Path
+
+import torch
+
+from normlab.data.corpus import StoredCorpus
+from normlab.data.prepare import prepare
+from normlab.placements.rules import BUILT_IN
+from normlab.study.files import load_study
+from normlab.train.text_problems import built_in_problem
+from normlab.train.trial import Trial
+
+STEPS, LOOKS, SEEDS = 250, (4, 8, 16, 32, 64), (0, 1, 2)
+
+
+def without_shared_vectors(model):
+    """Take from each branch's output what all examples of the batch have in common."""
+    for block in model.blocks:
+        for branch in (block.attention, block.mlp):
+            branch.register_forward_hook(lambda _module, _inputs, out: out - out.mean(0))
+
+
+def balanced_at_init(model):
+    """Scale each weight's gradient by one fixed factor, which makes the first ones equal."""
+    for weight in model.blocks.parameters():
+        sizes = []
+
+        def scaled(gradient, sizes=sizes):
+            sizes[:] = sizes or [gradient.norm()]
+            return 0.1 * gradient / sizes[0]
+
+        weight.register_hook(scaled)
+
+
+def balanced_throughout(model):
+    """Give every weight's gradient the same size at every step."""
+    for weight in model.blocks.parameters():
+        weight.register_hook(lambda grad: 0.1 * grad / grad.norm().clamp_min(1e-30))
+
+
+ARMS = {
+    "Nothing changed": ({}, None),
+    "The output already knows the token frequencies": ({"model.output_bias": True}, None),
+    "No branch may add the same vector to every example": ({}, without_shared_vectors),
+    "Gradients are balanced at init": ({}, balanced_at_init),
+    "Gradients are balanced at every step": ({}, balanced_throughout),
+    "Control: the whole gradient has one size at every step": ({"train.clip": 1e-2}, None),
+}
+
+
+def outcome(changes, intervene, corpus, seed):
+    recipe = {"model.placement": "post", "train.warmup": 0, "train.kernels": "plain"} | changes
+    [cell] = load_study("warmup").changed(recipe).cells()
+    problem = built_in_problem(cell.spec, BUILT_IN["post"], corpus, seed)
+    if intervene:
+        intervene(problem.model)
+    trial, losses, signals = Trial(problem, cell.spec.train, seed), [], []
+    for update in itertools.islice(trial.updates(), STEPS):
+        losses.append(update.loss)
+        if update.step in LOOKS:
+            signals.append(trial.snapshot(update.step).head)
+    return min(signals), torch.stack(losses[-25:]).mean().exp().item()
+
+
+def main():
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
+    with tempfile.TemporaryDirectory() as folder:
+        spec = load_study("warmup").cells()[0].spec
+        record = prepare(spec.data, spec.model.context, Path(folder), print, print)
+        corpus = StoredCorpus(Path(folder), record.id).open()
+        print(f"| Arm | Lowest signal to step {LOOKS[-1]} | Training perplexity at step {STEPS} |")
+        for name, arm in ARMS.items():
+            signals, ends = zip(*(outcome(*arm, corpus, seed) for seed in SEEDS), strict=True)
+            columns = [f"{signal:.0e}" for signal in signals], [f"{end:.0f}" for end in ends]
+            print(f"| {name} |", " | ".join(map(", ".join, columns)), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
