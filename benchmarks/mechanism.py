@@ -1,12 +1,13 @@
 """Why does post-norm collapse without warmup? Each arm removes one suspected cause.
 
-    python benchmarks/mechanism.py    # about 5 minutes on one core
+    python benchmarks/mechanism.py    # about 8 minutes on one core
 
 The default study's post-norm model, without warmup, for its first 250 steps.
 """
 
 import itertools
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -28,31 +29,43 @@ def without_shared_vectors(model):
             branch.register_forward_hook(lambda _module, _inputs, out: out - out.mean(0))
 
 
-def balanced_at_init(model):
-    """Scale each weight's gradient by one fixed factor, which makes the first ones equal."""
-    for weight in model.blocks.parameters():
-        sizes = []
+def balanced(model, groups, is_fixed):
+    """Give each group's gradient the size 0.1: at every step, or by factors fixed at the first."""
+    factors = {}
 
-        def scaled(gradient, sizes=sizes):
-            sizes[:] = sizes or [gradient.norm()]
-            return 0.1 * gradient / sizes[0]
+    def rescale(_positions):  # their gradient is the last to arrive
+        for number, weights in enumerate(groups(model)):
+            if not (is_fixed and number in factors):
+                size = torch.nn.utils.get_total_norm([weight.grad for weight in weights])
+                factors[number] = 0.1 / size.clamp_min(1e-30)
+            for weight in weights:
+                weight.grad *= factors[number]
 
-        weight.register_hook(scaled)
+    model.positions.register_post_accumulate_grad_hook(rescale)
 
 
-def balanced_throughout(model):
-    """Give every weight's gradient the same size at every step."""
-    for weight in model.blocks.parameters():
-        weight.register_hook(lambda grad: 0.1 * grad / grad.norm().clamp_min(1e-30))
+def by_block(is_fixed):
+    return partial(
+        balanced, groups=lambda m: [[*b.parameters()] for b in m.blocks], is_fixed=is_fixed
+    )
+
+
+def by_weight(is_fixed):
+    return partial(
+        balanced, groups=lambda m: [[w] for w in m.blocks.parameters()], is_fixed=is_fixed
+    )
 
 
 ARMS = {
     "Nothing changed": ({}, None),
     "The output already knows the token frequencies": ({"model.output_bias": True}, None),
     "No branch may add the same vector to every example": ({}, without_shared_vectors),
-    "Gradients are balanced at init": ({}, balanced_at_init),
-    "Gradients are balanced at every step": ({}, balanced_throughout),
-    "Control: the whole gradient has one size at every step": ({"train.clip": 1e-2}, None),
+    "The blocks' gradients are balanced at init": ({}, by_block(is_fixed=True)),
+    "The blocks' gradients are balanced at every step": ({}, by_block(is_fixed=False)),
+    "Each weight's gradient is balanced at init": ({}, by_weight(is_fixed=True)),
+    "The same without clipping": ({"train.clip": 0}, by_weight(is_fixed=True)),
+    "Each weight's gradient is balanced at every step": ({}, by_weight(is_fixed=False)),
+    "The whole gradient has one size at every step": ({"train.clip": 1e-2}, None),
 }
 
 

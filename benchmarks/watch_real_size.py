@@ -38,7 +38,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, default=Path("normlab-runs/watch-real-size"))
     folder = parser.parse_args().out
-    print("| Model | Rate | Signal at step 4, 32, 160 | Loss at 48 | Alarm | Steps | Status | Gain |")
+    print(
+        "| Model | Rate | Signal at step 4, 32, 160 | Loss at 48 | Alarm | Steps | Status | Gain |"
+    )
     for case in CASES:
         run = trained(BUILDS[case.family], case, folder)
         readings = {reading["step"]: reading for reading in run["record"]["readings"]}

@@ -8,6 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from normlab.analysis.cells import gather
+from normlab.analysis.labels import factor_label
 from normlab.data.corpus import StoredCorpus
 from normlab.data.prepare import prepare
 from normlab.data.reading import read_text
@@ -148,7 +149,15 @@ def made_up_run(run_id, seed, perplexity):
         steps_trained=800,
         curve=[CurvePoint(step=s, rate=0.01, loss=loss + 1 / s) for s in (1, 400, 800)],
         snapshots=[
-            Snapshot(step=s, gradient=[2, 1], stream=[1, 2], likeness=[0.1, 0.9]) for s in (0, 800)
+            Snapshot(
+                step=step,
+                gradient=[2 * left, 1],
+                stream=[1, 2],
+                likeness=[0.1, 0.9],
+                signal=[0.5, left / (2 + seed)],
+                head=left / (2 + seed),
+            )
+            for step, left in ((0, 1), (400, 1e-3), (800, 1e-12 if perplexity > 370 else 0.9))
         ],
         prompt="Once",
         sample=" upon",
@@ -184,7 +193,7 @@ def stored(seeded, perplexity_of, runs, **state):
 
 @functools.cache
 def _wirings(name):
-    return wirings(name, BUILT_IN[name], 12)
+    return wirings(factor_label("model.placement", name), BUILT_IN[name], 12)
 
 
 def made_up_study(vary, perplexity_of, seeds=3):

@@ -138,7 +138,9 @@ def test_an_unfinished_study_claims_and_advises_nothing_that_the_rest_could_over
     assert finding.headline == "No finding yet: there is no result for 1 of 4 cells."
     assert not finding.rates_to_try
     first_seed = made_up_cells(TWO_BY_TWO, lambda p, w, s: None if s else the_usual_result(p, w, s))
-    assert find(first_seed).headline.startswith("So far (4 of 12 runs): Here post-norm needs")
+    assert find(first_seed).headline.startswith(
+        "So far (4 of 12 runs): In this one seed, post-norm needs"
+    )
 
 
 def test_warmup_that_hurts_is_not_said_to_help_the_other_placement():

@@ -7,16 +7,40 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from helpers import ROOT, TWO_BY_TWO, made_up_study, simulated_why, the_usual_result
+from helpers import ROOT, TWO_BY_TWO, made_up_cells, made_up_study, simulated_why, the_usual_result
 from playwright.sync_api import sync_playwright
 from watched import fresh, train
 
 import normlab
+from normlab.analysis.labels import cell_label
 from normlab.experiments.protocol import experiment_named
 from normlab.experiments.publish import output_names, publish
+from normlab.reporting.figure import PALETTE
+from normlab.reporting.heatmaps import depth_figures
+from normlab.reporting.lines import schedule_figure
 from normlab.store.folder import Store
 
 HOSTILE = '=1+1</script><img src="http://127.0.0.1:9/x" onerror="alert(1)">\x1b[2J & \'é\''
+CUT_OFF = """() => [...document.querySelectorAll(".chart text, td, .block b, .legend > *")]
+    .filter((each) => {
+        const box = each.getBoundingClientRect();
+        const frame = each.closest("svg, main").getBoundingClientRect();
+        return box.width && getComputedStyle(each).opacity > 0
+            && (box.right > frame.right + 2 || box.left < frame.left - 2);
+    }).map((each) => each.textContent)"""
+# Of each text on the page's own background, by the formula of WCAG 2.
+LOWEST_CONTRAST = """() => {
+    const light = (colour) => {
+        const [r, g, b] = colour.match(/[\\d.]+/g).map((v) => ((v / 255 + 0.055) / 1.055) ** 2.4);
+        return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+    };
+    const paper = light(getComputedStyle(document.body).backgroundColor);
+    const texts = [...document.querySelectorAll(".chart text, p, td, th, a, .block b")];
+    return Math.min(...texts.map((each) => {
+        const ink = light(getComputedStyle(each)[each.tagName === "text" ? "fill" : "color"]);
+        return Math.max(ink, paper) / Math.min(ink, paper);
+    }));
+}"""
 RATES = {"train.lr": [0.001, 0.003, 0.01]}
 
 
@@ -40,18 +64,20 @@ def browser():
 @pytest.fixture
 def visit(browser):
     """Open the report. The test fails on any console message, dialog or request."""
-    trouble, context = [], browser.new_context(offline=True)
+    trouble, context = [], browser.new_context(offline=True, has_touch=True)
 
-    def visit(width=1200):
+    def visit(width=1200, **media):
         page, address = context.new_page(), Path("out/report.html").resolve().as_uri()
         page.set_viewport_size({"width": width, "height": 900})
         for event in ("console", "pageerror", "dialog"):
             page.on(event, lambda happening: trouble.append(str(happening)))
         page.on("request", lambda request: request.url == address or trouble.append(request.url))
+        page.emulate_media(**media)
         page.goto(address)
         page.wait_for_selector("body[data-drawn]", timeout=120_000)
         assert page.locator(".chart > svg").count() == page.locator(".chart").count()
         assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.evaluate(CUT_OFF) == []
         return page
 
     yield visit
@@ -63,17 +89,113 @@ def test_the_page_opens_with_the_finding_and_every_chart_has_a_reading_and_toolt
     summary = published(*made_up_study(TWO_BY_TWO, the_usual_result))
     page = visit()
     assert page.inner_text(".headline") == summary.finding.headline
-    assert page.locator("table").first.bounding_box()["y"] < 700
+    titles = ["What happened", "What the failed model does", "Why it fails", "What fixes it"]
+    assert page.locator(".chapter > h2").all_inner_texts() == [
+        f"{number}. {title}" for number, title in enumerate(titles, start=1)
+    ]
     assert page.inner_text("tr.alarming").startswith("post-norm, no warmup\tcollapsed")
-    assert page.locator("figure").count() == page.locator("figcaption").count() == 7
+    assert page.locator("figure").count() == page.locator("figcaption").count() == 10
     assert page.locator("#placements svg").count() == 2
     assert page.locator(".sample").count() == 4
-    for mark, text in (
-        ("#likeness .mark-rect path", "mean cosine"),
-        ("#loss .mark-symbol path", "post-norm"),
-    ):
-        page.locator(mark).last.hover(force=True)
-        assert text in page.inner_text("#vg-tooltip-element")
+    page.locator("#likeness .mark-rect path").last.hover(force=True)
+    assert "block: 1\nmean cosine: 0.1" in page.inner_text("#tip")
+    links = page.locator("a").evaluate_all("links => links.map((a) => a.getAttribute('href'))")
+    assert links == ["results.json", "results.csv"]
+
+
+def test_a_study_in_which_nothing_fails_says_so(visit):
+    published(*made_up_study(TWO_BY_TWO, lambda *_: 60))
+    text = visit().inner_text("main")
+    assert "No run collapsed" in text and "Why it fails" not in text
+
+
+@pytest.mark.parametrize("is_tapped", [False, True])
+def test_each_point_gives_its_own_series_and_value_where_lines_lie_close(visit, is_tapped):
+    perplexities = {("pre", 0): 60, ("pre", 100): 56, ("post", 0): 64, ("post", 100): 52}
+    study, runs = made_up_study(TWO_BY_TWO, lambda *cell: perplexities[cell[:2]], seeds=1)
+    published(study, runs)
+    page = visit(width=390 if is_tapped else 1200)
+    points = page.locator("#loss .mark-symbol.role-mark path").all()
+    assert len(points) == 12
+    for cell, point in zip(study.cells, points[1::3], strict=True):
+        point.scroll_into_view_if_needed()
+        box = point.bounding_box()
+        centre = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+        (page.touchscreen.tap if is_tapped else page.mouse.move)(*centre)
+        loss = runs[cell.runs[0]].curve[1].loss
+        facts = [f"cell: {cell_label(cell.factors)}", "seed: 0", "steps: 2 to 400"]
+        assert page.inner_text("#tip").splitlines() == [*facts, f"mean loss: {loss:.4g}"]
+
+
+def test_the_key_picks_out_one_line(visit):
+    published(*made_up_study(TWO_BY_TWO, the_usual_result))
+    page = visit()
+    page.locator("#loss .legend button").first.press("Enter")
+    opacities = page.locator("#loss .mark-line path").evaluate_all(
+        "l => l.map(e => e.style.opacity)"
+    )
+    assert (opacities.count(""), len(opacities)) == (3, 12)
+
+
+def test_the_roads_show_the_stored_values_by_keyboard_and_when_played(visit):
+    study, runs = made_up_study(TWO_BY_TWO, the_usual_result)
+    published(study, runs)
+    page = visit(width=390)
+
+    def check(cells, seed, moment):
+        for road, cell in zip(page.locator(".road").all(), cells, strict=True):
+            snapshot = runs[study.cells[cell].runs[seed]].snapshots[moment]
+            for name in ("signal", "gradient"):
+                shown = road.locator(f".{name}").evaluate_all("l => l.map(e => +e.dataset.value)")
+                assert shown[::-1] == pytest.approx(getattr(snapshot, name), rel=1e-3, abs=0)
+        assert page.inner_text("#roads output") == f"step {snapshot.step}"
+
+    check((0, 2), seed=0, moment=2)  # it opens on the collapse
+    assert [road.locator(".normed").count() for road in page.locator(".road").all()] == [0, 2]
+    page.get_by_label("no warmup").press("ArrowRight")
+    page.get_by_label("seed").select_option("seed 2")
+    check((1, 3), seed=2, moment=2)
+    page.get_by_label("Training step").press("ArrowLeft")
+    check((1, 3), seed=2, moment=1)
+    page.get_by_role("button", name="Play").press("Space")
+    page.wait_for_function("() => document.querySelector('#roads output').value === 'step 800'")
+    check((1, 3), seed=2, moment=2)
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_text_can_be_read_in_both_themes(visit, scheme):
+    published(*made_up_study(TWO_BY_TWO, the_usual_result))
+    page = visit(color_scheme=scheme)
+    is_white = (
+        page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(255, 255, 255)"
+    )
+    assert page.evaluate(LOWEST_CONTRAST) >= 4.5 and is_white == (scheme == "light")
+
+
+def test_charts_drawn_for_a_wide_screen_fit_on_paper_with_their_keys(visit):
+    published(*made_up_study(TWO_BY_TWO, the_usual_result))
+    page = visit(color_scheme="dark")
+    page.emulate_media(media="print")
+    page.evaluate("document.querySelector('main').style.width = '680px'")  # nothing is redrawn
+    widths = page.locator(".chart svg").evaluate_all("l => l.map(e => e.clientWidth)")
+    assert max(widths) <= 680 and page.evaluate(CUT_OFF) == []
+    assert page.locator("#loss .legend").is_visible() and page.evaluate(LOWEST_CONTRAST) >= 4.5
+    assert (
+        page.locator(".ramp i").first.evaluate("e => getComputedStyle(e).printColorAdjust")
+        == "exact"
+    )
+
+
+def test_a_large_studys_heatmaps_show_every_level_and_its_colours_keep_their_meaning():
+    vary = {
+        "model.placement": ["pre", "post"],
+        "train.lr": [1, 2, 3, 4, 5, 6],
+        "train.warmup": [0, 9],
+    }
+    cells = made_up_cells(vary, lambda *_: 60, seeds=1)
+    titles = [panel["title"] for panel in depth_figures(cells)[0].panels]
+    assert len(titles) == 12 and sum("no warmup" in title for title in titles) == 6
+    assert {line.colour for line in schedule_figure(cells).lines}.isdisjoint(PALETTE)
 
 
 @pytest.mark.parametrize("kind", ["rates", "why"])
@@ -90,7 +212,7 @@ def test_the_other_pages_fit_a_phone_and_export_their_figures(visit, kind):
         )
     published(study, runs, exports=True)
     first = {"rates": "stability", "why": "ranking"}[kind]
-    assert visit(width=360).locator("section:has(figure)").first.get_attribute("id") == first
+    assert visit(width=360).locator(".figure").first.get_attribute("id") == first
     foreseen = output_names(experiment_named(study.experiment[0]))
     assert {f"figures/{path.name}" for path in Path("out/figures").iterdir()} <= set(foreseen)
     assert Path(f"out/figures/{first}.png").stat().st_size > 10_000
@@ -105,7 +227,7 @@ def test_a_watched_runs_page_opens_with_its_finding_and_fits_a_phone(visit):
     assert watcher.result().findings[0]["message"] in page.inner_text("body")
     assert page.locator("figure").count() == 9 and page.locator("img").count() == 0
     page.locator("#signal .mark-rect path").last.hover(force=True)
-    assert "signal" in page.inner_text("#vg-tooltip-element")
+    assert "signal" in page.inner_text("#tip")
 
 
 def test_text_from_the_user_stays_text_everywhere(visit):
@@ -115,7 +237,7 @@ def test_text_from_the_user_stays_text_everywhere(visit):
     published(study, runs, exports=True)
     page, shown = visit(), HOSTILE.replace("\x1b", "\ufffd")
     assert page.inner_text("h1") == page.inner_text(".notes") == shown
-    assert page.locator(".sample").first.inner_text() == f"Once{shown}"
+    assert page.locator(".sample").first.text_content() == f"Once{shown}"
     assert page.locator("img").count() == 0
     for figure in Path("out/figures").glob("*.svg"):
         assert not [node for node in ElementTree.parse(figure).iter() if node.tag.endswith("img")]
@@ -126,7 +248,7 @@ def test_text_from_the_user_stays_text_everywhere(visit):
 def test_an_inspected_model_gets_the_same_diagram_and_charts(visit, cli):
     assert cli("inspect", f"{ROOT}/examples/encoder.py:stock", "--out", "out")[0] == 0
     page = visit(width=360)
-    assert "missing-final-norm" in page.inner_text(".finding")
+    assert "missing-final-norm" in page.inner_text(".alert")
     assert "x + MLP(LayerNorm(x))" in page.locator("#placements svg").text_content()
     assert page.locator(".chart").count() == 3
     assert Path("out/figures/branch-to-skip.png").exists()

@@ -46,7 +46,10 @@ class Ramp:
     def of(cls, label: str, low: float, high: float, is_log: bool = True) -> "Ramp":
         shares = [n / 4 for n in range(5)]
         values = (low * (high / low) ** s if is_log else low + (high - low) * s for s in shares)
-        return cls(label, [f"{value:.0f}" if value >= 10 else f"{value:.2g}" for value in values])
+        digits = (
+            f"{v:.0f}" if v >= 10 else f"{v:.0e}" if 0 < v < 0.01 else f"{v:.2g}" for v in values
+        )
+        return cls(label, [text.replace("e-0", "e-") for text in digits])
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ class Figure:
     def for_page(self) -> list[Spec]:
         """Panels that fill their containers. The page draws the legend once, above them all."""
         fit = {"width": "container", "autosize": {"type": "fit-x", "contains": "padding"}}
-        title = _CONFIG["title"] | {"limit": {"expr": "width + 30"}}
+        title = _CONFIG["title"] | {"limit": {"expr": "width"}}
         config = _CONFIG | {"title": title, "background": None}
         panels = [] if self.controls else self.panels
         return [_cleaned(panel | fit, without="legend") | {"config": config} for panel in panels]

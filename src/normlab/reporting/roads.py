@@ -45,7 +45,7 @@ def roads_figure(
         "The input enters at block 1, at the bottom. Blue shows how much of it is left after each "
         "block, going up. Orange shows the gradient, the correction that comes down from the "
         "output to each block. Yellow bands are norms on the main road. Bars are logarithmic: a "
-        "full one is a trillion times an empty one."
+        "full one is a trillion times an empty one, and 3e-9 means 3 billionths."
     )
     if len(shown) < len(cells):
         reading += f" Shown: {len(shown)} of the {len(cells)} cells."

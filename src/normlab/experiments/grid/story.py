@@ -66,7 +66,8 @@ def story(
     if failure is None:
         nothing = "No run collapsed, so this study does not show that failure, or why it comes."
         return [*chapters, Chapter("Inside the models", [nothing, *inside, FigureName("balance")])]
-    why = [*_roads(failure, wirings), *inside, *_balance(failure), FigureName("balance")]
+    why = [*_roads(failure, wirings), *inside, *_balance(failure)]
+    why += [FigureName("gradient-at-init"), FigureName("balance")]
     return [
         *chapters,
         Chapter("What the failed model does", _behaviour(failure)),
@@ -112,7 +113,7 @@ def _behaviour(failure: Failure) -> Parts:
     shown = [(label, own)]
     shown += [(r.label, failure.partner(r).predictions) for r in failure.remedies[-1:]]
     rows = [[name, *map(_guesses, predictions)] for name, predictions in shown if predictions]
-    headers = ["Model", *(f"After {quoted(each.prompt)}" for each in own)]
+    headers = ["Model", *(f"After {quoted(each.prompt.lstrip())}" for each in own)]
     table = Table("The likeliest next tokens", headers, rows, alarming=frozenset([0]))
     if _are_alike(own):
         said = (
@@ -153,8 +154,8 @@ def _roads(failure: Failure, wirings: Sequence[Wiring]) -> list[str]:
     said = [
         "We measure the signal: the share of what a block passes on that still depends on the "
         f"input. At step {lost.step:,} in “{label}”, {percent(lost.signal[0] or 0)} is left after "
-        f"block 1, and after block {len(lost.signal)} only {percent(lost.signal[-1] or 0)}, which "
-        "is next to nothing. It never comes back."
+        f"block 1, and after block {len(lost.signal)} only {_small(lost.signal[-1] or 0)}. "
+        "It never comes back."
     ]
     if has_norm_on_road(failure.cell, wirings):
         said.append(
@@ -170,7 +171,7 @@ def _roads(failure: Failure, wirings: Sequence[Wiring]) -> list[str]:
                 failure.cell, wirings
             )
             said.append(
-                f"“{sentence(remedy.label)}” dips too, to {percent(low[0])} at step {low[1]:,}, "
+                f"“{sentence(remedy.label)}” dips too, to {_small(low[0])} at step {low[1]:,}, "
                 f"and recovers to {percent(heads[-1][0])}."
                 + " Its main road is clear, so the input is drowned out but never shrunk."
                 * is_clear
@@ -192,16 +193,21 @@ def _balance(failure: Failure) -> list[str]:
         return [f"{said}, so here it is unequal before any training."]
     if peak < _BALANCED:
         return [f"{said}, and never passes {number(peak)} times. That is not the cause here."]
-    first = next(step for ratio, step in ratios if ratio >= _BALANCED)
+    even = max(step for ratio, step in ratios if ratio < _BALANCED and step < peak_step)
+    first = min(step for _, step in ratios if step > even)
     return [
-        f"{said}, which is nearly even. It passes {_BALANCED} times by step {first:,}, and reaches "
-        f"{_about(peak)} times at step {peak_step:,}. So the imbalance is real, but it arises "
-        "during training."
+        f"{said}, which is nearly even. From step {first:,} it is over {_BALANCED} times, and "
+        f"reaches {_about(peak)} times at step {peak_step:,}. So the imbalance is real, but it "
+        "arises during training."
     ]
 
 
+def _small(share: float) -> str:
+    return f"1 part in {_about(1 / share)}" if 0 < share < 1e-4 else percent(share)
+
+
 def _about(value: float) -> str:
-    return f"{float(f'{value:.2g}'):,.0f}" if value < 1e15 else f"{value:.0e}"
+    return f"{float(f'{value:.2g}'):,.0f}" if value < 1e17 else f"{value:.0e}"
 
 
 def _remedies(failure: Failure) -> list[str]:

@@ -70,7 +70,7 @@ function drawRoads(place) {
       ),
     );
     const title = make("h4", {}, run.label, make("small", {}, `in the end: ${run.status}${lag}`));
-    return [title, row("ends", "↑ input left", "out", "gradient ↓"), ...blocks, row("ends", "", "in", "")];
+    return [title, row("ends", "input left ↑", "", "↓ gradient"), ...blocks, row("ends", "", "input", "")];
   }
 
   function draw() {
