@@ -22,7 +22,10 @@ from normlab.spec import KEYS
         ("run --set lr=3", "Did you mean train.lr?"),
         ("run --set train.lr", "write KEY=VALUE"),
         ("run --set train.lr=fast", "train.lr cannot be 'fast'"),
-        ("run --set train.steps=50", "train.warmup = 200 is longer than train.steps = 50"),
+        (
+            "run --set train.steps=50 --set train.warmup=200",
+            "train.warmup = 200 is longer than train.steps = 50",
+        ),
         ("run --set model.placement=gone.py:Mine", "gone.py does not exist"),
         ("run --set model.width=32768", "The limit is 10,000,000,000 weights"),
         ("run --set train.batch=1000000 --set model.context=4096", "GB of memory"),

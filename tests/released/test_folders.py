@@ -43,6 +43,8 @@ def test_a_folder_reports_the_same_as_json_and_as_attributes(name):
     result = normlab.report(name.removesuffix("-unfinished"), progress=False)
     then = printed_then(name)
     assert isinstance(result, normlab.Result) and result.report_path.is_file()
+    if name == "run-unfinished":  # its sentences may be reworded
+        assert result.finding.startswith(then.pop("finding").partition(":")[0])
     assert_keeps(result.to_dict(), then)
     assert_keeps({key: getattr(result, key) for key in then}, then)
 

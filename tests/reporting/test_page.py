@@ -152,10 +152,10 @@ def test_the_roads_show_the_stored_values_by_keyboard_and_when_played(visit):
 
     check((0, 2), seed=0, moment=2)  # it opens on the collapse
     assert [road.locator(".normed").count() for road in page.locator(".road").all()] == [0, 2]
-    page.get_by_label("no warmup").press("ArrowRight")
-    page.get_by_label("seed").select_option("seed 2")
+    page.get_by_role("radio", name="no warmup").press("ArrowRight")
+    page.get_by_role("combobox", name="seed").select_option("seed 2")
     check((1, 3), seed=2, moment=2)
-    page.get_by_label("Training step").press("ArrowLeft")
+    page.get_by_role("slider").press("ArrowLeft")
     check((1, 3), seed=2, moment=1)
     page.get_by_role("button", name="Play").press("Space")
     page.wait_for_function("() => document.querySelector('#roads output').value === 'step 800'")

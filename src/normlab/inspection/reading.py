@@ -27,7 +27,7 @@ from normlab.inspection.learned_tokens import promote_learned_tokens
 from normlab.inspection.lines import Definitions
 from normlab.inspection.norms import find_norms
 from normlab.inspection.probe import Probe, probe
-from normlab.inspection.records import Family, Issue, NormKind, Reading, Sublayer
+from normlab.inspection.records import Family, Issue, NormKind, Reading, Sublayer, Weights
 from normlab.inspection.stacks import Stack, find_stacks
 from normlab.inspection.sublayers import describe_sublayers, unexplained_layers
 
@@ -65,11 +65,12 @@ def read(subject: Subject) -> Reading:
     placement = _placement(stacks, sublayers)
     main = [stack for stack in stacks if stack.counted] or stacks
     frozen = [name for name, p in subject.model.named_parameters() if not p.requires_grad]
-    weights = (subject.weights or _guess_weights(nodes, probed.parameters)) if real else "none"
-    may_be_fresh = weights in ("fresh", "unknown")
-    notes = [*subject.notes, probed.backward.note, *shared_weights(stacks, definitions)]
+    weights: Weights = subject.weights or "none"
+    guess = ""
     if real and not subject.weights:
-        notes.append(_WEIGHT_NOTES[weights])
+        weights, guess = _WEIGHT_GUESSES[_gains(nodes, probed.parameters)]
+    may_be_fresh = weights in ("fresh", "unknown")
+    notes = [*subject.notes, probed.backward.note, guess, *shared_weights(stacks, definitions)]
 
     findings = [
         *numerics.non_finite(probed),
@@ -127,10 +128,11 @@ def _leaks(
         yield from mask_leaks(reruns, nodes, probed.inputs)
 
 
-_WEIGHT_NOTES = {
-    "fresh": "The weights look fresh: the norms' gains and biases are as an init leaves them.",
-    "trained": "The weights look trained: the norms' gains or biases are not uniform.",
-    "unknown": "No norm has a gain, so fresh weights cannot be told from trained ones.",
+_WEIGHT_GUESSES: dict[str, tuple[Weights, str]] = {
+    "uniform": ("fresh", "The weights look fresh: every norm's gain and bias is still uniform."),
+    "drawn": ("fresh", "The weights look fresh: the norms' gains were drawn around zero."),
+    "moved": ("trained", "The weights look trained: the norms' gains or biases are not uniform."),
+    "absent": ("unknown", "No norm has a gain, so fresh weights cannot be told from trained ones."),
 }
 
 
@@ -219,13 +221,11 @@ def _without_gradient(
     )
 
 
-def _guess_weights(
-    nodes: Sequence[Node], parameters: Mapping[str, Tensor]
-) -> Literal["fresh", "trained", "unknown"]:
+def _gains(nodes: Sequence[Node], parameters: Mapping[str, Tensor]) -> str:
     affine = [parameters[name] for node in nodes if node.norm for name in node.norm.parameters]
     vectors = [tensor.detach() for tensor in affine if tensor.numel() > 1]
     if not vectors:
-        return "unknown"
-    is_uniform = all(vector.min() == vector.max() for vector in vectors)
-    is_drawn = all(v.min() == v.max() == 0 or is_drawn_around_zero(v) for v in vectors)
-    return "fresh" if is_uniform or is_drawn else "trained"
+        return "absent"
+    if all(vector.min() == vector.max() for vector in vectors):
+        return "uniform"
+    return "drawn" if all(not v.any() or is_drawn_around_zero(v) for v in vectors) else "moved"

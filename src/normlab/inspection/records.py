@@ -8,6 +8,7 @@ from normlab.records import Record
 
 Family = Literal["pre", "post", "sandwich", "branch-post", "parallel", "mixed", "none", "unknown"]
 NormKind = Literal["layernorm", "rmsnorm", "other", "none"]
+Weights = Literal["fresh", "trained", "unknown", "none"]
 Fault = Literal[
     "backward-fails",
     "broken-norm",
@@ -67,7 +68,7 @@ class Reading:
     sublayers: list[Sublayer]
     findings: list[Issue]
     mode: Literal["real", "meta", "shrunken"]
-    weights: Literal["fresh", "trained", "unknown", "none"]
+    weights: Weights
     parameters: int
     unread_share: float  # of the weights, which these inputs did not use
     notes: list[str]

@@ -162,7 +162,8 @@ def _roads(failure: Failure, wirings: Sequence[Wiring]) -> list[str]:
             "A fresh model first learns how common each token is. Its blocks do that by adding "
             "the same large numbers, whatever the input. After each addition, the norm on the main "
             "road shrinks everything to make room, the input too. So the input's share is cut "
-            "again in every block."
+            "again in every block. The correction that travels back down is cut in the same way, "
+            "so the lower blocks cannot learn their way out."
         )
     for remedy in failure.remedies[:2]:
         heads = [(s.head, s.step) for s in failure.partner(remedy).snapshots if s.head is not None]
@@ -185,7 +186,7 @@ def _balance(failure: Failure) -> list[str]:
         return []
     (start, _), (peak, peak_step) = ratios[0], max(ratios)
     said = (
-        "A model learns from its gradient: a correction that travels back down the blocks. A "
+        "A model learns from its gradient: the correction that travels back down the blocks. A "
         "classic account blames gradients that are unequal from the start. In "
         f"“{failure.cell.label}”, the last block's starts at {number(start)} times the first's"
     )
