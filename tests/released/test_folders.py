@@ -75,4 +75,5 @@ def test_a_dry_run_has_its_fields():
 
 def test_inspect_has_its_fields():
     varying = {"source", "gradient", "stream", "branch_to_skip"}  # with torch and its random state
+    varying |= {"message", "finding"}  # prose, which may be reworded
     assert_keeps(normlab.inspect("encoder.py:build").to_dict(), printed_then("inspect"), varying)
