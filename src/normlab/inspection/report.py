@@ -24,7 +24,7 @@ from normlab.reporting.figure import (
     tooltip,
 )
 from normlab.reporting.files import write_report
-from normlab.reporting.lines import line_layers
+from normlab.reporting.line_layout import line_layers
 from normlab.reporting.measures import CAPTIONS, Caption
 from normlab.reporting.results import Result
 from normlab.reporting.summary import Summary, Table

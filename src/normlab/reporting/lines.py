@@ -3,129 +3,17 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from normlab.analysis.cells import CellRuns, grouped, varied_keys
-from normlab.analysis.labels import cell_label
-from normlab.records import CurvePoint, RunRecord, Snapshot, Value
-from normlab.reporting.figure import (
-    DASHES,
-    GREY,
-    PALETTE,
-    Figure,
-    Line,
-    Spec,
-    block_axis,
-    layer,
-    quantity,
-    short,
-    tooltip,
-)
+from normlab.records import CurvePoint, RunRecord, Snapshot
+from normlab.reporting.figure import GREY, Figure, Spec, block_axis, layer, quantity, short, tooltip
+from normlab.reporting.line_layout import Layout, Style, early_step_axis
 from normlab.reporting.measures import CAPTIONS
-from normlab.spec import PLACEMENT, TARGET, WARMUP
+from normlab.spec import WARMUP
 
-MOST_PANELS = 12
 _MOST_SEEDS, _MOST_SKETCHES = 5, 8
-_HOVER_ONLY = {"size": 160, "opacity": 0, "aria": False}
 _POINTS_A_CURVE = 70
 _MOST_POINTS = 12_000  # in one figure, so that the page stays small
-
-
-@dataclass(frozen=True)
-class _Style:
-    """Which varied key gets colour, and which gets dashes: the same in all of a study's charts."""
-
-    colour_key: str | None
-    dash_key: str | None
-    levels: dict[str, list[Value | None]]
-
-    @classmethod
-    def of(cls, cells: Sequence[CellRuns], keys: Sequence[str]) -> "_Style":
-        levels = {key: list(dict.fromkeys(cell.factors.get(key) for cell in cells)) for key in keys}
-        dashed = WARMUP in keys and len(keys) > 1 and len(levels[WARMUP]) <= len(DASHES)
-        dash_key = WARMUP if dashed else None
-        # A panel has one set of baselines, so the data never varies within one.
-        colourable = (
-            key
-            for key in sorted(keys, key=lambda key: key != PLACEMENT)
-            if key != dash_key
-            and len(levels[key]) <= len(PALETTE)
-            and not _sets_baselines(key, cells)
-        )
-        return cls(next(colourable, None), dash_key, levels)
-
-
-@dataclass(frozen=True)
-class _Layout:
-    """Which cells share a panel, and the line of each."""
-
-    panels: dict[str, list[tuple[Line, CellRuns]]]
-    lines: list[Line]
-    remark: str
-
-    @classmethod
-    def of(
-        cls, cells: Sequence[CellRuns], keys: Sequence[str], style: _Style, first_colour: int = 0
-    ) -> "_Layout":
-        """`keys` are those that tell these cells apart."""
-        styled = [key for key in (style.colour_key, style.dash_key) if key in keys and key]
-
-        def line(cell: CellRuns) -> Line:
-            colour, dash = (
-                style.levels[key].index(cell.factors.get(key)) if key in styled and key else 0
-                for key in (style.colour_key, style.dash_key)
-            )
-            label = cell_label(
-                cell.factors_among(k if k in cell.factors else TARGET for k in styled)
-            )
-            is_coloured = style.colour_key in (*keys, None)
-            return Line(
-                label, PALETTE[first_colour + colour] if is_coloured else GREY, DASHES[dash]
-            )
-
-        panels: dict[str, list[tuple[Line, CellRuns]]] = {}
-        for cell in cells:
-            rest = cell.factors_among(key for key in keys if key not in styled)
-            panels.setdefault(cell_label(rest) if rest else "", []).append((line(cell), cell))
-        remark = f" Shown: the first {MOST_PANELS} of {len(panels)} panels."
-        shown = dict(list(panels.items())[:MOST_PANELS])
-        lines = {each.label: each for panel in shown.values() for each, _ in panel}
-        return cls(shown, list(lines.values()), remark * (len(panels) > MOST_PANELS))
-
-    def layers(self, rows: list[Spec], x: Spec, y: Spec, tips: list[Spec]) -> Spec:
-        return line_layers(
-            self.lines, rows, x, y, tooltip(series="cell", seed="seed") + tips, "seed"
-        )
-
-    def height(self, tall: int) -> int:
-        return tall if len(self.panels) == 1 else 200
-
-
-def _sets_baselines(key: str, cells: Sequence[CellRuns]) -> bool:
-    is_of_the_task = key in ("model.target", "model.task") and len({c.basis for c in cells}) > 1
-    return key.startswith("data.") or is_of_the_task
-
-
-def line_layers(
-    lines: Sequence[Line],
-    rows: list[Spec],
-    x: Spec,
-    y: Spec,
-    tips: list[Spec],
-    split: str,
-    dots: bool = False,
-) -> Spec:
-    """A line for each series and each value of `split`, with a tooltip at every point."""
-    domain = [line.label for line in lines]
-    legend = {"symbolType": "stroke", "symbolSize": 500, "symbolOpacity": 1, "columns": 4}
-    series = {"field": "series", "type": "nominal", "title": None, "legend": legend}
-    colour = series | {"scale": {"domain": domain, "range": [line.colour for line in lines]}}
-    dash = series | {"scale": {"domain": domain, "range": [line.dash for line in lines]}}
-    points: Spec = {"size": 40, "opacity": 1} if dots else _HOVER_ONLY
-    strokes = {"strokeDash": dash, "detail": {"field": split}}
-    curves = layer("line", strokes, strokeWidth=1.8, opacity=0.85, clip=True)
-    both = [curves, layer("circle", {"tooltip": tips}, clip=not dots, **points)]
-    return {"data": {"values": rows}, "encoding": {"x": x, "y": y, "color": colour}, "layer": both}
 
 
 def loss_figure(
@@ -133,9 +21,7 @@ def loss_figure(
 ) -> Figure:
     """With `compared`, that key alone varies within a panel."""
     keys = varied_keys(cells)
-    layout = _Layout.of(
-        cells, keys, _Style.of(cells, [compared] if compared else keys), first_colour
-    )
+    layout = Layout.of(cells, keys, Style.of(cells, [compared] if compared else keys), first_colour)
     shown = [cell for panel in layout.panels.values() for _, cell in panel]
     curves = [run.curve for cell in shown for run in _shown_runs(cell)]
     points = min(_POINTS_A_CURVE, _MOST_POINTS // len(curves))
@@ -180,7 +66,7 @@ def schedule_figure(cells: Sequence[CellRuns]) -> Figure:
         max(group, key=lambda cell: max(len(run.curve) for run in cell.runs))
         for group in grouped(cells, across=others).values()
     ]
-    layout = _Layout.of(longest, keys, _Style.of(cells, varied_keys(cells)))
+    layout = Layout.of(longest, keys, Style.of(cells, varied_keys(cells)))
     scale = {"domain": [0, max(cell.spec.train.lr for cell in cells)], "nice": True}
     panels = []
     for title, members in layout.panels.items():
@@ -204,7 +90,7 @@ def profile_figure(cells: Sequence[CellRuns], measure: str) -> Figure:
     later = [k for k in varied_keys(cells) if k.startswith("train.") and k != "train.batch"]
     distinct = [max(g, key=lambda c: len(c.runs)) for g in grouped(cells, across=later).values()]
     keys = [key for key in varied_keys(cells) if key not in later]
-    layout = _Layout.of(distinct, keys, _Style.of(cells, varied_keys(cells)))
+    layout = Layout.of(distinct, keys, Style.of(cells, varied_keys(cells)))
     starts = (getattr(run.snapshots[0], measure) for cell in distinct for run in _shown_runs(cell))
     values = [0.0, *(value for each in starts for value in each if value is not None)]
     scale = {"domain": [min(values), max(values)], "nice": True}
@@ -229,7 +115,7 @@ def profile_figure(cells: Sequence[CellRuns], measure: str) -> Figure:
 
 def balance_figure(cells: Sequence[CellRuns]) -> Figure | None:
     keys = varied_keys(cells)
-    layout = _Layout.of(cells, keys, _Style.of(cells, keys))
+    layout = Layout.of(cells, keys, Style.of(cells, keys))
     grids: dict[str, list[Spec]] = {
         title: [
             {"series": line.label, "seed": run.seed, "step": each.step, "ratio": short(ratio)}
@@ -261,13 +147,6 @@ def balance_figure(cells: Sequence[CellRuns]) -> Figure | None:
 def gradient_balance(snapshot: Snapshot) -> float | None:
     first, *_, last = snapshot.gradient if len(snapshot.gradient) > 1 else (None, None)
     return last / first if first and last else None
-
-
-def early_step_axis(last: int) -> Spec:
-    """Linear at first and logarithmic later, since most happens early."""
-    ticks = [0, *(n * 10**power for power in range(9) for n in (1, 3) if 1 < n * 10**power <= last)]
-    scale = {"type": "symlog", "constant": 10, "domain": [0, max(1, last)], "nice": False}
-    return quantity("step", "step", scale=scale, axis={"values": ticks, "labelOverlap": True})
 
 
 def _smoothed(curve: Sequence[CurvePoint], points: int) -> list[tuple[int, int, float]]:

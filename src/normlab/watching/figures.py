@@ -13,7 +13,7 @@ from normlab.reporting.figure import (
     tooltip,
 )
 from normlab.reporting.heatmaps import heatmap
-from normlab.reporting.lines import early_step_axis, line_layers
+from normlab.reporting.line_layout import early_step_axis, line_layers
 from normlab.reporting.measures import CAPTIONS
 from normlab.watching.records import WatchRecord
 

@@ -17,7 +17,7 @@ from normlab.reporting.figure import (
     short,
     tooltip,
 )
-from normlab.reporting.lines import MOST_PANELS
+from normlab.reporting.line_layout import MOST_PANELS
 from normlab.reporting.summary import Table
 from normlab.spec import PLACEMENT, RATE, WARMUP
 
