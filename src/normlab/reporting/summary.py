@@ -25,6 +25,12 @@ class Table:
     note: str = ""
     alarming: frozenset[int] = frozenset()  # rows to draw the eye to
 
+    @property
+    def is_wide(self) -> bool:
+        """Too wide for a phone, by its columns or by a long word among several."""
+        words = (word for row in self.rows for cell in row for word in cell.split())
+        return len(self.headers) + any(len(word) > 20 for word in words) > 4
+
 
 @dataclass(frozen=True)
 class Chapter:
