@@ -2,14 +2,13 @@
 
 import base64
 import contextlib
-import io
 import json
 import re
 import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, TWO_BY_TWO, made_up_cells, the_usual_result
+from helpers import ROOT, TWO_BY_TWO, made_up_cells, the_usual_result, write_tiny_study
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
@@ -26,15 +25,15 @@ def shell():
 
 @pytest.fixture(scope="module")
 def lesson(shell, tmp_path_factory):
-    """Its folder, the HTML that each cell shows, and what it wrote to standard error."""
+    """Its folder, and the HTML that each cell shows."""
     cells = json.loads((ROOT / "examples/lesson.ipynb").read_text("utf-8"))["cells"]
-    folder, shown, errors = tmp_path_factory.mktemp("lesson"), [], io.StringIO()
-    with contextlib.chdir(folder), contextlib.redirect_stderr(errors):
+    folder, shown = tmp_path_factory.mktemp("lesson"), []
+    with contextlib.chdir(folder):
         for cell in (cell for cell in cells if cell["cell_type"] == "code"):
             outcome = shell.run_cell("".join(cell["source"]))
             outcome.raise_error()
             shown.append(shell.display_formatter.format(outcome.result)[0]["text/html"])
-    return folder, shown, errors.getvalue()
+    return folder, shown
 
 
 @pytest.fixture
@@ -43,13 +42,21 @@ def result(lesson, shell, monkeypatch):
     return shell.user_ns["result"]
 
 
-def test_the_quick_study_teaches_the_lesson_and_says_when_the_signal_goes(lesson, result, shell):
+def test_the_quick_study_teaches_the_lesson(result, shell):
     assert result.finding.startswith("In this one seed, post-norm needs warmup to train; pre-norm")
-    assert re.search(r"post-norm, no warmup, seed 0: At step \d+, its output no longer", lesson[2])
-    assert lesson[2].count("no longer depends") == 1
     assert [run["status"] for run in shell.user_ns["fixed"].runs] == ["collapsed", "trained"]
     curves = re.findall(r"warmup[ \d]* +([▁-█]{20,})", repr(result))
     assert len(curves) == 4 and max(curves, key=lambda curve: curve[-1]) == curves[2]
+
+
+@pytest.mark.usefixtures("no_figure_files")
+def test_a_study_says_once_when_a_run_loses_its_signal(cli):
+    changes = ["model.placement=post", "model.depth=12", "train.warmup=0", "train.steps=40"]
+    changes.append("train.lr=[1e-4, 3e-2]")
+    errors = cli("run", write_tiny_study(), *(f"--set={change}" for change in changes))[2]
+    [said] = [line for line in errors.splitlines() if "no longer depends on its input" in line]
+    assert said.startswith("rate 0.03, seed 0: At step ")
+    assert errors.index(said) < errors.index("rate 0.03, seed 0: collapsed")
 
 
 def test_a_notebook_shows_the_finding_the_main_charts_and_a_link(lesson):
@@ -78,7 +85,8 @@ def test_the_story_is_computed_from_the_runs(result):
     chapters = result._summary.chapters
     what, does, why, fix = (" ".join(p for p in c.parts if isinstance(p, str)) for c in chapters)
     failed = Store(result.report_path.parent).read_run(result.runs[2]["id"])
-    lost = next(each for each in failed.snapshots if each.head < 1e-8)
+    last_alive = max(each.step for each in failed.snapshots if each.head >= 1e-4)
+    lost = next(each for each in failed.snapshots if each.step > last_alive)
     assert "4 small language models" in what and "It ignores what it reads" in does
     assert f"At step {lost.step} in “post-norm, no warmup”" in why and "dips too" in why
     assert "arises during training" in why and "warmup was making up for" in fix

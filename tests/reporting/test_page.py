@@ -15,6 +15,7 @@ import normlab
 from normlab.analysis.labels import cell_label
 from normlab.experiments.protocol import experiment_named
 from normlab.experiments.publish import output_names, publish
+from normlab.reporting import page as report_page
 from normlab.reporting.figure import PALETTE
 from normlab.reporting.heatmaps import depth_figures
 from normlab.reporting.lines import schedule_figure
@@ -252,3 +253,15 @@ def test_an_inspected_model_gets_the_same_diagram_and_charts(visit, cli):
     assert "x + MLP(LayerNorm(x))" in page.locator("#placements svg").text_content()
     assert page.locator(".chart").count() == 3
     assert Path("out/figures/branch-to-skip.png").exists()
+
+
+@pytest.mark.parametrize("damage", [lambda path: path.write_text("{"), lambda path: None])
+def test_the_cached_chart_script_is_used_only_if_it_is_whole(monkeypatch, damage):
+    monkeypatch.setenv("NORMLAB_CACHE", "cache")
+    monkeypatch.setattr("vl_convert.javascript_bundle", lambda _: "first")
+    uncached = report_page._vega_script.__wrapped__
+    assert uncached() == "first"
+    damage(path := next(Path("cache").iterdir()))
+    expected = "second" if path.read_text() == "{" else "first"
+    monkeypatch.setattr("vl_convert.javascript_bundle", lambda _: "second")
+    assert uncached() == expected

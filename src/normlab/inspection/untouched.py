@@ -58,11 +58,14 @@ def aside() -> Iterator[None]:
 def own_attributes(module: nn.Module) -> Iterator[None]:
     """Undoes whatever a forward pass assigns or appends: modes, caches, counters and hooks."""
     training, attributes = module.training, dict(vars(module))
-    contents = [(v, _items(v)) for v in attributes.values() if isinstance(v, dict | list)]
+    containers = [value for value in attributes.values() if isinstance(value, (dict, list))]
+    contents = [(each, _items(each) if each else ([], [])) for each in containers]
     try:
         yield
     finally:
         for container, (keys, values) in contents:
+            if not container and not values:  # as most of a module's tables of hooks are
+                continue
             new_keys, new_values = _items(container)
             # An unchanged container is left alone: it may be frozen.
             if [*map(id, new_keys + new_values)] != [*map(id, keys + values)]:

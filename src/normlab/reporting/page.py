@@ -1,21 +1,26 @@
 """The report as one HTML file that needs no network, and its short form for a notebook."""
 
 import base64
+import contextlib
 import functools
 import os
 import shlex
 from collections.abc import Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import jinja2
 from markupsafe import Markup
+from platformdirs import user_cache_path
 
 from normlab.analysis.cells import CellRuns
 from normlab.analysis.labels import count, number, value_label
+from normlab.errors import NormlabError, StorageError
 from normlab.reporting.figure import VIRIDIS, Figure
 from normlab.reporting.summary import FigureName, Summary, Table, printable
+from normlab.store.files import read_document, write_document
 from normlab.version import __version__
 
 _MOST_SAMPLES, _MAIN_FIGURES = 24, 2
@@ -75,10 +80,18 @@ def _templates() -> jinja2.Environment:
 
 @functools.cache
 def _vega_script() -> str:
+    """Kept in the user's cache, since bundling takes seconds, and a watched run waits for it."""
+    folder = os.environ.get("NORMLAB_CACHE") or user_cache_path("normlab")
+    path = Path(folder, f"vega-{version('vl-convert-python')}.json")
+    with contextlib.suppress(OSError, NormlabError):
+        return str(read_document(path))
     import vl_convert
 
-    script = vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;")
-    return script.replace("</script", "<\\/script")
+    bundle = vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;")
+    script = bundle.replace("</script", "<\\/script")
+    with contextlib.suppress(StorageError):
+        write_document(path, script)
+    return script
 
 
 def _data_table(cells: Sequence[CellRuns]) -> Table:

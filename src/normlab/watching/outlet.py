@@ -15,7 +15,7 @@ from normlab.watching.folder import new_store
 from normlab.watching.records import Alarm, WatchRecord
 from normlab.watching.report import save_watch
 
-_SECONDS_BETWEEN_SAVES = 10.0
+_SECONDS_BETWEEN_SAVES = 30.0
 
 
 class Outlet:

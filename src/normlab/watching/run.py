@@ -1,5 +1,6 @@
 """Follow one model's training: count its steps, take readings, and raise alarms."""
 
+import cmath
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from normlab.errors import describe_exception
-from normlab.measure.weights import WeightChange, gradient_norm
+from normlab.measure.weights import WeightChange, gradient_norm, local
 from normlab.records import Snapshot
 from normlab.watching import sharding
 from normlab.watching.capture import Call
@@ -160,7 +161,8 @@ class Run:
     def _check_finite(self, call: Call | None, loss: float, is_scaled: bool) -> None:
         """A scaler expects some gradients to overflow, and skips their steps."""
         gradient = None if is_scaled or self._sentinel is None else self._sentinel.grad
-        if math.isfinite(loss) and is_finite(gradient):
+        # One sum is the quickest test, and this runs at every step.
+        if math.isfinite(loss) and (gradient is None or _is_finite_sum(gradient)):
             self._non_finite, self.is_diverged = 0, False
             return
         self._non_finite += 1
@@ -180,6 +182,10 @@ class Run:
         )
         message = f"At step {step:,} {what}. {origin}"
         self.alarms.append(Alarm(code="non-finite", step=step, message=message, remedy=remedy))
+
+
+def _is_finite_sum(tensor: Tensor) -> bool:
+    return cmath.isfinite(local(tensor).sum().item()) or is_finite(tensor)  # a sum may overflow
 
 
 class _Losses:

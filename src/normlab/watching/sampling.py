@@ -6,7 +6,7 @@ MOST_READINGS = 160
 _KEPT_AT_EACH_END = 24
 # Below each step, the gap between readings. A collapse at the start takes only a few steps.
 _GAPS = ((8, 2), (24, 4), (48, 8), (128, 16), (512, 32))
-_WIDEST_GAP = 64
+_WIDEST_GAP = 128
 
 
 def next_reading(step: int) -> int:

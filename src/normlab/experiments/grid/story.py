@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from normlab.analysis.cells import CellRuns, varied_keys
 from normlab.analysis.labels import count, factor_label, number, percent, quoted, sentence
 from normlab.placements.wiring import Wiring
-from normlab.records import Prediction, RunRecord, Snapshot, is_gone
+from normlab.records import Prediction, RunRecord, Snapshot
 from normlab.reporting.lines import gradient_balance
 from normlab.reporting.roads import has_norm_on_road
 from normlab.reporting.summary import Chapter, FigureName, Table
 from normlab.spec import PLACEMENT, WARMUP
 
 _MOST_REMEDIES = 4
+_FAINT = 1e-4  # a signal
 _SAME = 1e-3  # in probability
 _BALANCED = 10  # the most that a ratio of gradients may differ from 1, either way
 
@@ -27,10 +28,10 @@ class Failure:
 
     @property
     def lost(self) -> Snapshot | None:
-        """The first snapshot from which the signal stays gone."""
+        """The first snapshot from which the signal stays faint. The run is known to have failed."""
         lost = None
         for each in self.run.snapshots:
-            lost = (lost or each) if is_gone(each.head, low_precision=False) else None
+            lost = (lost or each) if each.head is not None and each.head < _FAINT else None
         return lost
 
     def changed_key(self, remedy: CellRuns) -> str:
