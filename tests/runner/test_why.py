@@ -22,7 +22,7 @@ def test_post_norm_collapses_without_warmup_and_why_finds_the_cure():
     saved(TEXT)
     result = normlab.run(FRAGILE, seeds=1, out="out", progress=False)
     assert [run["status"] for run in result.runs] == ["trained", "trained", "collapsed", "trained"]
-    assert result.finding.startswith("Here post-norm needs warmup to train; pre-norm trains")
+    assert result.finding.startswith("In this one seed, post-norm needs warmup to train; pre-")
     stored = [
         json.loads(Path(f"out/normlab-store/runs/{run['id']}.json").read_text())
         for run in result.runs
