@@ -102,7 +102,9 @@ def test_losses_equal_the_local_ones_and_data_travels_once(cluster, monkeypatch)
     )
     study, changes = write_tiny_study(), {"model.dropout": 0.1}
     remote = normlab.run(study, set=changes, scheduler=cluster.address, out="remote")
-    assert outcomes(remote.runs) == outcomes(normlab.run(study, set=changes, jobs=1).runs)
+    local = normlab.run(study, set=changes, jobs=1)
+    assert outcomes(remote.runs) == outcomes(local.runs)
+    assert remote.predict("The").predictions == local.predict("The").predictions
     assert [run["resumed_from_step"] for run in remote.runs] == [0, 0]
     assert submitted.count(dict) == 1 and len(submitted) > 4
     assert not list(Path("remote").rglob("checkpoints/*"))
