@@ -231,6 +231,10 @@ def denoiser():
     return model
 
 
+def input_layer_last():
+    return Model(lambda m, x: norm(m.body(unshuffled(m.embed, x))), embed=nn.Linear(48, WIDTH))
+
+
 def convolved(layer, x):
     return layer(x).flatten(2).mT
 
@@ -243,6 +247,7 @@ def unshuffled(layer, x):
     ("build", "shape"),
     [
         (lambda: Stem(nn.Linear(48, WIDTH), unshuffled), "(2, 3, 32, 32)"),
+        (input_layer_last, "(2, 3, 32, 32)"),
         (lambda: Stem(nn.Conv2d(3, WIDTH, 32, 32), convolved, 144), "(2, 3, 384, 384)"),
         (lambda: Stem(nn.Conv3d(1, WIDTH, 8, 8), convolved, 27), "(2, 1, 24, 24, 24)"),
         (lambda: Stem(nn.Conv1d(1, WIDTH, 400, 320), convolved), "(2, 1, 8000)"),

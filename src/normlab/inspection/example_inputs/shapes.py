@@ -41,6 +41,10 @@ def float_shapes(model: nn.Module) -> Iterator[Shape]:
     for width in features[:_FIRST_LAYERS]:
         yield from ((length, width) for length in (LENGTH, *_table_lengths(model)))
         yield (width,)
+    # The input layer may be defined last. No other layer writes the width that it reads.
+    written = {layer.out_features for layer in layers if isinstance(layer, nn.Linear)}
+    for width in (width for width in features if width not in written):
+        yield from _for_patches(model, width)
 
 
 def _from_config(model: nn.Module) -> Iterator[Shape]:
