@@ -4,12 +4,19 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from normlab.inspection.attention import has_cosine_scores, is_attention, qk_norms, queries_and_keys
-from normlab.inspection.graph import MATRIX_PRODUCTS, Node, Role, between, has_layer, upstream
+from normlab.inspection.graph import (
+    MATRIX_PRODUCTS,
+    PASSABLE,
+    Node,
+    Role,
+    between,
+    has_layer,
+    upstream,
+)
 from normlab.inspection.joins import Join, Term
 from normlab.inspection.scales import Scale, chain, step_back
 
 FEED_FORWARD = ("MLP", "MoE")
-_PASSABLE = (Role.MOVE, Role.POINTWISE, Role.REDUCTION)
 
 
 @dataclass(frozen=True)
@@ -87,9 +94,9 @@ def _edge(
     norms: list[Node] = []
     passed: list[Node] = []
     while True:
-        reached = upstream(start, lambda node: step(node) if node.role in _PASSABLE else [])
-        ends = [node for node in reached if node.role not in _PASSABLE]
-        passed += [node for node in reached if node.role in _PASSABLE]
+        reached = upstream(start, lambda node: step(node) if node.role in PASSABLE else [])
+        ends = [node for node in reached if node.role not in PASSABLE]
+        passed += [node for node in reached if node.role in PASSABLE]
         found = [node for node in ends if node.norm]
         if norms and (not found or len(found) < len(ends)):
             return norms, passed, ""

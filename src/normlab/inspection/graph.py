@@ -24,6 +24,10 @@ class Role(enum.Enum):
     OPAQUE = enum.auto()  # anything else: it might hide a norm or a sum
 
 
+# What a search for the next norm or layer passes through.
+PASSABLE = (Role.MOVE, Role.POINTWISE, Role.REDUCTION)
+
+
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 

@@ -34,6 +34,10 @@ class Join:
     def branch_nodes(self) -> list[Node]:
         return between(self.fork, [term.node for term in self.branches])
 
+    @property
+    def layers(self) -> list[Node]:
+        return [node for node in self.branch_nodes if node.role is Role.LAYER]
+
 
 def find_joins(nodes: Sequence[Node]) -> list[Join]:
     """The residual additions, in the order computed."""

@@ -11,6 +11,11 @@ from normlab.measure.tensors import tensors_in
 _SHAPE_ONLY = ("new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided", "zero")
 
 
+def operation_name(func: Any) -> str:
+    """Without its overload, and alike whether or not it works in place."""
+    return str(func.__name__.partition(".")[0].strip("_"))
+
+
 def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     schema = getattr(func, "_schema", None)
     if schema is None or not schema.is_mutable:

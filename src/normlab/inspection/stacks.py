@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from normlab.inspection.branches import Branch, is_nonlinear, read_branches
-from normlab.inspection.graph import Node, Role, upstream
+from normlab.inspection.graph import PASSABLE, Node, Role, upstream
 from normlab.inspection.joins import Join, stream_before
 from normlab.inspection.records import Family
 from normlab.inspection.scales import chain
@@ -143,7 +143,7 @@ def _norm_opens_its_block(unit: Unit, stack: Stack) -> bool:
 
 
 def _is_passable(node: Node) -> bool:
-    return node.role in (Role.MOVE, Role.POINTWISE, Role.REDUCTION) or "pool" in node.name
+    return node.role in PASSABLE or "pool" in node.name
 
 
 def _read_tail(stack: Stack) -> None:
@@ -194,8 +194,7 @@ def _mark_ends(stack: Stack) -> None:
     if len(units) < 2 or first.exception:
         return
     for unit in units if any(unit.kind != "Conv" for unit in units) else ():
-        layers = [node for node in unit.join.branch_nodes if node.role is Role.LAYER]
-        if unit.kind == "Conv" and unit.family == "none" and len(layers) == 1:
+        if unit.kind == "Conv" and unit.family == "none" and len(unit.join.layers) == 1:
             unit.exception = "a convolution without a norm, such as a position encoding"
     if first.exception:
         return

@@ -7,7 +7,7 @@ from itertools import takewhile
 from normlab.inspection.attention import is_attention
 from normlab.inspection.axes import is_transposed
 from normlab.inspection.branches import FEED_FORWARD, Branch, is_nonlinear
-from normlab.inspection.graph import Node, Role, between
+from normlab.inspection.graph import Node, between
 from normlab.inspection.joins import Term
 from normlab.inspection.records import Sublayer
 from normlab.inspection.scales import Scale, step_back
@@ -47,15 +47,14 @@ def _feed_forward(units: Sequence[Unit]) -> set[Unit]:
 
 def _is_convolutional_mlp(unit: Unit) -> bool:
     """Several layers, of which none mixes tokens by their content."""
-    layers = [node for node in unit.join.branch_nodes if node.role is Role.LAYER]
+    layers = unit.join.layers
     has_fixed_weights = all(node.weights and not is_attention(node) for node in layers)
     is_weighted_sum = any("softmax" in node.name for node in unit.join.branch_nodes)
     return len(layers) > 1 and has_fixed_weights and not is_weighted_sum
 
 
 def _is_across(unit: Unit) -> bool:
-    first = next(node for node in unit.join.branch_nodes if node.role is Role.LAYER)
-    return is_transposed(between(unit.join.fork, [first]))
+    return is_transposed(between(unit.join.fork, unit.join.layers[:1]))
 
 
 def unexplained_layers(nodes: Sequence[Node], stacks: Sequence[Stack]) -> Iterator[Sublayer]:

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from normlab.inspection.decompositions import decomposition
 from normlab.inspection.graph import Call, Node, role_of
 from normlab.inspection.lines import running_lines
-from normlab.inspection.operations import data_inputs, written_by
+from normlab.inspection.operations import data_inputs, operation_name, written_by
 from normlab.inspection.shadows import shadow
 from normlab.measure.tensors import tensors_in
 
@@ -115,7 +115,7 @@ class Tracer(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        name = func.__name__.partition(".")[0].strip("_")
+        name = operation_name(func)
         written = written_by(func, args, kwargs)
         for tensor in written:
             if _storage(tensor) in self._state and not tensor.is_meta:

@@ -16,6 +16,10 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.coalesce().values() if tensor.is_sparse else tensor
 
 
+def weights_in(*optimizers: torch.optim.Optimizer) -> list[Tensor]:
+    return [w for each in optimizers for group in each.param_groups for w in group["params"]]
+
+
 def gradient_norm(gradients: Sequence[Tensor | None]) -> float:
     """The norm of a block's gradient; NaN where a gate at zero leaves its matrices with none."""
     present = [local(gradient) for gradient in gradients if gradient is not None]

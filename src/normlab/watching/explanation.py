@@ -1,7 +1,5 @@
 """Say in plain words where the signal was lost, why, and what to change."""
 
-from collections.abc import Callable
-
 from normlab.errors import describe_exception
 from normlab.watching.judge import Judge
 from normlab.watching.rates import Rates
@@ -12,9 +10,7 @@ from normlab.watching.wiring import placements
 _FADED = 1e-2  # a block's signal, under which it counts among those that lose the input
 
 
-def explain_collapse(
-    run: Run, reading: Reading, judge: Judge, note: Callable[[str], None]
-) -> Alarm:
+def explain_collapse(run: Run, reading: Reading, judge: Judge) -> Alarm:
     ends, rates = run.record.stack_ends, run.rates
     end, since = judge.weakest_end, judge.lost_since
     start = max((each for each in ends if each < end), default=0)
@@ -25,14 +21,14 @@ def explain_collapse(
     subject = "the output"
     if ends and end != ends[-1]:
         subject += f" of {run.record.blocks[end - 1].rpartition('.')[0]}"
-    family = _placement(run, faded, note) if faded else ""
+    family = _placement(run, faded) if faded else ""
     if not faded:
         place = "It is lost in the head, after the last block" if ends else ""
     elif len(faded) == 1:
         place = f"It is lost in block {end}" + f", which is {family}" * bool(family)
     else:
         place = f"It is lost in blocks {first} to {end}" + f", which are {family}" * bool(family)
-    cause = ", and the".join([place, ""]) if place else "The"
+    cause = f"{place}, and the" if place else "The"
     message = (
         f"Since step {since:,} {subject} no longer depends on the input. "
         f"{cause} {_rate_history(rates)}."
@@ -45,13 +41,13 @@ def explain_collapse(
     return Alarm(code="signal-lost", step=reading.step, message=message, remedy=remedy)
 
 
-def _placement(run: Run, numbers: list[int], note: Callable[[str], None]) -> str:
+def _placement(run: Run, numbers: list[int]) -> str:
     if run.probe.is_sharded:
         return ""
     try:
         found = placements(run.probe, [run.probe.blocks[number - 1] for number in numbers])
     except Exception as error:
-        note(f"The blocks' wiring could not be read. {describe_exception(error)}")
+        run.note(f"The blocks' wiring could not be read. {describe_exception(error)}")
         return ""
     words = {"pre": "pre-norm", "post": "post-norm", "none": "without norms"}
     return words.get(found.pop(), "") if len(found) == 1 else ""

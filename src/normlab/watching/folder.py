@@ -5,6 +5,7 @@ from pathlib import Path
 
 from normlab.errors import DamagedFileError, InputError
 from normlab.paths import user_path
+from normlab.reporting.files import PAGE
 from normlab.store.files import read_document, writing
 from normlab.store.folder import Store
 from normlab.store.outputs import check_outputs
@@ -15,7 +16,7 @@ def checked_store(out: str | Path) -> Store:
     """Absolute, since a script may change its working folder."""
     store = Store(user_path(out).absolute())
     store.check_usable(store.watch_path)
-    check_outputs(store, ["report.html", "results.json", "results.csv"])
+    check_outputs(store, [PAGE, "results.json", "results.csv"])
     return store
 
 

@@ -24,8 +24,7 @@ class Outlet:
     ) -> None:
         """Without `out`, the first save makes a folder under `home`."""
         self.record, self.store = record, Store(out) if out else None
-        self._writes, self._progress, self._home = out is not False, progress, home
-        self._named = out
+        self._named, self._progress, self._home = out, progress, home
         self._said: set[str] = set()
         self._next_save = 0.0
 
@@ -65,7 +64,7 @@ class Outlet:
             self.save()
 
     def save(self) -> None:
-        if not self._writes or sharding.rank():
+        if self._named is False or sharding.rank():
             return
         try:
             name = f"watch-{self.record.name.removesuffix('.py')}"

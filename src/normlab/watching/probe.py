@@ -3,7 +3,6 @@
 import contextlib
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -58,7 +57,7 @@ class Probe:
 
     def replay(self, call: Call) -> object:
         """Only inside `untouched`. Autocast's cache is off, since the loop would read from it."""
-        call, kind = replace(call.copied(), module=self.model), device_type(self.model)
+        call, kind = call.copied(), device_type(self.model)
         with torch.autocast(kind, call.autocast, call.autocast is not None, cache_enabled=False):
             return self.model(*call.args, **call.kwargs)
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from normlab.errors import describe_exception
-from normlab.measure.weights import WeightChange, gradient_norm, local
+from normlab.measure.weights import WeightChange, gradient_norm, local, weights_in
 from normlab.records import Snapshot
 from normlab.watching import sharding
 from normlab.watching.capture import Call
@@ -68,10 +68,7 @@ class Run:
         return None
 
     def owns(self, optimizer: Optimizer) -> bool:
-        groups = optimizer.param_groups
-        return optimizer in self._optimizers or any(
-            weight in self._weights for group in groups for weight in group["params"]
-        )
+        return optimizer in self._optimizers or not self._weights.isdisjoint(weights_in(optimizer))
 
     def after_step(self, optimizer: Optimizer) -> Reading | None:
         """A step is over when every optimizer that took part in the last one has stepped."""
@@ -108,11 +105,8 @@ class Run:
                 self.note("No torch optimizer has updated the model, so it cannot be judged.")
 
     def _replaces_one(self, optimizer: Optimizer) -> bool:
-        def weights(each: Optimizer) -> set[Tensor]:
-            return {weight for group in each.param_groups for weight in group["params"]}
-
         is_new = optimizer not in self._optimizers
-        return is_new and any(weights(optimizer) & weights(other) for other in self._stepped)
+        return is_new and not set(weights_in(optimizer)).isdisjoint(weights_in(*self._stepped))
 
     def _read(self, updates: Sequence[float]) -> Reading:
         step, snapshot = self.record.steps, None

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from normlab.errors import InputError, describe_exception
+from normlab.measure.weights import weights_in
 from normlab.reporting.tensorboard import snapshot_scalars
 from normlab.watching import sharding
 from normlab.watching.capture import Call, Capture
@@ -172,7 +173,7 @@ class Watcher:
     def _on_other_step(self, run: Run, optimizer: Optimizer) -> None:
         """Two models may take turns, as in a GAN. Or one follows another, as in a sweep."""
         self._idle_steps += 1
-        size = sum(weight.numel() for group in optimizer.param_groups for weight in group["params"])
+        size = sum(weight.numel() for weight in weights_in(optimizer))
         patience = _TWIN_STEPS if size == self.record.parameters else _OTHER_STEPS
         if not self.record.steps and self._idle_steps == _TWIN_STEPS and self._passes > 1:
             run.check_never_stepped()
@@ -193,8 +194,7 @@ class Watcher:
 
     def _attach(self, calls: Sequence[Call]) -> None:
         """To the module with the most trained weights, of those that the step has called."""
-        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
-        owned = {weight for group in groups for weight in group["params"]}
+        owned = set(weights_in(*self._optimizers))
 
         def trained(module: nn.Module) -> int:
             weights = (w for w in module.parameters() if w.requires_grad)
@@ -231,7 +231,7 @@ class Watcher:
         if reading is not None:
             run.alarms += judge.add(reading)
             if judge.status == "collapsed" and not self._outlet.has_said("signal-lost"):
-                run.alarms.append(explain_collapse(run, reading, judge, self._outlet.note))
+                run.alarms.append(explain_collapse(run, reading, judge))
             if judge.is_blind and run.can_replay and record.steps >= 4 and not record.findings:
                 self._outlet.note(
                     "The signal cannot be measured, so a collapse would go unseen: the first "

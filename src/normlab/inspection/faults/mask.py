@@ -7,7 +7,7 @@ from torch import Tensor
 
 from normlab.inspection.attention import is_attention
 from normlab.inspection.faults.reruns import Reruns, changed
-from normlab.inspection.graph import Node, Role, upstream
+from normlab.inspection.graph import PASSABLE, Node, Role, upstream
 from normlab.inspection.records import Issue
 
 _SHORTEST = 3  # tokens
@@ -49,7 +49,6 @@ def mask_leaks(reruns: Reruns, nodes: Sequence[Node], inputs: Sequence[Node]) ->
 
 def _causal_steps(nodes: Sequence[Node]) -> Iterator[tuple[Node, int]]:
     """Each operation that brings a triangular mask into attention, and the mask's length."""
-    simple = (Role.MOVE, Role.POINTWISE, Role.REDUCTION)
     for attention in filter(is_attention, nodes):
         if "attention" in attention.name:
             is_causal = any(a is True for a in (*attention.arguments, *attention.keywords.values()))
@@ -57,7 +56,7 @@ def _causal_steps(nodes: Sequence[Node]) -> Iterator[tuple[Node, int]]:
                 yield attention, attention.inputs[0].shape[-2]
             steps = [attention]
         else:
-            steps = upstream([attention], lambda n: [u for u in n.users if u.role in simple])
+            steps = upstream([attention], lambda n: [u for u in n.users if u.role in PASSABLE])
         for step in steps:
             masks = (each.value for each in step.inputs if each.value is not None)
             yield from ((step, mask.shape[-1]) for mask in masks if _is_triangular(mask))

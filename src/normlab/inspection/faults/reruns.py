@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from normlab.inspection.lines import running_lines
+from normlab.inspection.operations import operation_name
 from normlab.inspection.probe import ForwardError, as_arguments, call, prediction_in
 from normlab.inspection.untouched import borrowed
 from normlab.measure.tensors import tensors_in
@@ -21,12 +22,12 @@ Changes = Mapping[int, Tensor]  # by the tensor's number among the inputs
 class Reruns:
     def __init__(self, model: nn.Module, inputs: Any, model_line: str) -> None:
         self._model, self._model_line = model, model_line
-        self._leaves, self._layout = tree_flatten(as_arguments(inputs))
+        args, kwargs = as_arguments(inputs)
+        self._leaves, self._layout = tree_flatten((args, kwargs))
         self._places = [n for n, leaf in enumerate(self._leaves) if isinstance(leaf, Tensor)]
         self.inputs: list[Tensor] = [self._leaves[place].detach() for place in self._places]
         # Tensors inside the user's own classes cannot be changed.
         self.are_complete = len(self.inputs) == len([*tensors_in(self._leaves)])
-        args, kwargs = as_arguments(inputs)
         self.have_lists = any(isinstance(a, list | dict) for a in (*args, *kwargs.values()))
         self._unchanged: Tensor | None = None
 
@@ -82,7 +83,7 @@ class _Tape(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if not getattr(func, "is_view", False) and (first := prediction_in(result)) is not None:
-            name = func.__name__.partition(".")[0].strip("_")
+            name = operation_name(func)
             name = "attention" if "attention" in name else name
             self.results.append((name, running_lines(), first.clone()))
         return result

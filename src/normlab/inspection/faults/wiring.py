@@ -73,7 +73,7 @@ def cloned_layers(
     """Sublayers whose matrices are equal without being shared."""
     twins: dict[tuple[str, ...], dict[frozenset[str], Unit]] = {}
     for unit in (unit for stack in stacks for unit in stack.units):
-        layers = [node for node in unit.join.branch_nodes if node.role is Role.LAYER]
+        layers = unit.join.layers
         names = frozenset(n for layer in layers for n in layer.weights if _is_drawn(parameters[n]))
         if names:
             key = tuple(sorted(_fingerprint(parameters[name]) for name in names))
