@@ -69,6 +69,20 @@ train.warmup = [0, 4]
 """
 
 
+def assert_keeps(now, then, but=(), rel=1e-9):
+    """Every released field is still there with its value. Later releases may add others."""
+    if isinstance(then, dict):
+        assert now.keys() >= then.keys()
+        for key in then.keys() - but:
+            assert_keeps(now[key], then[key], but, rel)
+    elif isinstance(then, list):
+        for new, old in zip(now, then, strict=True):
+            assert_keeps(new, old, but, rel)
+    else:
+        assert type(now) is type(then)
+        assert now == (pytest.approx(then, rel=rel) if isinstance(then, float) else then)
+
+
 def write_tiny_study(folder=Path()):
     (folder / "text.txt").write_text(TEXT, encoding="utf-8")
     (folder / "tiny.toml").write_text(TINY_STUDY)

@@ -1,6 +1,6 @@
 """The three numbers that say what a stored result is compatible with."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # The layout of the store and of results.json. Raising it needs a migration and a stored test case.
 FORMAT = 1

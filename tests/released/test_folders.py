@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from helpers import assert_keeps
 
 import normlab
 
@@ -22,20 +23,6 @@ def _released_files():
 
 def printed_then(name):
     return json.loads(Path(f"{name}.json").read_text())
-
-
-def assert_keeps(now, then, but=(), rel=1e-9):
-    """Every released field is still there with its value. Later releases may add others."""
-    if isinstance(then, dict):
-        assert now.keys() >= then.keys()
-        for key in then.keys() - but:
-            assert_keeps(now[key], then[key], but, rel)
-    elif isinstance(then, list):
-        for new, old in zip(now, then, strict=True):
-            assert_keeps(new, old, but, rel)
-    else:
-        assert type(now) is type(then)
-        assert now == (pytest.approx(then, rel=rel) if isinstance(then, float) else then)
 
 
 @pytest.mark.parametrize("name", ["run-unfinished", "check", "task", "why"])
