@@ -22,7 +22,7 @@ from watch_real_size import fresh
 from watch_runs import gain, prepare_process
 
 import normlab
-from normlab.runner.resources import usable_cores
+from normlab.studies.runner.resources import usable_cores
 
 CASES = {
     "ELECTRA decoder": (1e-3, 4e-3, 1.2e-2),

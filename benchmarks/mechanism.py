@@ -12,10 +12,10 @@ from pathlib import Path
 
 import torch
 
-from normlab.data.corpus import StoredCorpus
-from normlab.data.prepare import prepare
-from normlab.placements.built_in import BUILT_IN
-from normlab.study.files import load_study
+from normlab.model.placements.built_in import BUILT_IN
+from normlab.studies.design.files import load_study
+from normlab.train.data.corpus import StoredCorpus
+from normlab.train.data.prepare import prepare
 from normlab.train.text_problems import built_in_problem
 from normlab.train.trial import Trial
 

@@ -11,7 +11,7 @@ import torch
 from watch_families import bert_like, hub_model, language
 from watch_runs import Case, gain, prepare_process, updates
 
-from normlab.measure.signal import Signal
+from normlab.probe.signal import Signal
 
 
 def trained_bert(lr):

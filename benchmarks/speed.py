@@ -21,10 +21,10 @@ import numpy as np
 from distributed import LocalCluster
 from measuring import NORMLAB, measure
 
-from normlab.data.corpus import StoredCorpus
-from normlab.data.prepare import prepare
-from normlab.runner.resources import usable_cores
-from normlab.study.files import load_study
+from normlab.studies.design.files import load_study
+from normlab.studies.runner.resources import usable_cores
+from normlab.train.data.corpus import StoredCorpus
+from normlab.train.data.prepare import prepare
 
 STUDIES = {"default": "warmup", "full": "warmup-full"}
 LOOPS = ("torch.nn", "transformers", "x-transformers")

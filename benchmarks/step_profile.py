@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
-from normlab.data.corpus import StoredCorpus
-from normlab.data.prepare import prepare
-from normlab.placements.rules import Pre
-from normlab.study.files import load_study
+from normlab.model.placements.rules import Pre
+from normlab.studies.design.files import load_study
+from normlab.train.data.corpus import StoredCorpus
+from normlab.train.data.prepare import prepare
 from normlab.train.device import prepare_device
 from normlab.train.text_problems import built_in_problem
 from normlab.train.trial import Trial

@@ -16,9 +16,9 @@ import transformers
 from torch import nn
 from torch.nn import functional
 
-from normlab.data.corpus import StoredCorpus
-from normlab.data.prepare import prepare
-from normlab.spec import DataSpec
+from normlab.core.spec import DataSpec
+from normlab.train.data.corpus import StoredCorpus
+from normlab.train.data.prepare import prepare
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()

@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass
 import torch
 
 import normlab
-from normlab.judging.judge import Judge
-from normlab.watching.records import WatchRecord
+from normlab.live.records import WatchRecord
+from normlab.probe.judge import Judge
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ def _with_forked_workers(request):
             from forked_workers import ForkedWorker
 
             forking = SimpleNamespace(**vars(subprocess) | {"Popen": ForkedWorker})
-            patch.setattr("normlab.runner.pool.subprocess", forking)
+            patch.setattr("normlab.studies.runner.pool.subprocess", forking)
         yield
 
 

@@ -11,14 +11,14 @@ from multiprocessing import forkserver
 from pathlib import Path
 from unittest import mock
 
-from normlab.runner import pool, worker
+from normlab.studies.runner import pool, worker
 
 _PATH_AT_START = [*sys.path]
 _CONTEXT = multiprocessing.get_context("forkserver")
 
 
 def _start_server():
-    _CONTEXT.set_forkserver_preload([__name__, "normlab.runner.handlers", "torch._dynamo"])
+    _CONTEXT.set_forkserver_preload([__name__, "normlab.studies.runner.handlers", "torch._dynamo"])
     here = {"PYTHONPATH": str(Path(__file__).parent), "PYTHONSAFEPATH": "1"}
     with mock.patch.dict(os.environ, pool._environment("cpu") | here):
         forkserver.ensure_running()

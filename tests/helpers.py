@@ -9,17 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from normlab.analysis.cells import gather
-from normlab.analysis.labels import factor_label
-from normlab.data.corpus import StoredCorpus
-from normlab.data.prepare import prepare
-from normlab.data.reading import read_text
-from normlab.data.spool import new_spool
-from normlab.experiments.why.plan import Why
-from normlab.judging.outcome import Course, Score
-from normlab.placements.built_in import BUILT_IN
-from normlab.placements.describe import wirings
-from normlab.records import (
+from normlab.core.labels import factor_label
+from normlab.core.records import (
     Baselines,
     CellRecord,
     CurvePoint,
@@ -28,10 +19,19 @@ from normlab.records import (
     Snapshot,
     StudyRecord,
 )
-from normlab.spec import DataSpec
-from normlab.store.files import digest
-from normlab.study.grid import Study
-from normlab.study.settings import resolve
+from normlab.core.spec import DataSpec
+from normlab.core.store.files import digest
+from normlab.model.placements.built_in import BUILT_IN
+from normlab.model.placements.describe import wirings
+from normlab.probe.outcome import Course, Score
+from normlab.reporting.cells import gather
+from normlab.studies.design.grid import Study
+from normlab.studies.why.plan import Why
+from normlab.train.data.corpus import StoredCorpus
+from normlab.train.data.prepare import prepare
+from normlab.train.data.reading import read_text
+from normlab.train.data.spool import new_spool
+from normlab.train.settings import resolve
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "normlab"]

@@ -2,14 +2,14 @@
 
 from helpers import MadeUpDriver
 
-from normlab.analysis.cells import gather
-from normlab.experiments.check.plan import Check
-from normlab.experiments.check.report import check_report
-from normlab.experiments.check.start import split_looks
-from normlab.experiments.check.verdict import CheckRecord, assess
-from normlab.judging.outcome import Course, Score
-from normlab.records import TargetRecord
-from normlab.study.grid import Study
+from normlab.core.records import TargetRecord
+from normlab.probe.outcome import Course, Score
+from normlab.reporting.cells import gather
+from normlab.studies.check.plan import Check
+from normlab.studies.check.report import check_report
+from normlab.studies.check.start import split_looks
+from normlab.studies.check.verdict import CheckRecord, assess
+from normlab.studies.design.grid import Study
 
 PLATEAU = 380
 SLOW = 365  # not under the baseline, with a healthy signal

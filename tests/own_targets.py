@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from normlab.study.settings import resolve
+from normlab.train.settings import resolve
 from normlab.train.trial import Trial
-from normlab.user_models.bundle import resolve_target
-from normlab.user_models.importing import UserCode
-from normlab.user_models.validation import validate, validated_problem
+from normlab.train.user_models.bundle import resolve_target
+from normlab.train.user_models.importing import UserCode
+from normlab.train.user_models.validation import validate, validated_problem
 
 TINY = {"model.context": 8, "train.steps": 12, "train.batch": 4}
 

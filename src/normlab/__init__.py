@@ -6,9 +6,9 @@ The names in `__all__` are the public interface. Submodules may change in any re
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from normlab.errors import InputError, NormlabError, StorageError
-from normlab.placements.rules import Placement
-from normlab.task import Task
+from normlab.core.errors import InputError, NormlabError, StorageError
+from normlab.core.task import Task
+from normlab.model.placements.rules import Placement
 from normlab.version import __version__
 
 if TYPE_CHECKING:
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from normlab.api.inspection import inspect
     from normlab.api.studies import check, report, run, why
     from normlab.api.watching import watch
+    from normlab.live.auto_warmup import AutoWarmup
     from normlab.reporting.results import Result
-    from normlab.watching.auto_warmup import AutoWarmup
 
 __all__ = [
     "AutoWarmup",
@@ -40,7 +40,7 @@ __all__ = [
 
 # Loaded on first use, so that `import normlab` and `normlab --help` are quick.
 _HOMES = {
-    "AutoWarmup": "watching.auto_warmup",
+    "AutoWarmup": "live.auto_warmup",
     "Result": "reporting.results",
     "inspect": "api.inspection",
     "watch": "api.watching",

@@ -11,7 +11,7 @@ import pytest
 from helpers import COMMAND, ROOT, TEXT, saved, write_tiny_study
 
 import normlab
-from normlab.spec import KEYS
+from normlab.core.spec import KEYS
 
 
 @pytest.mark.parametrize(

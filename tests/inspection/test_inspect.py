@@ -10,10 +10,10 @@ from helpers import ROOT, saved
 from torch import nn
 
 import normlab
+from normlab.core.spec import ModelSpec
 from normlab.model.init import build_model
-from normlab.placements.built_in import BUILT_IN
-from normlab.placements.describe import formula
-from normlab.spec import ModelSpec
+from normlab.model.placements.built_in import BUILT_IN
+from normlab.model.placements.describe import formula
 
 EXAMPLE = ROOT / "examples/encoder.py"
 X = torch.randn(2, 5, 16, generator=torch.Generator().manual_seed(0))

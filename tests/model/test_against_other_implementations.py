@@ -4,8 +4,8 @@ import transformers
 from torch import nn
 
 from normlab.model.init import build_model
-from normlab.placements.built_in import BUILT_IN
-from normlab.study.settings import resolve
+from normlab.model.placements.built_in import BUILT_IN
+from normlab.train.settings import resolve
 
 VOCAB = 50
 SHAPE = {"model.depth": 3, "model.width": 24, "model.heads": 3, "model.context": 10}

@@ -6,7 +6,7 @@ from helpers import built_in_trial
 from torch import nn
 
 from normlab.model import fast
-from normlab.placements.built_in import BUILT_IN
+from normlab.model.placements.built_in import BUILT_IN
 from normlab.train import text_problems
 
 SMALL = {"model.depth": 2, "model.width": 16, "model.context": 8, "train.steps": 8}

@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch import nn
 
+from normlab.core.spec import ModelSpec
 from normlab.model.init import build_model
-from normlab.placements.built_in import BUILT_IN
-from normlab.spec import ModelSpec
+from normlab.model.placements.built_in import BUILT_IN
 
 
 def built(placement="pre", seed=0, frequencies=None, **keys):

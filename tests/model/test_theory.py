@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.nn import functional
 
+from normlab.core.spec import ModelSpec
 from normlab.model.init import build_model
-from normlab.placements.built_in import BUILT_IN
-from normlab.spec import ModelSpec
+from normlab.model.placements.built_in import BUILT_IN
 
 WIDTH, LENGTH = 128, 32
 

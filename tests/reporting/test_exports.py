@@ -11,7 +11,7 @@ from helpers import TWO_BY_TWO, made_up_cells, the_usual_result, write_tiny_stud
 
 import normlab
 from normlab import InputError
-from normlab.placements.built_in import BUILT_IN
+from normlab.model.placements.built_in import BUILT_IN
 from normlab.reporting.figure import svg_of
 from normlab.reporting.latex import to_tex
 from normlab.reporting.lines import loss_figure

@@ -12,14 +12,14 @@ from playwright.sync_api import sync_playwright
 from watched import fresh, train
 
 import normlab
-from normlab.analysis.labels import cell_label
-from normlab.experiments.protocol import experiment_named
-from normlab.experiments.publish import output_names, publish
+from normlab.core.labels import cell_label
+from normlab.core.store.folder import Store
 from normlab.reporting import page as report_page
 from normlab.reporting.figure import PALETTE
 from normlab.reporting.heatmaps import depth_figures
 from normlab.reporting.lines import schedule_figure
-from normlab.store.folder import Store
+from normlab.studies.protocol import experiment_named
+from normlab.studies.publish import output_names, publish
 
 HOSTILE = '=1+1</script><img src="http://127.0.0.1:9/x" onerror="alert(1)">\x1b[2J & \'é\''
 CUT_OFF = """() => [...document.querySelectorAll(".chart text, td, .block b, .legend > *")]

@@ -6,7 +6,7 @@ import pytest
 from helpers import ROOT, saved
 from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
 
-from normlab.store.folder import Store
+from normlab.core.store.folder import Store
 
 pytestmark = pytest.mark.usefixtures("no_figure_files")
 

@@ -6,9 +6,9 @@ import pytest
 from helpers import saved
 
 from normlab import InputError, StorageError
-from normlab.store.files import read_document, write_document
-from normlab.store.folder import Store
-from normlab.store.outputs import write_outputs
+from normlab.core.store.files import read_document, write_document
+from normlab.core.store.folder import Store
+from normlab.core.store.outputs import write_outputs
 
 STORE = Store(Path("out"))
 

@@ -6,7 +6,7 @@ from helpers import ROOT, built_in_trial, write_tiny_study
 
 import normlab
 from normlab.train import device
-from normlab.user_models.task_problem import TaskProblem
+from normlab.train.user_models.task_problem import TaskProblem
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 

@@ -6,12 +6,12 @@ If a change moves these curves on purpose, raise NUMERICS in version.py and reco
 import pytest
 from helpers import DATA, built_in_trial
 
-from normlab.runner.planner import run_id
-from normlab.spec import RunSpec
-from normlab.store.files import digest
-from normlab.study.grid import Cell
-from normlab.study.settings import resolve
-from normlab.user_models.resolved import BuiltInModel
+from normlab.core.spec import RunSpec
+from normlab.core.store.files import digest
+from normlab.studies.design.grid import Cell
+from normlab.studies.runner.planner import run_id
+from normlab.train.settings import resolve
+from normlab.train.user_models.resolved import BuiltInModel
 from normlab.version import NUMERICS
 
 SMALL = {"model.depth": 2, "model.width": 16, "model.context": 8, "train.steps": 30}

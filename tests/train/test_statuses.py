@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn import functional
 
 from normlab import Task
-from normlab.judging.outcome import Course, Score
-from normlab.records import Snapshot
+from normlab.core.records import Snapshot
+from normlab.probe.outcome import Course, Score
 
 SKEWED = torch.tensor([0.85, 0.05, 0.05, 0.05])
 SHORT = {"train.steps": 60, "train.lr": 0.05}

@@ -6,13 +6,13 @@ import pytest
 import torch
 from helpers import built_in_trial
 
-from normlab.runner.planner import run_id
-from normlab.spec import KEYS, TARGET_KEYS
-from normlab.study.grid import Cell
-from normlab.study.settings import resolve
+from normlab.core.spec import KEYS, TARGET_KEYS
+from normlab.studies.design.grid import Cell
+from normlab.studies.runner.planner import run_id
 from normlab.train import trial as trial_module
 from normlab.train.language import next_token_loss
-from normlab.user_models.resolved import BuiltInModel
+from normlab.train.settings import resolve
+from normlab.train.user_models.resolved import BuiltInModel
 
 TINY = {"model.depth": 2, "model.width": 16, "model.context": 8, "train.steps": 6, "train.batch": 4}
 CHECKPOINT = Path("checkpoint.safetensors")

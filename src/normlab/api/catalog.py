@@ -4,14 +4,14 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from normlab.data.builtin import CORPORA
-from normlab.errors import InputError
-from normlab.paths import user_path
-from normlab.placements.built_in import BUILT_IN
-from normlab.placements.describe import wirings
-from normlab.spec import ModelSpec
-from normlab.study.files import bundled_studies, load_study
-from normlab.study.writing import to_toml
+from normlab.core.errors import InputError
+from normlab.core.paths import user_path
+from normlab.core.spec import ModelSpec
+from normlab.model.placements.built_in import BUILT_IN
+from normlab.model.placements.describe import wirings
+from normlab.studies.design.files import bundled_studies, load_study
+from normlab.studies.design.writing import to_toml
+from normlab.train.data.builtin import CORPORA
 
 _OPENING = """\
 # A normlab study. Run it with `normlab run FILE`, and add --dry-run to see its cells first.

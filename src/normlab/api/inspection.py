@@ -6,17 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
-from normlab.errors import InputError, suggest
+from normlab.core.errors import InputError, suggest
+from normlab.core.paths import user_path
+from normlab.core.spec import ARGS
+from normlab.core.store.folder import Store
+from normlab.core.store.outputs import check_outputs
 from normlab.inspection.records import Family, Fault, Inspection
 from normlab.inspection.report import InspectResult, inspect_result, save_inspection
 from normlab.inspection.structure import differences
-from normlab.paths import user_path
 from normlab.reporting.files import PAGE
-from normlab.spec import ARGS
-from normlab.store.folder import Store
-from normlab.store.outputs import check_outputs
-from normlab.study.settings import checked_value, flatten
-from normlab.study.writing import toml_value
+from normlab.studies.design.writing import toml_value
+from normlab.train.settings import checked_value, flatten
 
 
 def inspect(

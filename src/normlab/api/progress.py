@@ -9,13 +9,13 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from normlab.analysis.labels import count, duration, number
-from normlab.records import RunRecord, perplexity
+from normlab.core.records import RunRecord, perplexity
+from normlab.core.text import count, duration, number
 from normlab.reporting.results import Result
 from normlab.reporting.summary import printable
 from normlab.reporting.terminal import new_console, say
-from normlab.runner.execute import Observer
-from normlab.runner.job import Job
+from normlab.studies.runner.execute import Observer
+from normlab.studies.runner.job import Job
 
 _SECONDS_BETWEEN_LINES = 15
 

@@ -9,18 +9,18 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from normlab.paths import user_path
-from normlab.placements.holdings import constants
-from normlab.runner.planner import Request
-from normlab.spec import BUILT_IN_KEYS, PART_KEYS, PLACEMENT, TARGET, WARMUP, is_own
-from normlab.study.files import bundled_studies, load_study, study_from_table
-from normlab.study.grid import Study
-from normlab.study.settings import flatten
-from normlab.study.writing import toml_value
-from normlab.task import Task
-from normlab.user_models.bundle import resolve_target
-from normlab.user_models.importing import UserCode
-from normlab.user_models.parts import load_part
+from normlab.core.paths import user_path
+from normlab.core.spec import BUILT_IN_KEYS, PART_KEYS, PLACEMENT, TARGET, WARMUP, is_own
+from normlab.core.task import Task
+from normlab.model.placements.holdings import constants
+from normlab.studies.design.files import bundled_studies, load_study, study_from_table
+from normlab.studies.design.grid import Study
+from normlab.studies.design.writing import toml_value
+from normlab.studies.runner.planner import Request
+from normlab.train.settings import flatten
+from normlab.train.user_models.bundle import resolve_target
+from normlab.train.user_models.importing import UserCode
+from normlab.train.user_models.parts import load_part
 
 PathLike = str | os.PathLike[str]
 

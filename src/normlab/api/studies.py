@@ -6,36 +6,37 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from normlab.analysis.cells import gather
-from normlab.analysis.labels import count, value_label
 from normlab.api.progress import Progress
 from normlab.api.requests import Options, PathLike, short_name
-from normlab.errors import InputError
-from normlab.experiments import driver
-from normlab.experiments.check.plan import SEED_COUNTS, TRIAL_WARMUP, Check, trial_study
-from normlab.experiments.check.report import CheckResult
-from normlab.experiments.check.verdict import CheckRecord
-from normlab.experiments.grid.plan import Grid
-from normlab.experiments.grid.report import GridResult
-from normlab.experiments.protocol import Experiment, ResultT
-from normlab.experiments.publish import publish, read_runs, stored_study
-from normlab.experiments.why.plan import FEWEST_FRESH_SEEDS, Why
-from normlab.experiments.why.report import WhyResult
+from normlab.core.errors import InputError
+from normlab.core.labels import value_label
+from normlab.core.paths import user_path
+from normlab.core.spec import TARGET, WARMUP
+from normlab.core.store.folder import STORE_NAME, Store
+from normlab.core.text import count
 from normlab.inspection.report import save_inspection, stored_inspection
-from normlab.paths import user_path
+from normlab.live.folder import stored_record
+from normlab.live.records import WatchRecord
+from normlab.live.report import save_watch, watch_scalars
+from normlab.reporting.cells import gather
 from normlab.reporting.files import PAGE, write_paper
 from normlab.reporting.paper import FORMATS
 from normlab.reporting.results import Result, StudyResult
 from normlab.reporting.tensorboard import export_scalars, study_scalars
-from normlab.runner.execute import Observer
-from normlab.runner.planner import Request
-from normlab.spec import TARGET, WARMUP
-from normlab.store.folder import STORE_NAME, Store
-from normlab.study.grid import Study
-from normlab.study.settings import flatten
-from normlab.watching.folder import stored_record
-from normlab.watching.records import WatchRecord
-from normlab.watching.report import save_watch, watch_scalars
+from normlab.studies import driver
+from normlab.studies.check.plan import SEED_COUNTS, TRIAL_WARMUP, Check, trial_study
+from normlab.studies.check.report import CheckResult
+from normlab.studies.check.verdict import CheckRecord
+from normlab.studies.design.grid import Study
+from normlab.studies.grid.plan import Grid
+from normlab.studies.grid.report import GridResult
+from normlab.studies.protocol import Experiment, ResultT
+from normlab.studies.publish import publish, read_runs, stored_study
+from normlab.studies.runner.execute import Observer
+from normlab.studies.runner.planner import Request
+from normlab.studies.why.plan import FEWEST_FRESH_SEEDS, Why
+from normlab.studies.why.report import WhyResult
+from normlab.train.settings import flatten
 
 
 def run(

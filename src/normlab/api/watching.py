@@ -4,13 +4,13 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from normlab.errors import InputError
+from normlab.core.errors import InputError
 
 if TYPE_CHECKING:
     from torch import nn
     from torch.optim import Optimizer
 
-    from normlab.watching.watcher import Watcher
+    from normlab.live.watcher import Watcher
 
 
 def watch(
@@ -36,9 +36,9 @@ def watch(
     """
     import torch
 
-    from normlab.watching.capture import Call
-    from normlab.watching.folder import checked_store
-    from normlab.watching.watcher import Watcher
+    from normlab.live.capture import Call
+    from normlab.live.folder import checked_store
+    from normlab.live.watcher import Watcher
 
     if model is not None and not isinstance(model, torch.nn.Module):
         raise InputError(

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 from cyclopts import Parameter
 
 import normlab
-from normlab.paths import command_line
+from normlab.core.paths import command_line
 
 if TYPE_CHECKING:
     from normlab.reporting.results import Result
@@ -177,7 +177,7 @@ def watch(
         out: The folder for the page and results.json; by default a new one in normlab-runs.
         stop: End a run that has collapsed or diverged, with exit 1.
     """
-    from normlab.watching.script import watch_script
+    from normlab.live.script import watch_script
 
     return watch_script(script, arguments, out, stop)
 
@@ -258,7 +258,7 @@ def present(work: Callable[[], ResultT], output: Output | None) -> ResultT:
 
 
 def _parsed(changes: list[str] | None) -> dict[str, Any]:
-    from normlab.study.files import parse_assignment
+    from normlab.studies.design.files import parse_assignment
 
     return dict(map(parse_assignment, changes or []))
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Parameter
 
 from normlab.cli import commands
-from normlab.errors import InputError, NormlabError
+from normlab.core.errors import InputError, NormlabError
 from normlab.version import __version__
 
 app = App(

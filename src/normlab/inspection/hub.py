@@ -9,8 +9,13 @@ import torch
 from torch import nn
 
 from normlab.inspection.reading import Subject
-from normlab.user_models.bundle import Bundle, refusal
-from normlab.user_models.hub import import_transformers, load_config, load_pretrained, shrunken
+from normlab.train.user_models.bundle import Bundle, refusal
+from normlab.train.user_models.hub import (
+    import_transformers,
+    load_config,
+    load_pretrained,
+    shrunken,
+)
 
 LARGEST_REAL = 250_000_000  # parameters; above it, a config is traced without weights
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from normlab.core.paths import is_library
 from normlab.inspection.graph import TORCHSCRIPT
-from normlab.paths import is_library
 
 _TORCH = str(Path(torch.__file__).parent)
 _TORCH_MODELS = str(Path(_TORCH, "nn", "modules", "transformer.py"))

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from normlab.inspection.graph import Node
-from normlab.measure.tensors import tensors_in
+from normlab.probe.tensors import tensors_in
 
 _SHAPE_ONLY = ("new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided", "zero")
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from normlab.errors import InputError, describe_exception
+from normlab.core.errors import InputError, describe_exception
 from normlab.inspection.backward import Autograd, Backward
 from normlab.inspection.graph import Node, upstream
 from normlab.inspection.tracing import MOST_OPERATIONS, TooLongError, Tracer
-from normlab.inspection.untouched import borrowed
-from normlab.measure.tensors import tensors_in
+from normlab.probe.aside import borrowed
+from normlab.probe.tensors import tensors_in
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

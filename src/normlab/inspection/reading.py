@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from normlab.analysis.labels import count
+from normlab.core.records import Issue
+from normlab.core.text import count
 from normlab.inspection.axes import mark_mixing_norms
 from normlab.inspection.faults import numerics
 from normlab.inspection.faults.batch import batch_findings
@@ -30,7 +31,6 @@ from normlab.inspection.probe import Probe, probe
 from normlab.inspection.records import Family, NormKind, Reading, Sublayer, Weights
 from normlab.inspection.stacks import Stack, find_stacks
 from normlab.inspection.sublayers import describe_sublayers, unexplained_layers
-from normlab.records import Issue
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from normlab.placements.wiring import Residual
-from normlab.records import Issue, Record
+from normlab.core.records import Issue, Record
+from normlab.core.wiring import Residual
 
 Family = Literal["pre", "post", "sandwich", "branch-post", "parallel", "mixed", "none", "unknown"]
 NormKind = Literal["layernorm", "rmsnorm", "other", "none"]

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from normlab.analysis.finding import Finding
-from normlab.analysis.labels import number
-from normlab.errors import DamagedFileError, InputError
+from normlab.core.errors import DamagedFileError, InputError
+from normlab.core.paths import command_line
+from normlab.core.store.files import read_document, write_document
+from normlab.core.store.folder import Store
+from normlab.core.text import number
+from normlab.core.wiring import Wiring
 from normlab.inspection.records import Family, Inspection, NormKind, Reading, Sublayer
 from normlab.inspection.structure import alert, describe, folded, module_pattern
-from normlab.paths import command_line
-from normlab.placements.wiring import Wiring
 from normlab.reporting.diagram import wiring_figure
 from normlab.reporting.figure import (
     DASHES,
@@ -24,12 +25,11 @@ from normlab.reporting.figure import (
     tooltip,
 )
 from normlab.reporting.files import write_report
+from normlab.reporting.finding import Finding
 from normlab.reporting.line_layout import line_layers
 from normlab.reporting.measures import CAPTIONS, Caption
 from normlab.reporting.results import Result
 from normlab.reporting.summary import Summary, Table
-from normlab.store.files import read_document, write_document
-from normlab.store.folder import Store
 
 _MOST_DIAGRAMS = 6
 _MOST_BLOCKS_LISTED = 16

@@ -4,10 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from normlab.analysis.finding import Finding
-from normlab.analysis.labels import count, listing
+from normlab.core.records import Issue
+from normlab.core.text import count, listing
 from normlab.inspection.records import Reading, Sublayer
-from normlab.records import Issue
+from normlab.reporting.finding import Finding
 
 _MEANINGS = {
     "pre": "a norm opens each branch, and the main road is clear",

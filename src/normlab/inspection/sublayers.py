@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 
+from normlab.core.wiring import Operation, Residual
 from normlab.inspection.attention import is_attention
 from normlab.inspection.axes import is_transposed
 from normlab.inspection.branches import FEED_FORWARD, Branch, is_nonlinear
@@ -12,7 +13,6 @@ from normlab.inspection.joins import Term
 from normlab.inspection.records import Sublayer
 from normlab.inspection.scales import Scale, step_back
 from normlab.inspection.stacks import Stack, Unit
-from normlab.placements.wiring import Operation, Residual
 
 _MORE = Operation("other", "+ ...")  # something else joins the stream, such as a long skip
 

@@ -10,23 +10,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from normlab.errors import InputError, describe_exception
+from normlab.core.errors import InputError, describe_exception
+from normlab.core.paths import user_path
+from normlab.core.records import Issue
+from normlab.core.spec import DataSpec, ModelSpec
+from normlab.core.task import Task
 from normlab.inspection.example_inputs import example_inputs
 from normlab.inspection.hub import Hub
 from normlab.inspection.lines import noting_lines
 from normlab.inspection.probe import ForwardError, describe_inputs
 from normlab.inspection.reading import Subject, read
 from normlab.inspection.records import Reading
-from normlab.inspection.untouched import borrowed
-from normlab.paths import user_path
-from normlab.records import Issue
-from normlab.spec import DataSpec, ModelSpec
-from normlab.task import Task
+from normlab.probe.aside import borrowed
 from normlab.train.batches import BatchStream
-from normlab.user_models.bundle import resolve_target
-from normlab.user_models.factory import ModelFactory, bind_arguments
-from normlab.user_models.hub import quiet_transformers
-from normlab.user_models.importing import UserCode
+from normlab.train.user_models.bundle import resolve_target
+from normlab.train.user_models.factory import ModelFactory, bind_arguments
+from normlab.train.user_models.hub import quiet_transformers
+from normlab.train.user_models.importing import UserCode
 
 _TEXT_SHAPE = DataSpec().vocab, ModelSpec().context
 

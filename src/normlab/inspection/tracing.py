@@ -17,7 +17,7 @@ from normlab.inspection.graph import Call, Node, role_of
 from normlab.inspection.lines import running_lines
 from normlab.inspection.operations import data_inputs, operation_name, written_by
 from normlab.inspection.shadows import shadow
-from normlab.measure.tensors import tensors_in
+from normlab.probe.tensors import tensors_in
 
 MOST_OPERATIONS = 150_000
 

@@ -5,9 +5,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from normlab.errors import InputError
-from normlab.placements.holdings import attributes, is_layer_or_tensor, leaves, mapped, overrides
-from normlab.placements.rules import Placement
+from normlab.core.errors import InputError
+from normlab.model.placements.holdings import (
+    attributes,
+    is_layer_or_tensor,
+    leaves,
+    mapped,
+    overrides,
+)
+from normlab.model.placements.rules import Placement
 
 
 class Holder(nn.Module):

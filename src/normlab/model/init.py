@@ -11,11 +11,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from normlab.measure.recorder import evaluating
+from normlab.core.spec import ModelSpec
 from normlab.model.layers import MakeNorm
+from normlab.model.placements.rules import Admin, Placement
 from normlab.model.transformer import Block, Transformer
-from normlab.placements.rules import Admin, Placement
-from normlab.spec import ModelSpec
+from normlab.probe.recorder import evaluating
 
 _PROFILED_ROWS = 8
 

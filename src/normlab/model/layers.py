@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from normlab.errors import InputError
-from normlab.spec import ModelSpec
+from normlab.core.errors import InputError
+from normlab.core.spec import ModelSpec
 
 MakeNorm = Callable[[int], nn.Module]  # from a width
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normlab.measure.tensors import tensors_in
+from normlab.probe.tensors import tensors_in
 
 EXAMPLES, POSITIONS = 3, 2  # in the first probe; they differ, so that a transposed stream shows
 PROBES = (

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
-from normlab.analysis.cells import CellRuns, grouped
-from normlab.analysis.finding import fate, within
-from normlab.analysis.intervals import minus, over_seeds
-from normlab.analysis.labels import count, factor_label, sentence
-from normlab.ramp import FALLBACKS
+from normlab.core.labels import factor_label
+from normlab.core.spec import WARMUP
+from normlab.core.text import count, sentence
+from normlab.probe.ramp import FALLBACKS
+from normlab.reporting.cells import CellRuns, grouped
+from normlab.reporting.finding import fate, within
+from normlab.reporting.intervals import minus, over_seeds
 from normlab.reporting.summary import Table
 from normlab.reporting.tables import INTERVAL, estimate_columns
-from normlab.spec import WARMUP
 
 
 def warmup_length(cell: CellRuns) -> str:

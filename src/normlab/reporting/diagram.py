@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Sequence
 from html import escape
 
-from normlab.placements.wiring import Operation, Residual, Wiring
+from normlab.core.wiring import Operation, Residual, Wiring
 from normlab.reporting.figure import FONT, Figure
 from normlab.reporting.summary import printable
 

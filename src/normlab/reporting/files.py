@@ -5,15 +5,15 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from normlab.analysis.cells import CellRuns
-from normlab.analysis.labels import count
+from normlab.core.store.folder import Store
+from normlab.core.store.outputs import write_outputs
+from normlab.core.text import count
+from normlab.reporting.cells import CellRuns
 from normlab.reporting.figure import Figure, svg_to_png
 from normlab.reporting.frames import to_csv
 from normlab.reporting.page import render_page
 from normlab.reporting.paper import FOLDER, paper_files
 from normlab.reporting.results import Result
-from normlab.store.folder import Store
-from normlab.store.outputs import write_outputs
 
 ResultT = TypeVar("ResultT", bound=Result)
 PAGE = "report.html"

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from normlab.analysis.cells import CellRuns, varied_keys
-from normlab.analysis.labels import value_label
-from normlab.records import MEASURES, RunRecord, Snapshot, perplexity
+from normlab.core.labels import value_label
+from normlab.core.records import MEASURES, RunRecord, Snapshot, perplexity
+from normlab.reporting.cells import CellRuns, varied_keys
 from normlab.reporting.summary import printable
 
 Frame = dict[str, list[Any]]  # columns by name

@@ -5,8 +5,8 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 
-from normlab.analysis.cells import CellRuns
-from normlab.records import Snapshot
+from normlab.core.records import Snapshot
+from normlab.reporting.cells import CellRuns
 from normlab.reporting.figure import (
     Figure,
     Ramp,

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from normlab.analysis.cells import CellRuns
-from normlab.analysis.labels import cell_label
-from normlab.records import Value
+from normlab.core.labels import cell_label
+from normlab.core.records import Value
+from normlab.core.spec import PLACEMENT, TARGET, WARMUP
+from normlab.reporting.cells import CellRuns
 from normlab.reporting.figure import (
     DASHES,
     GREY,
@@ -19,7 +20,6 @@ from normlab.reporting.figure import (
     quantity,
     tooltip,
 )
-from normlab.spec import PLACEMENT, TARGET, WARMUP
 
 MOST_PANELS, MOST_SEEDS = 18, 5
 _SHORT_LABEL = 22  # characters; two such fit across a column of print

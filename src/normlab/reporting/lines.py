@@ -4,12 +4,12 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from normlab.analysis.cells import CellRuns, grouped, varied_keys
-from normlab.records import CurvePoint, Snapshot
+from normlab.core.records import CurvePoint, Snapshot
+from normlab.core.spec import WARMUP
+from normlab.reporting.cells import CellRuns, grouped, varied_keys
 from normlab.reporting.figure import GREY, Figure, Spec, block_axis, layer, quantity, short, tooltip
 from normlab.reporting.line_layout import MOST_SEEDS, Layout, Style, early_step_axis
 from normlab.reporting.measures import CAPTIONS, left_out
-from normlab.spec import WARMUP
 
 _MOST_SKETCHES = 8
 _POINTS_A_CURVE = 70

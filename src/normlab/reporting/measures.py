@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from normlab.analysis.labels import first_few
+from normlab.core.text import first_few
 
 _MOST_NAMED = 4
 

@@ -14,13 +14,14 @@ import jinja2
 from markupsafe import Markup
 from platformdirs import user_cache_path
 
-from normlab.analysis.cells import CellRuns
-from normlab.analysis.labels import count, number, value_label
-from normlab.errors import NormlabError, StorageError
-from normlab.paths import command_line
+from normlab.core.errors import NormlabError, StorageError
+from normlab.core.labels import value_label
+from normlab.core.paths import command_line
+from normlab.core.store.files import read_document, write_document
+from normlab.core.text import count, number
+from normlab.reporting.cells import CellRuns
 from normlab.reporting.figure import VIRIDIS, Figure
 from normlab.reporting.summary import FigureName, Summary, Table, printable
-from normlab.store.files import read_document, write_document
 from normlab.version import __version__
 
 _MOST_SAMPLES, _MAIN_FIGURES = 24, 2

@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-from normlab.errors import InputError
-from normlab.paths import user_path
+from normlab.core.errors import InputError
+from normlab.core.paths import user_path
+from normlab.core.store.files import replacing
 from normlab.reporting.figure import Figure, Spec, svg_to_png
 from normlab.reporting.paper import to_pdf
-from normlab.store.files import replacing
 
 
 class Plot:

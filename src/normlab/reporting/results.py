@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 from rich.console import Console
 
-from normlab.analysis.cells import CellRuns
-from normlab.analysis.intervals import Estimate
-from normlab.errors import InputError, suggest
-from normlab.paths import command_line
-from normlab.records import COLLAPSE_MARGIN, StudyRecord, perplexity
+from normlab.core.errors import InputError, suggest
+from normlab.core.paths import command_line
+from normlab.core.records import COLLAPSE_MARGIN, StudyRecord, perplexity
+from normlab.reporting.cells import CellRuns
 from normlab.reporting.figure import Figure
 from normlab.reporting.frames import Frame, Frames, run_fields, study_frames
+from normlab.reporting.intervals import Estimate
 from normlab.reporting.page import render_fragment
 from normlab.reporting.plot import Plot
 from normlab.reporting.summary import Summary

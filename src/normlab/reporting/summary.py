@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass, field
 
-from normlab.analysis.finding import Finding
-from normlab.analysis.labels import value_label
-from normlab.paths import command_line
+from normlab.core.labels import value_label
+from normlab.core.paths import command_line
+from normlab.reporting.finding import Finding
 
 # Control codes steer terminals and are illegal in SVG; direction overrides disguise text.
 _UNPRINTABLE = re.compile(

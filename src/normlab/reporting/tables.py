@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from normlab.analysis.cells import CellRuns
-from normlab.analysis.intervals import LEVEL, Estimate
-from normlab.analysis.labels import number
-from normlab.records import COLLAPSE_MARGIN
+from normlab.core.records import COLLAPSE_MARGIN
+from normlab.core.text import number
+from normlab.reporting.cells import CellRuns
+from normlab.reporting.intervals import LEVEL, Estimate
 from normlab.reporting.summary import Table
 
 INTERVAL = f"{LEVEL:.0%} interval"

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from normlab.analysis.cells import CellRuns
-from normlab.errors import InputError
-from normlab.records import MEASURES, RunRecord, Snapshot
-from normlab.store.files import replacing
+from normlab.core.errors import InputError
+from normlab.core.records import MEASURES, RunRecord, Snapshot
+from normlab.core.store.files import replacing
+from normlab.reporting.cells import CellRuns
 
 _LONGEST_NAME = 100
 

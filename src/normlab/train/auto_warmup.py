@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import torch
 
-from normlab.measure.blocks import find_stacks
-from normlab.measure.recorder import SignalRecorder, evaluating, relative_change
-from normlab.ramp import Ramp, Response
+from normlab.probe.blocks import find_stacks
+from normlab.probe.ramp import Ramp, Response
+from normlab.probe.recorder import SignalRecorder, evaluating, relative_change
 from normlab.train.loop import Update
 from normlab.train.problem import Problem
 from normlab.train.seeding import seed_streams

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from normlab.errors import InputError
+from normlab.core.errors import InputError
+from normlab.core.task import Batches
 from normlab.model.init import random_seed
-from normlab.task import Batches
 from normlab.train.seeding import seed_streams
 
 _END = object()

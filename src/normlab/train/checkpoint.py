@@ -11,8 +11,8 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from normlab.errors import DamagedFileError
-from normlab.store.files import replacing
+from normlab.core.errors import DamagedFileError
+from normlab.core.store.files import replacing
 from normlab.train.optimizer import Optimizer
 
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from normlab.errors import InputError
-from normlab.records import Value
+from normlab.core.errors import InputError
+from normlab.core.records import Value
 
 
 def devices_for(name: str) -> list[str]:

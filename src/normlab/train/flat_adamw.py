@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from normlab.spec import TrainSpec
+from normlab.core.spec import TrainSpec
 
 
 class FlatAdamW:

@@ -4,8 +4,8 @@ import math
 
 from pydantic import BaseModel
 
-from normlab.ramp import Ramp
-from normlab.records import CurvePoint, Snapshot
+from normlab.core.records import CurvePoint, Snapshot
+from normlab.probe.ramp import Ramp
 
 _CURVE_POINTS = 200
 _FIRST_STEPS = 16  # each gets a point of its own: a collapse begins here

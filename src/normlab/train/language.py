@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from normlab.data.corpus import Corpus
-from normlab.measure.recorder import evaluating
+from normlab.probe.recorder import evaluating
+from normlab.train.data.corpus import Corpus
 from normlab.train.loop import Loss
 
 

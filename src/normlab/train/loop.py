@@ -5,8 +5,8 @@ from typing import NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
-from normlab.schedule import OwnDecay
-from normlab.spec import TrainSpec
+from normlab.core.schedule import OwnDecay
+from normlab.core.spec import TrainSpec
 from normlab.train.optimizer import Optimizer
 from normlab.train.seeding import seed_streams
 

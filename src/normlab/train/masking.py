@@ -6,8 +6,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from normlab.measure.recorder import evaluating
-from normlab.records import MASKED_ONE_IN
+from normlab.core.records import MASKED_ONE_IN
+from normlab.probe.recorder import evaluating
 from normlab.train.loop import Loss
 
 _UNSCORED = -100  # cross_entropy's ignore_index

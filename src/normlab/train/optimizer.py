@@ -6,8 +6,8 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from normlab.errors import InputError
-from normlab.spec import TrainSpec
+from normlab.core.errors import InputError
+from normlab.core.spec import TrainSpec
 
 
 class Optimizer(Protocol):

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from normlab.judging.outcome import Score
-from normlab.measure.tensors import examples_in
-from normlab.records import Prediction
+from normlab.core.records import Prediction
+from normlab.probe.outcome import Score
+from normlab.probe.tensors import examples_in
 from normlab.train.loop import Loss
 from normlab.train.optimizer import Optimizer
 

@@ -11,16 +11,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from normlab.data.corpus import Corpus
-from normlab.judging.outcome import MARGIN, Score, beyond_chance
-from normlab.measure.recorder import evaluating
+from normlab.core.records import Prediction
+from normlab.core.spec import RunSpec
 from normlab.model.fast import CrossEntropy, prefers_onednn, use_onednn
 from normlab.model.init import build_model, random_seed
 from normlab.model.layers import MakeNorm
-from normlab.placements.built_in import BUILT_IN
-from normlab.placements.rules import Placement
-from normlab.records import Prediction
-from normlab.spec import RunSpec
+from normlab.model.placements.built_in import BUILT_IN
+from normlab.model.placements.rules import Placement
+from normlab.probe.outcome import MARGIN, Score, beyond_chance
+from normlab.probe.recorder import evaluating
+from normlab.train.data.corpus import Corpus
 from normlab.train.flat_adamw import FlatAdamW
 from normlab.train.language import (
     continue_text,

@@ -10,13 +10,8 @@ from typing import Any
 
 import torch
 
-from normlab.errors import DamagedFileError
-from normlab.judging.outcome import FEWEST_STEPS, Course, Score
-from normlab.measure.blocks import find_stacks
-from normlab.measure.recorder import take_snapshot
-from normlab.measure.weights import WeightChange
-from normlab.ramp import Ramp
-from normlab.records import (
+from normlab.core.errors import DamagedFileError
+from normlab.core.records import (
     LONGEST_LOOK,
     CurvePoint,
     RunRecord,
@@ -26,8 +21,13 @@ from normlab.records import (
     finite,
     is_gone,
 )
-from normlab.schedule import OwnDecay
-from normlab.spec import TrainSpec
+from normlab.core.schedule import OwnDecay
+from normlab.core.spec import TrainSpec
+from normlab.probe.blocks import find_stacks
+from normlab.probe.outcome import FEWEST_STEPS, Course, Score
+from normlab.probe.ramp import Ramp
+from normlab.probe.recorder import take_snapshot
+from normlab.probe.weights import WeightChange
 from normlab.train.auto_warmup import advancing
 from normlab.train.checkpoint import UnsavableError, load_checkpoint, save_checkpoint
 from normlab.train.device import describe_device

@@ -7,12 +7,12 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 
-from normlab.data.corpus import Corpus
-from normlab.errors import DamagedFileError
+from normlab.core.errors import DamagedFileError
+from normlab.core.spec import ModelSpec
+from normlab.core.store.files import replacing
 from normlab.model.init import build_model
-from normlab.placements.built_in import BUILT_IN
-from normlab.spec import ModelSpec
-from normlab.store.files import replacing
+from normlab.model.placements.built_in import BUILT_IN
+from normlab.train.data.corpus import Corpus
 from normlab.train.language import likeliest_tokens
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normlab.core.spec import ModelSpec
 from normlab.inspection.example_inputs.maker import BATCH, LENGTH, Maker
 from normlab.inspection.example_inputs.shapes import float_shapes, setting
-from normlab.spec import ModelSpec
 
 _MOST_SHAPES = 24
 _LARGEST = 1 << 22  # entries of one example

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from normlab.core.records import Issue
 from normlab.inspection.faults.reruns import Changes, Reruns, changed
-from normlab.records import Issue
 
 TIME_FIRST = (
     "The model takes (time, batch) inputs: it mixes along their first axis, and not their second. "

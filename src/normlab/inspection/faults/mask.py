@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from normlab.core.records import Issue
 from normlab.inspection.attention import is_attention
 from normlab.inspection.faults.reruns import Reruns, changed
 from normlab.inspection.graph import PASSABLE, Node, Role, upstream
-from normlab.records import Issue
 
 _SHORTEST = 3  # tokens
 

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from normlab.analysis.labels import count
+from normlab.core.records import Issue
+from normlab.core.text import count
 from normlab.inspection.behaviour import growth
 from normlab.inspection.graph import Node, Role, upstream
 from normlab.inspection.joins import Join
 from normlab.inspection.norms import piece_ending_at
 from normlab.inspection.scales import chain
 from normlab.inspection.stacks import Stack
-from normlab.records import Issue
 
 _FUSED = ("layer_norm", "group_norm", "rms_norm")
 _SPREADS = ("var", "std", "var_mean", "std_mean", "norm", "linalg_vector_norm")

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from normlab.analysis.labels import count
-from normlab.errors import describe_exception
+from normlab.core.errors import describe_exception
+from normlab.core.records import Issue
+from normlab.core.text import count
 from normlab.inspection.graph import Node, Role, upstream
 from normlab.inspection.probe import Probe
 from normlab.inspection.scales import chain
-from normlab.records import Issue
 
 _MASKED = -5e3  # a logit under this has been ruled out on purpose
 _FEWEST_CLASSES = 5  # a narrower output may as well be a regression's

@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from normlab.inspection.lines import running_lines
 from normlab.inspection.operations import operation_name
 from normlab.inspection.probe import ForwardError, as_arguments, call, prediction_in
-from normlab.inspection.untouched import borrowed
-from normlab.measure.tensors import tensors_in
+from normlab.probe.aside import borrowed
+from normlab.probe.tensors import tensors_in
 
 Changes = Mapping[int, Tensor]  # by the tensor's number among the inputs
 

@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
+from normlab.core.records import Issue
 from normlab.inspection.attention import is_attention
 from normlab.inspection.faults.wiring import where
 from normlab.inspection.graph import Node, Role, between, upstream
 from normlab.inspection.scales import chain
 from normlab.inspection.stacks import Stack, Unit
-from normlab.records import Issue
 
 
 def skip_faults(stacks: Sequence[Stack]) -> Iterator[Issue]:

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from normlab.analysis.labels import count
+from normlab.core.records import Issue
+from normlab.core.text import count
 from normlab.inspection.attention import is_attention
 from normlab.inspection.graph import Node, Role
 from normlab.inspection.lines import Definitions
 from normlab.inspection.scales import chain
 from normlab.inspection.stacks import Stack, Unit
 from normlab.inspection.sublayers import module_of
-from normlab.records import Issue
 
 _NEEDS_FINAL_NORM = ("pre", "parallel", "sandwich", "branch-post")
 _NAMED = 4

@@ -1,1 +1,0 @@
-"""From stored runs to intervals, effects and sentences."""

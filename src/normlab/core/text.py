@@ -1,0 +1,49 @@
+"""Numbers and lists as text."""
+
+from collections.abc import Sequence
+
+
+def number(value: float | None) -> str:
+    """Three significant digits, without an exponent at the sizes that people read."""
+    if value is None:
+        return "n/a"
+    if abs(value) >= 1e6 or 0 < abs(value) < 1e-3:
+        return f"{value:.2e}"
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def listing(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def first_few(items: Sequence[str], most: int) -> str:
+    """Such as "a; b; and 3 more"."""
+    more = f"; and {len(items) - most:,} more" if len(items) > most else ""
+    return "; ".join(items[:most]) + more
+
+
+def sentence(text: str) -> str:
+    """A file's name keeps its case."""
+    return text if ".py:" in text.partition(" ")[0] else text[:1].upper() + text[1:]
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(1, round(seconds))} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} h"
+
+
+def percent(share: float) -> str:
+    """Such as 41%, 0.32% or, where zeros would take over, 3e-15."""
+    if share < 1e-4:
+        return f"{share:.0e}".replace("e-0", "e-") if share else "0"
+    return f"{100 * share:.0f}%" if share >= 0.0995 else f"{100 * share:#.2g}%"
+
+
+def quoted(text: str) -> str:
+    """With its spaces and line breaks in sight."""
+    return "“" + text.replace("\n", "\\n").replace("\t", "\\t") + "”"

@@ -1,1 +1,0 @@
-"""Measurements taken from outside a model. They never change its training."""

@@ -1,0 +1,135 @@
+"""Runs a rule on symbols to get its formula and diagram. Where they fail, its source stands in."""
+
+import ast
+import contextlib
+import dis
+import inspect
+import itertools
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from normlab.core.wiring import Wiring
+from normlab.model.placements.holdings import attributes, is_layer_or_tensor, leaves, overrides
+from normlab.model.placements.residuals import NotResidualError, find_residuals
+from normlab.model.placements.rules import Placement
+from normlab.model.placements.symbols import LAYERS, Symbol, X, call, walk
+
+_ATTENTION, _MLP, _F = (partial(call, name) for name in LAYERS)
+_NORM = partial(call, "Norm")
+_STREAM_NAMES, _SHARED_NAMES = "xyzabc", "hijk"
+
+
+def formula(rule: type[Placement], number: int, depth: int) -> str:
+    try:
+        return "\n".join(_equations(rule, number, depth))
+    except Exception:  # whether the rule itself is at fault shows once it runs on tensors
+        return source(rule)
+
+
+def source(rule: type[Placement]) -> str:
+    """The methods that the stream passes through, without their comments and annotations."""
+    methods = [m for m in ("enter", "block", "sublayer", "leave") if overrides(rule, m)]
+    try:
+        texts = [textwrap.dedent(inspect.getsource(getattr(rule, name))) for name in methods]
+        tree = ast.parse("\n".join(texts))
+    except (OSError, TypeError, SyntaxError):
+        return "(its source cannot be read)"
+    for node in ast.walk(tree):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+        elif isinstance(node, ast.FunctionDef):
+            node.returns = None
+            node.body = node.body[bool(ast.get_docstring(node)) :] or node.body
+    return ast.unparse(tree).replace("\n\n", "\n")
+
+
+def wirings(title: str, rule: type[Placement], depth: int) -> list[Wiring]:
+    """One wiring for each run of like blocks; only the first and last if there are many."""
+    numbers = range(1, depth + 1)
+    runs = [list(run) for _, run in itertools.groupby(numbers, lambda n: formula(rule, n, depth))]
+    shown = runs if len(runs) <= 3 else [runs[0], runs[-1]]
+    return [_wiring(title, rule, run, depth) for run in shown]
+
+
+def _wiring(title: str, rule: type[Placement], numbers: list[int], depth: int) -> Wiring:
+    first, last = numbers[0], numbers[-1]
+    blocks = f"block {first}" if first == last else f"blocks {first} to {last}"
+    text = formula(rule, first, depth)
+    if not overrides(rule, "enter") and text != source(rule):
+        with contextlib.suppress(NotResidualError, OverflowError):
+            stream = _on_symbols(rule, first, depth).block(X, _ATTENTION, _MLP, _NORM)
+            before, residuals = find_residuals(stream)
+            return Wiring(title, blocks, text, residuals, before)
+    return Wiring(title, blocks, text, ())
+
+
+def _on_symbols(rule: type[Placement], number: int, depth: int) -> Placement:
+    """`setup` is not run, since it needs torch and a width. What it would set becomes a symbol."""
+    placement = rule(number, depth, {name: Symbol(name) for name in rule.learns})
+    setups = [vars(kind)["setup"] for kind in rule.__mro__ if "setup" in vars(kind)]
+    steps = (step for setup in setups for step in dis.get_instructions(setup))
+    names = [step.argval for step in steps if step.opname == "STORE_ATTR"]
+    for name, value in attributes(placement).items():
+        names += [name] * any(map(is_layer_or_tensor, leaves(value).values()))
+    vars(placement).update({name: Symbol(name) for name in names})
+    return placement
+
+
+def _equations(rule: type[Placement], number: int, depth: int) -> list[str]:
+    def fresh() -> Placement:
+        return _on_symbols(rule, number, depth)
+
+    entered = fresh().enter(X)
+    is_several = isinstance(entered, tuple | list)
+    streams = [X, *(Symbol(_STREAM_NAMES[n]) for n in range(1, len(entered) if is_several else 1))]
+    state: Any = type(entered)(streams) if is_several else X
+
+    def lines(result: Any) -> list[str]:
+        shared, texts = _with_shared_parts(result if is_several else [result])
+        named = (f"{old}' = {new}" for old, new in zip(streams, texts, strict=True))
+        return [*shared, *(named if is_several else texts)]
+
+    def one_sublayer(index: int) -> list[str]:
+        placement = fresh()
+        placement.sublayer_index = index
+        return lines(placement.sublayer(state, _F, _NORM))
+
+    if overrides(rule, "block"):
+        equations = lines(fresh().block(state, _ATTENTION, _MLP, _NORM))
+    else:
+        # Weights that differ only in the sublayer's index share a letter, as in a paper.
+        first, second = ([line.replace(f"[{n}]", "") for line in one_sublayer(n)] for n in (0, 1))
+        equations = (
+            first if first == second else lines(fresh().block(state, _ATTENTION, _MLP, _NORM))
+        )
+    if overrides(rule, "enter"):
+        start = ", ".join(_with_shared_parts(entered if is_several else [entered])[1])
+        equations.insert(0, f"start: {', '.join(map(str, streams))} = {start}")
+    if overrides(rule, "leave"):
+        equations.append(f"output: {_with_shared_parts([fresh().leave(state, _NORM)])[1][0]}")
+    if rule.qkv_norm:
+        equations.append("Attention normalizes Q, K and V")
+    return equations
+
+
+def _with_shared_parts(results: Sequence[Any]) -> tuple[list[str], list[str]]:
+    """A line for each part that holds a sublayer and is used twice, and the results by those."""
+    if not all(isinstance(result, Symbol) for result in results):
+        raise TypeError("the rule's result is no symbol")
+    distinct = dict.fromkeys(symbol for result in results for symbol in walk(result))
+    uses = Counter(source for symbol in distinct for source in symbol.inputs)
+    lines: list[str] = []
+    renamed: dict[Symbol, Symbol] = {}
+
+    def rewritten(symbol: Symbol) -> Symbol:
+        if symbol not in renamed:
+            renamed[symbol] = Symbol(symbol.name, tuple(map(rewritten, symbol.inputs)))
+            if uses[symbol] > 1 and any(each.name in LAYERS for each in walk(renamed[symbol])):
+                lines.append(f"{_SHARED_NAMES[len(lines)]} = {renamed[symbol]}")
+                renamed[symbol] = Symbol(_SHARED_NAMES[len(lines) - 1])
+        return renamed[symbol]
+
+    return lines, [str(rewritten(result)) for result in results]

@@ -1,0 +1,104 @@
+"""The size and entropy of attention logits, also where a fused kernel never forms them."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from normlab.probe.tensors import tensors_in
+
+_MOST_EXAMPLES, _MOST_QUERIES = 2, 32  # so that the cost is linear in the context
+
+
+class AttentionLogits(TorchFunctionMode):
+    """Passes the largest logit and the mean entropy of each attention to `on_attention`."""
+
+    def __init__(self, on_attention: Callable[[float, float], None]) -> None:
+        super().__init__()
+        self.on_attention = on_attention
+
+    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if logits_of := _LOGITS.get(func):
+            with torch.no_grad(), _in_float32(result):
+                logits = logits_of(*args, **(kwargs or {}))
+                if logits is not None and logits.numel() and not logits.is_meta:
+                    entropy = torch.special.entr(logits.softmax(-1)).sum(-1).nanmean()
+                    self.on_attention(logits.max().item(), entropy.item())
+        return result
+
+
+def _in_float32(result: Any) -> contextlib.AbstractContextManager[Any]:
+    kind = next(tensors_in(result)).device.type
+    return contextlib.nullcontext() if kind == "meta" else torch.autocast(kind, enabled=False)
+
+
+def _sampled(rows: Tensor) -> Tensor:
+    """A few examples and queries of (b, heads, queries, any), or of a mask for it."""
+    rows = rows[:_MOST_EXAMPLES] if rows.ndim > 3 else rows
+    return rows[..., :: math.ceil(rows.shape[-2] / _MOST_QUERIES), :]
+
+
+def _of_softmax(input: Tensor, dim: int | None = None, *_: Any, **__: Any) -> Tensor | None:
+    """A router's or a head's softmax has neither a head axis nor a square of positions."""
+    is_attention = input.ndim > 3 or (input.ndim == 3 and input.shape[1] == input.shape[2])
+    return _sampled(input).float() if is_attention and dim in (-1, input.ndim - 1) else None
+
+
+def _of_fused(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor | None:
+    if query.is_nested:
+        return None
+    key = key[:_MOST_EXAMPLES] if key.ndim > 3 else key
+    if enable_gqa:
+        key = key.repeat_interleave(query.shape[-3] // key.shape[-3], dim=-3)
+    logits = _sampled(query).float() @ key.float().mT * (scale or query.shape[-1] ** -0.5)
+    if is_causal:
+        queries, keys = (torch.arange(t.shape[-2], device=t.device) for t in (query, key))
+        return logits.masked_fill(_sampled(queries[:, None]) < keys, -math.inf)
+    if attn_mask is None:
+        return logits
+    mask = _sampled(torch.atleast_2d(attn_mask))
+    return logits.where(mask, -math.inf) if mask.dtype == torch.bool else logits + mask
+
+
+def _of_multi_head(query: Tensor, key: Tensor, *args: Any, **options: Any) -> Tensor | None:
+    """As nn.MultiheadAttention calls it: with (t, b, d) inputs, and its masks made additive."""
+    if query.ndim != 3 or len(args) < 5:
+        return None
+    _, width, heads, weight, bias = args[:5]
+    weights = weight.chunk(3) if weight is not None else [options[f"{n}_proj_weight"] for n in "qk"]
+    biases = (bias if bias is not None else weights[0].new_zeros(3 * width)).chunk(3)
+    examples = query.shape[1]
+    query, key = (
+        functional.linear(x[:, :_MOST_EXAMPLES], w, b).unflatten(2, (heads, -1)).permute(1, 2, 0, 3)
+        for x, w, b in zip((query, key), weights, biases, strict=False)
+    )
+    mask = query.new_zeros(1, 1, 1, 1)
+    if (given := options.get("attn_mask")) is not None:
+        mask = mask + (given if given.ndim == 2 else given.unflatten(0, (examples, heads)))
+    if (padding := options.get("key_padding_mask")) is not None:
+        mask = mask + padding[:, None, None]
+    return _of_fused(query, key, attn_mask=mask)
+
+
+_LOGITS: dict[Any, Callable[..., Tensor | None]] = {
+    functional.scaled_dot_product_attention: _of_fused,
+    functional.multi_head_attention_forward: _of_multi_head,
+    functional.softmax: _of_softmax,
+    torch.softmax: _of_softmax,
+    Tensor.softmax: _of_softmax,
+}

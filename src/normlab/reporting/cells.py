@@ -1,0 +1,175 @@
+"""A study's cells with the runs that the store has for them."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean
+
+from normlab.core.labels import cell_label
+from normlab.core.records import CellRecord, DataRecord, RunRecord, StudyRecord, Value, score_of
+from normlab.core.spec import RunSpec
+from normlab.reporting.intervals import Estimate, estimate, over_seeds
+from normlab.train.settings import resolve
+
+Factors = tuple[tuple[str, Value], ...]
+
+
+@dataclass(frozen=True)
+class CellRuns:
+    record: CellRecord
+    data: DataRecord | None  # a user's own task has none
+    stored: dict[int, RunRecord]  # by seed; with failed runs, without missing ones
+
+    @property
+    def factors(self) -> dict[str, Value]:
+        return self.record.factors
+
+    @cached_property
+    def spec(self) -> RunSpec:
+        return resolve(self.record.settings)
+
+    @property
+    def label(self) -> str:
+        return cell_label(self.factors)
+
+    @cached_property
+    def runs(self) -> list[RunRecord]:
+        """The results. A run that crashed is not one."""
+        return [run for run in self.stored.values() if run.status != "failed"]
+
+    @cached_property
+    def scores(self) -> dict[int, float]:
+        """Each seed's score, capped so that diverged runs stay in."""
+        return {
+            run.seed: min(self.cap(run), self._final_score(run))
+            for run in self.runs
+            if run.status != "untrained"
+        }
+
+    def _final_score(self, run: RunRecord) -> float:
+        if run.stopped_early and self.record.until == "collapse" and self.data:
+            return math.log(self.data.baselines.unigram)  # where it would have ended
+        return math.inf if run.loss is None else self.score(run.loss)
+
+    @property
+    def mean_score(self) -> float:
+        return fmean(self.scores.values())
+
+    @property
+    def is_capped(self) -> bool:
+        runs = self.runs if self.scores else []
+        return any(run.loss is None or self.score(run.loss) > self.cap(run) for run in runs)
+
+    @property
+    def in_nats(self) -> bool:
+        return self.record.target is None or self.record.target.in_nats
+
+    @property
+    def measure(self) -> str:
+        """What the exponential of a score is."""
+        return "perplexity" if self.in_nats else "loss"
+
+    @property
+    def basis(self) -> tuple[str, str]:
+        """Scores can be compared only between cells that agree in this."""
+        task = self.record.target.task if self.record.target else "next-token"
+        return self.data.id if self.data else self.spec.model.target, task
+
+    def score(self, loss: float) -> float:
+        return score_of(loss, self.in_nats)
+
+    def bits_per_byte(self, loss: float | None) -> float | None:
+        is_causal = self.basis[1] == "next-token"
+        return self.data.bits_per_byte(loss) if self.data and is_causal else None
+
+    def cap(self, run: RunRecord) -> float:
+        """The score of a uniform guess; for a task with no baselines, that of the model at init."""
+        if self.data:
+            return math.log(self.data.baselines.uniform)
+        return self.score(1.0 if run.initial_loss is None else run.initial_loss)
+
+    @cached_property
+    def loss(self) -> Estimate | None:
+        """A cross-entropy is never negative, though an interval over a few seeds may be."""
+        loss = over_seeds(self.scores)
+        is_bounded = loss and self.in_nats and min(self.scores.values()) >= 0
+        return replace(loss, low=max(0.0, loss.low)) if loss and loss.low and is_bounded else loss
+
+    @cached_property
+    def log_grad_ratio(self) -> Estimate | None:
+        return estimate([math.log(run.grad_ratio) for run in self.runs if run.grad_ratio])
+
+    @property
+    def is_done(self) -> bool:
+        return len(self.runs) == len(self.record.runs)
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether a run has yet to be tried."""
+        return len(self.stored) < len(self.record.runs)
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.runs) and all(run.status == "trained" for run in self.runs)
+
+    @property
+    def fails(self) -> bool:
+        failures = ("plateau", "collapsed", "diverged")
+        return bool(self.runs) and all(run.status in failures for run in self.runs)
+
+    @property
+    def outcome(self) -> str:
+        """Such as "collapsed", or "2 of 3 trained, 1 of 3 diverged"."""
+        planned = self.record.runs
+        counts = Counter(self.stored[s].status if s in self.stored else "missing" for s in planned)
+        if len(counts) == 1:
+            return next(iter(counts))
+        return ", ".join(f"{n} of {len(planned)} {status}" for status, n in counts.items())
+
+    def has_measured(self, measure: str) -> bool:
+        at_init = (getattr(run.snapshots[0], measure) for run in self.runs)
+        return any(value is not None for values in at_init for value in values)
+
+    def factors_among(self, keys: Iterable[str]) -> dict[str, Value]:
+        """Where models are mixed, a cell lacks the keys of the other kind."""
+        return {key: self.factors[key] for key in keys if key in self.factors}
+
+    def relabelled(self, factors: dict[str, Value]) -> "CellRuns":
+        return replace(self, record=self.record.model_copy(update={"factors": factors}))
+
+    def on_seeds(self, seeds: Collection[int]) -> "CellRuns":
+        runs = {seed: run_id for seed, run_id in self.record.runs.items() if seed in seeds}
+        stored = {seed: run for seed, run in self.stored.items() if seed in seeds}
+        return CellRuns(self.record.model_copy(update={"runs": runs}), self.data, stored)
+
+
+def gather(study: StudyRecord, runs: Mapping[str, RunRecord]) -> list[CellRuns]:
+    return [
+        CellRuns(
+            cell,
+            study.data[cell.data] if cell.data else None,
+            {seed: runs[run_id] for seed, run_id in cell.runs.items() if run_id in runs},
+        )
+        for cell in study.cells
+    ]
+
+
+def varied_keys(cells: Iterable[CellRuns]) -> list[str]:
+    return list(dict.fromkeys(key for cell in cells for key in cell.factors))
+
+
+def share_done(cells: Iterable[CellRuns]) -> str:
+    """Such as "5 of 12 runs", or nothing if every run has a result."""
+    done, planned = map(sum, zip(*((len(c.runs), len(c.record.runs)) for c in cells), strict=True))
+    return f"{done:,} of {planned:,} runs" if done < planned else ""
+
+
+def grouped(cells: Iterable[CellRuns], *, across: Collection[str]) -> dict[Factors, list[CellRuns]]:
+    """Cells that differ only in the keys `across`, under the factors that they share."""
+    groups: dict[Factors, list[CellRuns]] = {}
+    for cell in cells:
+        shared = tuple(item for item in cell.factors.items() if item[0] not in across)
+        groups.setdefault(shared, []).append(cell)
+    return groups

@@ -1,0 +1,195 @@
+"""The result and figures of a `check`."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from normlab.core.labels import value_label
+from normlab.core.records import Issue, StudyRecord
+from normlab.core.spec import RATE, WARMUP
+from normlab.core.text import count, number, percent
+from normlab.reporting.cells import CellRuns
+from normlab.reporting.figure import PALETTE, Figure
+from normlab.reporting.finding import Finding
+from normlab.reporting.frames import run_fields
+from normlab.reporting.heatmaps import depth_figures, heatmap
+from normlab.reporting.intervals import minus, over_seeds
+from normlab.reporting.lines import loss_figure, schedule_figure
+from normlab.reporting.results import EstimateFields, StudyResult, exponentiated, study_result
+from normlab.reporting.summary import Summary, Table
+from normlab.reporting.tables import INTERVAL, cell_table, estimate_columns
+from normlab.studies.check.advice import Advice, advise
+from normlab.studies.check.budget import fitting_command
+from normlab.studies.check.finding import check_finding, rule_of_thumb
+from normlab.studies.check.snippets import pytorch_lines, transformers_lines
+from normlab.studies.check.start import Start, highest_safe, split_looks
+from normlab.studies.check.suspects import findings_of
+from normlab.studies.check.verdict import CheckRecord, Need, Verdict, assess, suffices
+
+_OTHER_RATES = "Other rates, with warmup"
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class CheckResult(StudyResult):
+    verdict: Verdict | None  # --quick gives none
+    start: Start
+    highest_safe_rate: float | None
+    start_runs: list[dict[str, Any]]
+    advice: Advice | None  # on the warmup that the user has now
+    findings: list[dict[str, Any]]  # of `inspect`
+    warmup: int | None  # the shortest fixed one that sufficed
+    steps_trained: int
+    gap: EstimateFields | None
+    rule_of_thumb: int | None
+    rate_that_trains: float | None
+    holds_for: dict[str, Any]
+    thresholds: dict[str, float]
+    stand_in: bool
+    out_of_time: bool
+    paste: dict[str, str] | None
+
+
+def check_report(
+    study: StudyRecord, cells: Sequence[CellRuns], notes: list[str]
+) -> tuple[CheckResult, list[Figure]]:
+    rules = CheckRecord.model_validate(study.experiment[1])
+    trials, looks = split_looks(cells)
+    need, start = assess(rules, trials), looks[0].start
+    on, best, safe = need.with_warmup, need.shortest, highest_safe(looks)
+    quick_cells = [look.cell for look in looks if look.cell.record.until == "start"]
+    listed = trials if on.record.runs else quick_cells
+    writers = {"pytorch": pytorch_lines, "transformers": transformers_lines}
+    paste = {library: lines(best) for library, lines in writers.items() if best}
+    summary = Summary(
+        study.title,
+        check_finding(need, looks, rules),
+        _tables(need, rules) + ([_look_table(quick_cells)] if quick_cells else []),
+        notes + [each.message for each in findings_of(on) if each.code == "not-inspected"],
+        study.command,
+        paste="\n\n".join(paste.values()),
+        alert=_alert(findings_of(on)),
+        fitting_command=fitting_command(study.command, rules.overrun, rules)
+        if rules.overrun
+        else "",
+    )
+    is_complete = all(cell.is_done for cell in cells) and (rules.quick or bool(on.runs))
+    result = CheckResult(
+        **vars(replace(study_result(study, listed, summary), complete=is_complete)),
+        verdict=None if rules.quick else need.verdict,
+        start=start,
+        highest_safe_rate=safe.rate if safe and rules.search else None,
+        start_runs=[run_fields(cell, run) for cell in quick_cells for run in cell.stored.values()],
+        advice=advise(rules.present_warmup, start, need)[0] if rules.present_warmup else None,
+        findings=[asdict(issue) for issue in findings_of(on)],
+        warmup=best.spec.train.fixed_warmup or None if best else None,
+        steps_trained=sum(run.steps_trained for cell in listed for run in cell.runs),
+        gap=exponentiated(need.gap),
+        rule_of_thumb=rule_of_thumb(on),
+        rate_that_trains=need.better_rate.spec.train.lr if need.better_rate else None,
+        holds_for={
+            "lr": on.spec.train.lr,
+            "steps": on.spec.train.steps,
+            "batch": on.spec.train.batch if on.data else None,
+            "context": on.spec.model.context if on.data else None,
+            "seeds": [run.seed for run in on.runs or looks[0].runs],
+            "clip": on.spec.train.clip,
+            "schedule": on.spec.train.schedule,
+        },
+        thresholds={"needs": rules.needs, "helps": rules.helps},
+        stand_in=on.spec.model.stand_in,
+        out_of_time=rules.out_of_time,
+        paste=paste or None,
+    )
+    return result, _figures(need) or _look_figures(quick_cells)
+
+
+def _alert(findings: Sequence[Issue]) -> Finding | None:
+    faults = [f"{each.code}: {each.message} {each.remedy}" for each in findings if each.fault]
+    return Finding(f"The model has {count(len(faults), 'fault')}.", faults) if faults else None
+
+
+def _tables(need: Need, rules: CheckRecord) -> list[Table]:
+    arms = [need.without_warmup, need.with_warmup]
+    tables = [cell_table(arms)] if any(arm.stored for arm in arms) else []
+    tables += [_warmup_table(need, rules)] if need.shorter else []
+    if need.other_rates:
+        tables.append(replace(cell_table(_by_rate(need)), title=_OTHER_RATES, note=""))
+    return tables
+
+
+def _look_table(cells: Sequence[CellRuns]) -> Table:
+    ladder = sorted(cells, key=lambda cell: -cell.spec.train.lr)
+    runs = [(cell, run) for cell in ladder for run in cell.stored.values()]
+    rows = [
+        [
+            value_label(cell.spec.train.lr),
+            str(run.seed),
+            run.status,
+            f"{run.steps_trained:,}",
+            "n/a" if run.signal is None else percent(run.signal),
+            *map(number, (run.loss, run.baseline)),
+        ]
+        for cell, run in runs
+    ]
+    return Table(
+        "Quick looks, without warmup",
+        ["Rate", "Seed", "Status", "Steps", "Signal", "Loss", "Baseline"],
+        rows,
+        "Each stops once its outcome is clear. The signal is the share of what reaches the output "
+        "that depends on the input. The baseline is the loss without reading the input.",
+        frozenset(index for index, (_, run) in enumerate(runs) if run.status != "trained"),
+    )
+
+
+def _look_figures(cells: Sequence[CellRuns]) -> list[Figure]:
+    drawn = [cell.relabelled({RATE: cell.spec.train.lr}) for cell in cells if cell.runs]
+    if not drawn:
+        return []
+    # Seeds stop at different steps, so a mean over them would jump.
+    shown = min(drawn[0].runs, key=lambda run: run.status == "trained")
+    signal = heatmap("signal", {f"{drawn[0].label}, seed {shown.seed}": shown.snapshots})
+    drawn = sorted(drawn[: len(PALETTE)], key=lambda cell: -cell.spec.train.lr)
+    return [loss_figure(drawn, compared=RATE), *filter(None, [signal])]
+
+
+def _figures(need: Need) -> list[Figure]:
+    arms = [cell for cell in (need.without_warmup, need.with_warmup) if cell.scores]
+    if not arms:
+        return []
+    figures = [loss_figure(arms)]
+    searched = [need.with_warmup, *need.shorter] if need.shorter else _by_rate(need)
+    searched.sort(key=lambda cell: cell.stored is not need.with_warmup.stored)
+    if len(drawn := [cell for cell in searched if cell.scores][: len(PALETTE) - 1]) > 1:
+        # The first colour stays with the arm that has no warmup.
+        title = "Shorter warmups" if need.shorter else _OTHER_RATES
+        figures.append(replace(loss_figure(drawn, first_colour=1), name="search", title=title))
+    return [*figures, schedule_figure(arms), *depth_figures(arms)]
+
+
+def _by_rate(need: Need) -> list[CellRuns]:
+    """The arm with warmup and the other rates, labelled by rate alone."""
+    cells = sorted([need.with_warmup, *need.other_rates], key=lambda cell: -cell.spec.train.lr)
+    return [cell.relabelled({RATE: cell.spec.train.lr}) for cell in cells]
+
+
+def _warmup_table(need: Need, rules: CheckRecord) -> Table:
+    on = need.with_warmup
+    enough = [suffices(cell, on, rules) for cell in need.shorter]
+    rows = [
+        [
+            value_label(cell.factors[WARMUP]),
+            cell.outcome,
+            cell.loss.value_text if cell.loss else "n/a",
+            *estimate_columns(over_seeds(minus(cell.scores, on.scores))),
+            "yes" if is_enough else "no" if cell.is_done else "not known",
+        ]
+        for cell, is_enough in zip(need.shorter, enough, strict=True)
+    ]
+    return Table(
+        "Shorter warmups",
+        ["Warmup", "Status", on.measure.capitalize(), "Gap", INTERVAL, "Suffices"],
+        rows,
+        f"The gap is to a warmup of {on.factors[WARMUP]}. One suffices if every seed trains and "
+        f"its mean gap is at most {rules.helps:g}. Take more than the shortest for a margin.",
+        frozenset(index for index, is_enough in enumerate(enough) if not is_enough),
+    )

@@ -1,0 +1,273 @@
+"""Whether a model needs warmup, from its runs without warmup and with it.
+
+A safe verdict asks for more evidence than a cautious one: a needless warmup costs a few steps,
+and a missing one costs the run.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal
+
+from normlab.core.records import COLLAPSE_MARGIN, Record, RunRecord
+from normlab.core.spec import RATE
+from normlab.reporting.cells import CellRuns
+from normlab.reporting.intervals import Estimate, minus, over_seeds
+from normlab.studies.check.suspects import suspicion
+
+Verdict = Literal["needs-warmup", "warmup-helps", "not-needed", "fails-either-way", "inconclusive"]
+Reason = Literal[
+    "rescued",  # a run without warmup failed where its pair trained
+    "gap",
+    "too-high",
+    "unfinished",
+    "noisy",
+    "too-low",  # only a higher rate trains within a trial
+    "no-rate-trains",
+    "faulty",  # no rate helps, and there is evidence against the model
+    "unguarded",  # a task without a baseline, whose run at a lower rate is still to come
+    "stuck",
+    "little-learned",
+    "small-losses",  # the perplexities agree, and the losses themselves do not
+    "overfit",
+]
+_LITTLE_PROGRESS = 0.25  # of the loss at init
+_SOLVED = 0.005  # nats; under the entropy of a label that is true once in a thousand times
+
+
+class Overrun(Record):
+    """What the whole trials would take, and the steps and budget with which they would fit."""
+
+    seconds: float
+    steps: int
+    minutes: float
+
+
+class CheckRecord(Record):
+    """The rules of a `check`. Its first two cells are the arms without warmup and with it."""
+
+    needs: float  # the ratio over which warmup is needed
+    helps: float  # the ratio over which it helps
+    most_seeds: int
+    minutes: float
+    search: bool = True
+    out_of_time: bool = False
+    quick: bool = False  # the arms then have no seeds
+    comparisons: int = 1  # how often the gap may be looked at as seeds are added
+    present_warmup: int = 0  # the user's own
+    overrun: Overrun | None = None  # the whole trials were left out
+
+
+@dataclass(frozen=True)
+class Need:
+    verdict: Verdict
+    reason: Reason
+    without_warmup: CellRuns
+    with_warmup: CellRuns
+    gap: Estimate | None
+    shorter: list[CellRuns]  # the warmups tried, longest first
+    other_rates: list[CellRuns]
+    shortest: CellRuns | None = None  # that sufficed
+    better_rate: CellRuns | None = None
+
+    @property
+    def lacks_a_rate(self) -> bool:
+        return not (self.without_warmup.trains or self.with_warmup.trains)
+
+
+def rescued(failing: CellRuns, other: CellRuns, rules: CheckRecord) -> list[int]:
+    """The seeds in which the first arm failed, or fell far short, and the other trained."""
+
+    def is_rescued(run: RunRecord, pair: RunRecord, gap: float) -> bool:
+        if run.status == "trained":
+            return gap > math.log(rules.needs) and 2 * _progress(run) < _progress(pair)
+        if run.status == "collapsed" and not run.is_judged_by_loss_alone:
+            return gap > 0
+        if run.status == "diverged" or gap > math.log(rules.needs):
+            return gap > math.log(rules.helps)
+        # If its pair has only just left the plateau, this run may simply be a little later.
+        lead = failing.score(_loss_near(run, 1.0)) - other.score(_loss_near(pair, 0.5))
+        return min(gap, lead) > math.log(rules.helps)
+
+    return [
+        seed
+        for seed, gap in minus(failing.scores, other.scores).items()
+        if other.stored[seed].status == "trained"
+        and is_rescued(failing.stored[seed], other.stored[seed], gap)
+    ]
+
+
+def compare_arms(off: CellRuns, on: CellRuns, rules: CheckRecord) -> Verdict | None:
+    """None while more seeds could settle it."""
+    gap = over_seeds(minus(off.scores, on.scores), rules.comparisons)
+    assert gap
+    if off.fails and on.fails:
+        return "fails-either-way"
+    saved, lost = len(rescued(off, on, rules)), len(rescued(on, off, rules))
+    if saved - lost >= (1 if on.trains or off.fails else 2):
+        return "needs-warmup"
+    helps, needs = math.log(rules.helps), math.log(rules.needs)
+    if gap.above(needs):
+        return "needs-warmup"
+    if off.trains and gap.below(helps):
+        return "not-needed"
+    if off.trains and gap.above(helps) and gap.below(needs):
+        return "warmup-helps"
+    if gap.seeds < rules.most_seeds:
+        return None
+    # With no seeds left, an interval may straddle a threshold if the error would be cautious.
+    if gap.mean > needs and gap.above(helps):
+        return "needs-warmup"
+    if off.trains and gap.mean > helps and gap.above(0) and gap.below(needs):
+        return "warmup-helps"
+    return "inconclusive"
+
+
+def suffices(shorter: CellRuns, longest: CellRuns, rules: CheckRecord) -> bool:
+    gap = over_seeds(minus(shorter.scores, longest.scores))
+    if gap is None or not shorter.is_done:
+        return False
+    return (
+        shorter.trains
+        and gap.mean <= math.log(rules.helps)
+        and not rescued(shorter, longest, rules)
+    )
+
+
+def is_too_slow(cell: CellRuns, at_higher_rate: CellRuns) -> bool:
+    """Whether a yet lower rate is pointless: this one hardly moved, or lost to a higher one."""
+    run, margin = cell.runs[0], math.log(1 + COLLAPSE_MARGIN)
+    if run.status == "diverged" or run.loss is None or run.initial_loss is None:
+        return False
+    moved = cell.score(run.initial_loss) - cell.score(run.loss)
+    higher = at_higher_rate.runs[0]
+    lost = higher.loss is not None and cell.score(run.loss) > cell.score(higher.loss) + margin
+    return lost or (0 <= moved < margin and _never_jumped(run))
+
+
+def assess(rules: CheckRecord, cells: Sequence[CellRuns]) -> Need:
+    off, on, *others = cells
+    rates = [cell for cell in others if RATE in cell.factors]
+    shorter = [cell for cell in others if RATE not in cell.factors]
+    shorter.sort(key=lambda cell: -cell.spec.train.fixed_warmup)
+    gap = over_seeds(minus(off.scores, on.scores), rules.comparisons)
+    training = [cell for cell in rates if cell.trains and cell.is_done]
+    better = max(training, key=lambda cell: (len(cell.runs), -cell.mean_score), default=None)
+    verdict, reason = _verdict(off, on, rules, rates, better)
+    shortest = None
+    if verdict in ("needs-warmup", "warmup-helps") and on.trains:
+        shortest = [on, *(cell for cell in shorter if suffices(cell, on, rules))][-1]
+    if on.trains and reason not in ("stuck", "too-high"):
+        better = None
+    return Need(verdict, reason, off, on, gap, shorter, rates, shortest, better)
+
+
+def _verdict(
+    off: CellRuns,
+    on: CellRuns,
+    rules: CheckRecord,
+    rates: Sequence[CellRuns],
+    better: CellRuns | None,
+) -> tuple[Verdict, Reason]:
+    verdict = compare_arms(off, on, rules) if off.runs and off.is_done and on.is_done else None
+    if verdict is None:
+        return "inconclusive", "unfinished"
+    if verdict == "inconclusive":
+        return verdict, "noisy"
+    if _is_overfit(verdict, off, on, rules):
+        return "inconclusive", "overfit"
+    if verdict == "needs-warmup":
+        return verdict, "rescued" if rescued(off, on, rules) else "gap"
+    if verdict == "fails-either-way":
+        if suspicion([on, *rates]):
+            is_proven = not any(run.status == "plateau" for run in on.runs)
+            return verdict if is_proven else "inconclusive", "faulty"
+        # Two arms on a plateau may only be early. A lower rate that gets off it shows otherwise.
+        if any(run.status == "diverged" for run in on.runs):
+            return verdict, "too-high"
+        if better is None:
+            return "inconclusive", "no-rate-trains"
+        is_lower = better.spec.train.lr < on.spec.train.lr
+        return (verdict, "too-high") if is_lower else ("inconclusive", "too-low")
+    if on.data:
+        return verdict, "gap"
+    if any(run.baseline is None for run in on.runs):
+        verdict, reason = _guarded(verdict, on, rules, rates)
+        if reason != "gap":
+            return verdict, reason
+    pairs = [(off.stored[run.seed], run) for run in on.runs]
+    if on.in_nats and any(_is_many_times(a.loss, b.loss, rules.needs) for a, b in pairs):
+        return "inconclusive", "small-losses"
+    return verdict, "gap"
+
+
+def _is_overfit(verdict: Verdict, off: CellRuns, on: CellRuns, rules: CheckRecord) -> bool:
+    """Whether the verdict comes from memorising: the training losses tell another story."""
+    needs = math.log(rules.needs)
+
+    def fit(run: RunRecord) -> float:
+        return on.score(_loss_near(run, 1.0))
+
+    def memorised(run: RunRecord) -> bool:
+        plateau = math.log(on.data.baselines.unigram) if on.data else on.cap(run)
+        return run.loss is not None and fit(run) + needs < min(plateau, on.score(run.loss))
+
+    if not all(map(memorised, (off if verdict == "needs-warmup" else on).runs)):
+        return False
+    # One arm's losses are now known to be finite, so no infinities of both signs meet here.
+    gap = fmean(fit(off.stored[run.seed]) - fit(run) for run in on.runs)
+    if verdict == "needs-warmup":
+        return gap < math.log(rules.helps)
+    return verdict == "fails-either-way" or (verdict == "not-needed" and gap > needs)
+
+
+def _guarded(
+    verdict: Verdict, on: CellRuns, rules: CheckRecord, rates: Sequence[CellRuns]
+) -> tuple[Verdict, Reason]:
+    """Without a baseline, two arms that collapsed alike would pass for two that trained alike."""
+    if not rates or not rates[0].runs:
+        return "inconclusive", "unguarded"
+    control = rates[0].runs[0]
+    run = on.stored[control.seed]
+    is_far_better = on.scores[run.seed] - rates[0].scores[run.seed] > math.log(rules.needs)
+    if is_far_better and _progress(control) > 2 * _progress(run):
+        return "fails-either-way", "too-high"
+    if is_far_better and _progress(control) > (1 + _LITTLE_PROGRESS) * _progress(run):
+        return "inconclusive", "stuck"
+    start = run.initial_loss or 0.0
+    learned = on.score(start) - on.scores[run.seed]
+    if learned < math.log(rules.needs) and _progress(run) < _LITTLE_PROGRESS * abs(start):
+        return "inconclusive", "little-learned"
+    if on.in_nats and _is_many_times(run.loss, control.loss, rules.needs):
+        return "inconclusive", "small-losses"
+    return verdict, "gap"
+
+
+def _is_many_times(loss: float | None, other: float | None, ratio: float) -> bool:
+    """With rare labels even a collapsed model has a perplexity near 1, which hides the gap."""
+    if loss is None or other is None or other < 0:
+        return False
+    return ratio * other < loss < math.log(ratio) + other and loss > other + _SOLVED
+
+
+def _progress(run: RunRecord) -> float:
+    if run.loss is None or run.initial_loss is None:
+        return 0.0
+    return max(0.0, run.initial_loss - run.loss)
+
+
+def _loss_near(run: RunRecord, share: float) -> float:
+    """The mean training loss over the fifth of the run that ends at this share of it."""
+    end = share * run.steps_trained
+    losses = [point.loss for point in run.curve if end - run.steps_trained / 5 < point.step <= end]
+    finite = [loss for loss in losses if loss is not None]
+    return fmean(finite) if finite else math.inf
+
+
+def _never_jumped(run: RunRecord) -> bool:
+    """A rate that is too high throws the loss up before it settles near where it began."""
+    first = run.curve[0].loss or 0.0
+    return all(
+        point.loss is not None and point.loss <= first + abs(first) / 2 for point in run.curve
+    )

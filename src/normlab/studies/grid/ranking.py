@@ -1,0 +1,184 @@
+"""A searched study's recipes, each at its own best rate: the table, the figure and the finding."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from normlab.core.labels import cell_label, value_label
+from normlab.core.spec import PLACEMENT, RATE
+from normlab.core.text import count, listing
+from normlab.probe.outcome import FEWEST_STEPS
+from normlab.reporting.cells import CellRuns, Factors, grouped
+from normlab.reporting.figure import BLUE, Figure, category, layer, quantity, short, tooltip
+from normlab.reporting.finding import LOWER_RATES, Finding, fate, scaled_rates, within
+from normlab.reporting.intervals import Estimate, minus, over_seeds
+from normlab.reporting.summary import Table
+from normlab.reporting.tables import INTERVAL, estimate_columns
+from normlab.studies.check.start import Look, highest_safe
+from normlab.studies.grid.search import as_looks, open_edge
+from normlab.studies.grid.verdict import RateSweep, model_name
+
+_MOST_DRAWN = 60
+
+
+@dataclass(frozen=True)
+class Standing:
+    sweep: RateSweep
+    where: Factors  # the keys that it shares with those it is ranked among
+    reference: CellRuns  # pre-norm, or else the first placement, at its own best rate
+    gap: Estimate | None  # to the reference, paired by seed; the intervals hold together
+
+    @property
+    def label(self) -> str:
+        return cell_label(dict(self.sweep.factors))
+
+
+def standings(sweeps: Sequence[RateSweep]) -> list[Standing]:
+    """Best first, within each setting of the keys other than the placement."""
+    by_best = {id(sweep.best): sweep for sweep in sweeps}
+    groups = grouped((sweep.best for sweep in sweeps), across=[RATE, PLACEMENT])
+    comparisons, found = len(sweeps) - len(groups), []
+    for where, bests in groups.items():
+        reference = next((c for c in bests if c.factors.get(PLACEMENT) == "pre"), bests[0])
+        for cell in sorted(bests, key=lambda cell: cell.mean_score):
+            is_comparable = cell is not reference and not (cell.fails or reference.fails)
+            differences = minus(cell.scores, reference.scores) if is_comparable else {}
+            gap = over_seeds(differences, comparisons)
+            found.append(Standing(by_best[id(cell)], where, reference, gap))
+    return found
+
+
+def looks_by_recipe(looks: Sequence[CellRuns]) -> dict[Factors, list[Look]]:
+    return {recipe: as_looks(group) for recipe, group in grouped(looks, across=[RATE]).items()}
+
+
+def ranking_table(ranked: Sequence[Standing]) -> Table:
+    references = {model_name(each.reference) for each in ranked if each.gap}
+    name = references.pop() if len(references) == 1 else "the first"
+    has_gaps = any(each.gap for each in ranked)
+    rows = []
+    for each in ranked:
+        best = each.sweep.best
+        row = [each.label, f"{best.runs[0].parameters:,}"]
+        row.append(value_label(best.spec.train.lr) + " (edge)" * each.sweep.best_is_on_edge)
+        row += estimate_columns(best.loss, best.is_capped)
+        gap = estimate_columns(each.gap) if each.gap else ["1" * (best is each.reference), ""]
+        rows.append(row + gap * has_gaps)
+    headers = ["Recipe", "Parameters", "Best rate", ranked[0].sweep.best.measure.capitalize()]
+    note = "The first seed chose each rate, and every seed then ran at it."
+    note += f" Ratios to {name} are paired by seed, and their intervals hold together." * has_gaps
+    unsafe = frozenset(n for n, each in enumerate(ranked) if not each.sweep.best.trains)
+    for n in unsafe:
+        rows[n][3] += f" ({ranked[n].sweep.best.outcome})"
+    return Table(
+        "Each at its best rate",
+        [*headers, INTERVAL, *[f"Ratio to {name}", INTERVAL] * has_gaps],
+        rows,
+        note,
+        unsafe,
+    )
+
+
+def highest_rate_table(looks: dict[Factors, list[Look]]) -> Table:
+    rows = []
+    for recipe, own in sorted(looks.items(), key=lambda item: -(safe_rate(item[1]) or 0)):
+        collapses = min((look.rate for look in own if look.start == "collapses"), default=None)
+        rates = (safe_rate(own), collapses)
+        rows.append([cell_label(dict(recipe)), *(value_label(r or "none seen") for r in rates)])
+    note = (
+        "From the short runs of check --quick, on two seeds at most: another seed may collapse at "
+        "a lower rate. A model may start at a rate and still end worse."
+    )
+    safe = [look for own in looks.values() if (look := highest_safe(own))]
+    if any(len(look.runs) == 1 for look in safe):
+        note += " Some rest on one seed."
+    if any(own[0].cell.spec.train.steps < FEWEST_STEPS for own in looks.values()):
+        note += f" Under {FEWEST_STEPS} steps, a run is too short to show that it starts."
+    return Table(
+        "Without warmup",
+        ["Recipe", "Highest rate that starts", "Lowest that collapses"],
+        rows,
+        note,
+    )
+
+
+def safe_rate(looks: Sequence[Look]) -> float | None:
+    safe = highest_safe(looks)
+    return safe.rate if safe else None
+
+
+def ranking_finding(ranked: Sequence[Standing]) -> Finding:
+    trained = [each for each in ranked if not each.sweep.best.fails]
+    if not trained:
+        lowest = ranked[0].sweep.cells[0]
+        headline = "No rate that was tried trained. Try lower rates, or more steps."
+        return Finding(headline, [], scaled_rates(lowest, LOWER_RATES))
+    said = []
+    for where in dict.fromkeys(each.where for each in trained):
+        said += _compared([each for each in trained if each.where == where])
+    said += [
+        f"At its best rate, {each.label} {fate(each.sweep.best)}."
+        for each in trained
+        if not each.sweep.best.trains
+    ]
+    if failed := [each.label for each in ranked if each.sweep.best.fails]:
+        said.append(f"No rate that was tried trains {listing(failed)}.")
+    if on_edge := [each.label for each in trained if each.sweep.best_is_on_edge]:
+        said.append(f"The best rate is still the highest or lowest tried for {listing(on_edge)}.")
+    if noisy := [each.label for each in trained if _ends_in_noise(each.sweep)]:
+        said.append(
+            f"For {listing(noisy)}, the highest or lowest rate tried is as good as the best, "
+            "within the seeds' spread, so a better rate may lie further out."
+        )
+    return Finding(said[0], said[1:])
+
+
+def _ends_in_noise(sweep: RateSweep) -> bool:
+    return not sweep.best_is_on_edge and open_edge(sweep.cells, sweep.best) is not None
+
+
+def _compared(group: Sequence[Standing]) -> list[str]:
+    where, best = group[0].where, group[0].sweep.best
+    assert best.loss
+    reached = f"{best.measure} {best.loss.value_text} at {value_label(best.spec.train.lr)}"
+    if len(group) == 1:
+        return [within(where, f"at its best rate, {model_name(best)} reaches {reached}.")]
+    opening = f"each at its own best rate, {model_name(best)} ends lowest: {reached}."
+    gaps = {model_name(each.sweep.best): each.gap for each in group if each.gap}
+    better = [name for name, gap in gaps.items() if gap.below(0)]
+    worse = [name for name, gap in gaps.items() if gap.above(0)]
+    parts = [f"clearly better: {listing(better)}"] * bool(better)
+    parts += [f"clearly worse: {listing(worse)}"] * bool(worse)
+    if unclear := [name for name in gaps if name not in better + worse]:
+        names = listing(unclear) if len(unclear) < 4 else count(len(unclear), "placement")
+        reason = "too close to call with these seeds" if best.loss.seeds > 1 else "no verdict"
+        parts.append(f"{reason}: {names}")
+    against = f"against {model_name(group[0].reference)}, {'; '.join(parts)}."
+    return [within(where, opening), *[within(where, against)] * bool(parts)]
+
+
+def ranking_figure(ranked: Sequence[Standing]) -> Figure | None:
+    shown = [each for each in ranked if not each.sweep.best.fails][:_MOST_DRAWN]
+    if len(shown) < 2:
+        return None
+    rows = [
+        {"recipe": each.label, "seed": seed, "value": short(math.exp(score))}
+        | {"mean": short(math.exp(best.mean_score)), "rate": best.spec.train.lr}
+        for each in shown
+        for best in [each.sweep.best]
+        for seed, score in best.scores.items()
+    ]
+    measure = shown[0].sweep.best.measure
+    scale = {"type": "log", "nice": False, "padding": 10}
+    x = quantity("value", f"validation {measure}", scale=scale, axis={"format": "~g"})
+    y = category("recipe", None, sort=None, axis={"grid": True})
+    tips = tooltip(recipe="recipe", seed="seed", rate="rate", value=measure)
+    marks = [
+        layer("tick", {"x": x | {"field": "mean"}}, color=BLUE, thickness=2.5),
+        layer("circle", {"x": x, "tooltip": tips}, color=BLUE, size=45, opacity=0.55),
+    ]
+    panel = {"height": 26 * len(shown), "data": {"values": rows}, "encoding": {"y": y}}
+    reading = "A dot is one seed, and a bar their geometric mean; further left is better."
+    if len(shown) < len(ranked):
+        reading += f" Shown: {len(shown)} of the {len(ranked)} recipes, without any that fail."
+    return Figure("best", "The seeds at each best rate", reading, [panel | {"layer": marks}])

@@ -1,0 +1,240 @@
+"""A study as a story for a newcomer. Each sentence is computed, and left out if it is not so."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from normlab.core.labels import factor_label
+from normlab.core.records import Prediction, RunRecord, Snapshot
+from normlab.core.spec import PLACEMENT, WARMUP
+from normlab.core.text import count, number, percent, quoted, sentence
+from normlab.core.wiring import Wiring
+from normlab.reporting.cells import CellRuns, varied_keys
+from normlab.reporting.lines import gradient_balance
+from normlab.reporting.roads import has_clear_road, has_norm_on_road
+from normlab.reporting.summary import Chapter, FigureName, Table
+
+_MOST_REMEDIES = 4
+_FAINT = 1e-4  # a signal
+_SAME = 1e-3  # in probability
+_BALANCED = 10  # the most that a ratio of gradients may differ from 1, either way
+
+Parts = list[str | Table | FigureName]
+
+
+@dataclass(frozen=True)
+class Failure:
+    cell: CellRuns
+    run: RunRecord
+    remedies: list[CellRuns]  # that differ in one key, and train in every seed
+
+    @property
+    def lost(self) -> Snapshot | None:
+        """The first snapshot from which the signal stays faint. The run is known to have failed."""
+        lost = None
+        for each in self.run.snapshots:
+            lost = (lost or each) if each.head is not None and each.head < _FAINT else None
+        return lost
+
+    def changed_key(self, remedy: CellRuns) -> str:
+        return _differences(self.cell, remedy)[0]
+
+    def partner(self, remedy: CellRuns) -> RunRecord:
+        return next((run for run in remedy.runs if run.seed == self.run.seed), remedy.runs[0])
+
+
+def first_failure(cells: Sequence[CellRuns]) -> Failure | None:
+    """The one that shows most: it has lost its signal, and something saves it."""
+    failures = [
+        Failure(cell, run, [c for c in cells if c.trains and len(_differences(cell, c)) == 1])
+        for cell in cells
+        for run in [run for run in cell.runs if run.status == "collapsed"][:1]
+    ]
+    return max(failures, key=lambda f: (bool(f.lost), bool(f.remedies)), default=None)
+
+
+def story(
+    cells: Sequence[CellRuns],
+    failure: Failure | None,
+    wirings: Sequence[Wiring],
+    tables: Sequence[Table],
+) -> list[Chapter]:
+    """For language models on one text. `cells` all have a result."""
+    if (
+        not cells
+        or not cells[0].data
+        or {cell.basis for cell in cells} != {(cells[0].data.id, "next-token")}
+    ):
+        return []
+    opening: Parts = [*_setting(cells), *tables]
+    opening += map(FigureName, ("best", "stability", "loss", "validation"))
+    chapters = [Chapter("What happened", opening)]
+    inside: Parts = [FigureName("placements"), FigureName("roads")]
+    if failure is None:
+        nothing = "No run collapsed, so this study does not show that failure, or why it comes."
+        return [*chapters, Chapter("Inside the models", [nothing, *inside, FigureName("balance")])]
+    why = [*_roads(failure, wirings), *inside, *_balance(failure)]
+    why += [FigureName("gradient-at-init"), FigureName("balance")]
+    return [
+        *chapters,
+        Chapter("What the failed model does", _behaviour(failure)),
+        Chapter("Why it fails", why),
+        Chapter("What fixes it", [*_remedies(failure), FigureName("schedule")]),
+    ]
+
+
+def _differences(first: CellRuns, second: CellRuns) -> list[str]:
+    keys = varied_keys([first, second])
+    return [key for key in keys if first.factors.get(key) != second.factors.get(key)]
+
+
+def _setting(cells: Sequence[CellRuns]) -> list[str]:
+    assert cells[0].data
+    keys, runs = varied_keys(cells), sum(len(cell.runs) for cell in cells)
+    said = [
+        f"We trained {count(runs, 'small language model')} to guess the next token (a word, or a "
+        "piece of one) of a text. Each passes its input up through a stack of blocks, along what "
+        "we call its main road."
+    ]
+    if {"pre", "post"} <= {cell.factors.get(PLACEMENT) for cell in cells}:
+        said.append(
+            "A norm rescales numbers to a standard size. Post-norm puts it on the main road, and "
+            "pre-norm beside it."
+        )
+    if WARMUP in keys:
+        said.append(
+            "With warmup, training begins with very small steps, and slowly takes larger ones."
+        )
+    return [
+        " ".join(said),
+        "The score is perplexity: roughly, how many tokens the model is torn between. Knowing "
+        f"only how common each token is gives {number(cells[0].data.baselines.unigram)}. A run "
+        "that stays there, and has stopped reading its input, has collapsed. Each seed is another "
+        "random start.",
+    ]
+
+
+def _behaviour(failure: Failure) -> Parts:
+    label, own = failure.cell.label, failure.run.predictions
+    if not own or not all(each.tokens for each in own):
+        return [f"No guesses are stored for {label}. Train it into a new folder to see them."]
+    shown = [(label, own)]
+    shown += [(r.label, failure.partner(r).predictions) for r in failure.remedies[-1:]]
+    rows = [[name, *map(_guesses, predictions)] for name, predictions in shown if predictions]
+    headers = ["Model", *(f"After {quoted(each.prompt.lstrip())}" for each in own)]
+    table = Table("The likeliest next tokens", headers, rows, alarming=frozenset([0]))
+    if _are_alike(own):
+        said = (
+            f"It ignores what it reads. We gave “{label}” {len(own)} different prompts, and it "
+            "made the same guesses, with the same odds, after each."
+        )
+    else:
+        said = (
+            f"We gave “{label}” {len(own)} different prompts. Its guesses differ, so it still "
+            "reads its input, though it has learned little from it."
+        )
+    if len(rows) > 1 and not _are_alike(shown[1][1]):
+        said += f" The guesses of “{shown[1][0]}” depend on the prompt."
+    return [said, table]
+
+
+def _guesses(prediction: Prediction) -> str:
+    return "\n".join(f"{quoted(text)} {percent(share)}" for text, share in prediction.tokens[:3])
+
+
+def _are_alike(predictions: Sequence[Prediction]) -> bool:
+    first, *others = (each.tokens[:3] for each in predictions)
+    pairs = (pair for other in others for pair in zip(first, other, strict=False))
+    return all(a[0] == b[0] and abs(a[1] - b[1]) < _SAME for a, b in pairs)
+
+
+def _roads(failure: Failure, wirings: Sequence[Wiring]) -> list[str]:
+    lost, label = failure.lost, failure.cell.label
+    if failure.run.snapshots[-1].head is None:
+        return ["These runs lack the measurements that would show it. Train into a new folder."]
+    if lost is None or not lost.signal or None in (lost.signal[0], lost.signal[-1]):
+        left = percent(failure.run.snapshots[-1].head)
+        return [
+            f"This study does not show why. In “{label}”, {left} "
+            "of what reaches the output still depends on the input, so it may only have needed "
+            "more steps."
+        ]
+    said = [
+        "We measure the signal: the share of what a block passes on that still depends on the "
+        f"input. At step {lost.step:,} in “{label}”, {percent(lost.signal[0] or 0)} is left after "
+        f"block 1, and after block {len(lost.signal)} only {_small(lost.signal[-1] or 0)}. "
+        "It never comes back."
+    ]
+    if has_norm_on_road(failure.cell, wirings):
+        said.append(
+            "A fresh model first learns how common each token is. Its blocks do that by adding "
+            "the same large numbers, whatever the input. After each addition, the norm on the main "
+            "road shrinks everything to make room, the input too. So the input's share is cut "
+            "again in every block. The correction that travels back down is cut in the same way, "
+            "so the lower blocks cannot learn their way out."
+        )
+    for remedy in failure.remedies[:2]:
+        heads = [(s.head, s.step) for s in failure.partner(remedy).snapshots if s.head is not None]
+        if heads and (low := min(heads))[0] < heads[-1][0] / 3:
+            is_clear = has_clear_road(remedy, wirings) and has_norm_on_road(failure.cell, wirings)
+            said.append(
+                f"“{sentence(remedy.label)}” dips too, to {_small(low[0])} at step {low[1]:,}, "
+                f"and recovers to {percent(heads[-1][0])}."
+                + " Its main road is clear, so the input is drowned out but never shrunk."
+                * is_clear
+            )
+    return [said[0], *said[1:2], " ".join(said[2:])] if len(said) > 2 else said
+
+
+def _balance(failure: Failure) -> list[str]:
+    ratios = [(r, s.step) for s in failure.run.snapshots if (r := gradient_balance(s))]
+    if not ratios or ratios[0][1] != 0:
+        return []
+    (start, _), (peak, peak_step) = ratios[0], max(ratios)
+    said = (
+        "A model learns from its gradient: the correction that travels back down the blocks. A "
+        "classic account blames gradients that are unequal from the start. In "
+        f"“{failure.cell.label}”, the last block's starts at {number(start)} times the first's"
+    )
+    if not 1 / _BALANCED < start < _BALANCED:
+        return [f"{said}, so here it is unequal before any training."]
+    if peak < _BALANCED:
+        return [f"{said}, and never passes {number(peak)} times. That is not the cause here."]
+    even = max(step for ratio, step in ratios if ratio < _BALANCED and step < peak_step)
+    first = min(step for _, step in ratios if step > even)
+    return [
+        f"{said}, which is nearly even. From step {first:,} it is over {_BALANCED} times, and "
+        f"reaches {_about(peak)} times at step {peak_step:,}. So the imbalance is real, but it "
+        "arises during training."
+    ]
+
+
+def _small(share: float) -> str:
+    return f"1 part in {_about(1 / share)}" if 0 < share < 1e-4 else percent(share)
+
+
+def _about(value: float) -> str:
+    return f"{float(f'{value:.2g}'):,.0f}" if value < 1e17 else f"{value:.0e}"
+
+
+def _remedies(failure: Failure) -> list[str]:
+    if not failure.remedies:
+        return ["No single change in this study makes it train in every seed. Try a lower rate."]
+    said = []
+    for remedy in sorted(failure.remedies, key=lambda cell: cell.mean_score)[:_MOST_REMEDIES]:
+        key = failure.changed_key(remedy)
+        assert remedy.loss and failure.cell.loss
+        change = factor_label(key, remedy.factors[key]) if key in remedy.factors else remedy.label
+        said.append(
+            f"Change one thing, to “{change}”, and it trains in {_seeds(remedy)}: perplexity "
+            f"{remedy.loss.value_text} in place of {failure.cell.loss.value_text}."
+        )
+    if {WARMUP, PLACEMENT} <= set(map(failure.changed_key, failure.remedies)):
+        said.append(
+            "Either is enough, so warmup was making up for where the norm sits. When a recipe has "
+            "a step that nobody can explain, ask which other choice it makes up for."
+        )
+    return [" ".join(said)]
+
+
+def _seeds(cell: CellRuns) -> str:
+    return "the one seed tried" if len(cell.runs) == 1 else f"all {len(cell.runs)} seeds"

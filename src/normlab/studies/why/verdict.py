@@ -1,0 +1,185 @@
+"""Whether removing a recipe step costs anything, and whether a change removes that cost.
+
+Every quantity is a difference of capped losses, paired by seed.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from normlab.core.records import Record, Value
+from normlab.reporting.cells import CellRuns
+from normlab.reporting.intervals import BySeed, Estimate, minus, over_seeds
+
+SMALLEST_PENALTY = math.log(1.05)
+PLAIN_PENALTY = math.log(1.5)  # so large that one seed is reason enough to go on
+WIDEST_MARGIN = math.log(1.10)
+
+Verdict = Literal["replaces", "reduces", "no-effect", "harms", "inconclusive"]
+PenaltyVerdict = Literal["present", "absent", "fails-either-way", "inconclusive"]
+
+
+class CandidateRecord(Record, frozen=False):
+    """A change that `why` tries, and the cells (by index) that cross it with the step."""
+
+    change: dict[str, Value]
+    without_step: int
+    with_step: int | None = None  # only a candidate chosen for confirmation has this cell
+
+
+class WhyRecord(Record, frozen=False):
+    """How far a `why` study has been planned. Cells are given by their index."""
+
+    step: str
+    on: Value
+    off: Value
+    recipes: list[tuple[int, int]]  # each combination of the varied keys: without, with the step
+    explained: int | None = None  # index into `recipes`
+    candidates: list[CandidateRecord] = []
+    fresh_seeds: list[int] = []
+
+
+@dataclass(frozen=True)
+class Arms:
+    """One recipe's scores without the step and with it."""
+
+    without_step: BySeed
+    with_step: BySeed
+    never_trains: bool = False  # without the step
+
+    @property
+    def penalties(self) -> dict[int, float]:
+        return minus(self.without_step, self.with_step)
+
+
+@dataclass(frozen=True)
+class Effects:
+    """What a change does. `gap` compares it, without the step, to the original with the step."""
+
+    verdict: Verdict
+    gap: Estimate | None
+    remaining_penalty: Estimate | None = None
+
+
+@dataclass(frozen=True)
+class Candidate:
+    change: dict[str, Value]
+    confirmed: bool
+    effects: Effects
+    removed: float | None  # share of the penalty; over 1 if the change beats the step
+    without_step: CellRuns
+    with_step: CellRuns | None
+
+
+@dataclass(frozen=True)
+class Explanation:
+    without_step: CellRuns
+    with_step: CellRuns
+    penalty: Estimate | None
+    penalty_verdict: PenaltyVerdict
+    margin: float
+    candidates: list[Candidate]  # best first
+
+
+def margin_for(penalty: float) -> float:
+    """What counts as no difference. It shrinks with the penalty, or any change would fit it."""
+    return min(WIDEST_MARGIN, max(penalty, SMALLEST_PENALTY) / 3)
+
+
+def judge_penalty(without_step: CellRuns, with_step: CellRuns) -> PenaltyVerdict:
+    penalty = over_seeds(minus(without_step.scores, with_step.scores))
+    if penalty is None:
+        return "inconclusive"
+    if with_step.fails and without_step.fails:
+        return "fails-either-way"
+    if penalty.mean >= PLAIN_PENALTY or (penalty.above(0) and penalty.mean >= SMALLEST_PENALTY):
+        return "present"
+    return "absent" if penalty.below(SMALLEST_PENALTY) else "inconclusive"
+
+
+def judge_change(original: Arms, changed: Arms, margin: float, comparisons: int) -> Effects:
+    gap, remaining, reduction, gain, damage = (
+        over_seeds(differences, comparisons)
+        for differences in (
+            minus(changed.without_step, original.with_step),
+            changed.penalties,
+            minus(original.penalties, changed.penalties),
+            minus(original.without_step, changed.without_step),
+            minus(changed.with_step, original.with_step),
+        )
+    )
+    if not (gap and remaining and reduction and gain and damage):
+        return Effects("inconclusive", gap, remaining)
+
+    def is_real(effect: Estimate) -> bool:
+        return effect.above(0) and effect.mean > margin
+
+    def is_nil(effect: Estimate) -> bool:
+        return effect.above(-margin) and effect.below(margin)
+
+    # A smaller penalty is not enough: ruining the arm with the step shrinks the penalty too.
+    verdict: Verdict = "inconclusive"
+    # Nor is a collapse in place of a divergence a gain.
+    ruins = damage.mean > (reduction.mean + remaining.mean) / 2  # half of the penalty
+    if is_real(reduction) and is_real(gain) and not ruins and not changed.never_trains:
+        verdict = "replaces" if remaining.below(margin) and gap.below(margin) else "reduces"
+    elif is_real(-gain) or (is_real(damage) and (ruins or gain.below(margin))):
+        verdict = "harms"
+    elif is_nil(reduction):
+        verdict = "no-effect"
+    return Effects(verdict, gap, remaining)
+
+
+def largest_penalty(plan: WhyRecord, cells: Sequence[CellRuns]) -> int:
+    """The index of the recipe that loses most without the step, among those that train with it."""
+
+    def rank(index: int) -> tuple[bool, float]:
+        without_step, with_step = (cells[i] for i in plan.recipes[index])
+        penalty = over_seeds(minus(without_step.scores, with_step.scores))
+        return not with_step.fails, penalty.mean if penalty else -math.inf
+
+    return max(range(len(plan.recipes)), key=rank)
+
+
+def explain(plan: WhyRecord, cells: Sequence[CellRuns]) -> Explanation:
+    """Verdicts rest on the fresh seeds alone: the earlier ones chose what to confirm."""
+    recipe = plan.explained if plan.explained is not None else largest_penalty(plan, cells)
+    pair = [cells[index] for index in plan.recipes[recipe]]
+    earlier_seeds = pair[0].record.runs.keys() - plan.fresh_seeds
+    early = [cell.on_seeds(earlier_seeds) for cell in pair]
+    fresh = [cell.on_seeds(plan.fresh_seeds) for cell in pair]
+    early_arms, fresh_arms = (Arms(off.scores, on.scores) for off, on in (early, fresh))
+    without_step, with_step = fresh if fresh_arms.penalties else early
+    penalty = over_seeds(fresh_arms.penalties or early_arms.penalties)
+    margin = margin_for(penalty.mean if penalty else 0)
+    comparisons = sum(each.with_step is not None for each in plan.candidates)
+
+    candidates = []
+    for each in plan.candidates:
+        off, on = cells[each.without_step].on_seeds(plan.fresh_seeds), None
+        if each.with_step is not None and minus(off.scores, fresh_arms.penalties):
+            on, original = cells[each.with_step], fresh_arms
+            effects = judge_change(
+                original, Arms(off.scores, on.scores, off.fails), margin, comparisons
+            )
+        else:
+            off, original = cells[each.without_step].on_seeds(earlier_seeds), early_arms
+            effects = Effects("inconclusive", over_seeds(minus(off.scores, original.with_step)))
+        removed = _share_removed(original, off.scores)
+        candidates.append(Candidate(each.change, on is not None, effects, removed, off, on))
+    candidates.sort(key=_rank)
+    verdict = judge_penalty(without_step, with_step)
+    return Explanation(without_step, with_step, penalty, verdict, margin, candidates)
+
+
+def _share_removed(original: Arms, changed: BySeed) -> float | None:
+    seeds = changed.keys() & original.penalties.keys()
+    penalty = sum(original.penalties[seed] for seed in seeds)
+    gain = sum(original.without_step[seed] - changed[seed] for seed in seeds)
+    return gain / penalty if penalty > 0 else None
+
+
+def _rank(candidate: Candidate) -> tuple[int, float]:
+    tier = {"replaces": 0, "reduces": 1}.get(candidate.effects.verdict, 2)
+    return tier, math.inf if candidate.removed is None else -candidate.removed

@@ -1,0 +1,181 @@
+"""Turns data settings into a stored corpus, tokenizing only what the store lacks."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from normlab.core.errors import DamagedFileError, InputError
+from normlab.core.records import DataRecord
+from normlab.core.spec import DataSpec
+from normlab.core.store.files import digest
+from normlab.core.store.tokens import Tokens, map_tokens, write_tokens
+from normlab.train.data import statistics
+from normlab.train.data.builtin import CORPORA
+from normlab.train.data.corpus import StoredCorpus
+from normlab.train.data.pretokenized import is_tokenized, open_tokens, tokens_sha256
+from normlab.train.data.reading import locate, read_text
+from normlab.train.data.spool import Span, new_spool
+from normlab.train.data.tokenizing import Codec, load_codec, train_bpe
+from normlab.version import NUMERICS
+
+_REPEATED_PASSAGE = 100  # bytes; shorter passages repeat by chance and by idiom
+_REPEATS_WORTH_A_WARNING = 0.05
+
+
+@dataclass(frozen=True)
+class _Splits:
+    """Text or token ids, split before any tokenizer has seen them."""
+
+    train: Span | Tokens
+    validation: Span | Tokens
+    sha256: str
+    validation_sha256: str | None = None
+
+
+def prepare(
+    spec: DataSpec,
+    context: int,
+    folder: Path,
+    note: Callable[[str], None],
+    on_damage: Callable[[str], None],
+) -> DataRecord:
+    """Store the corpus in `folder`, and make sure that it has room for sequences of `context`."""
+    notes: list[str] = []
+    codec = None if spec.tokenizer == "bpe" else load_codec(spec.tokenizer)
+    with _read(spec, notes) as splits:
+        if codec and isinstance(splits.train, Span) and len(splits.train):
+            notes += _lossy_tokenizer_note(spec, codec, splits.train)
+        for message in notes:
+            note(message)
+        recipe = [splits.sha256, splits.validation_sha256, spec.eval_tokens, NUMERICS]
+        recipe.append(codec.definition if codec else spec.vocab)
+        stored = StoredCorpus(folder, digest(recipe)[:20])
+        try:
+            record = stored.verified_record()
+        except DamagedFileError as error:
+            on_damage(f"{error}, so the text is tokenized again.")
+            record = None
+        record = record or _tokenize(spec, splits, codec, stored, context)
+    _require_tokens(spec, record.train_tokens, record.scored_tokens, context)
+    if record.repeated_share >= _REPEATS_WORTH_A_WARNING:
+        note(
+            f"Warning: {record.repeated_share:.0%} of the validation text repeats training text, "
+            "so the perplexities reward memorizing. Remove the duplicates, or set data.validation."
+        )
+    return record
+
+
+@contextlib.contextmanager
+def _read(spec: DataSpec, notes: list[str]) -> Iterator[_Splits]:
+    kinds = {_holds_tokens(source) for source in (spec.source, spec.validation or spec.source)}
+    if len(kinds) > 1:
+        raise InputError("data.source and data.validation must both be text, or both token ids.")
+    if True in kinds:
+        yield _read_tokens(spec)
+        return
+    with new_spool() as text, new_spool() as held_out:
+        read_text(spec.source, spec, text, notes)
+        if spec.validation:
+            read_text(spec.validation, spec, held_out, notes)
+            spans = Span(text, 0, text.size), Span(held_out, 0, held_out.size)
+            yield _Splits(*spans, text.sha256(), held_out.sha256())
+        else:
+            cut = text.character_start(_training_share(text.size))
+            yield _Splits(Span(text, 0, cut), Span(text, cut, text.size), text.sha256())
+
+
+def _holds_tokens(source: str) -> bool:
+    return source not in CORPORA and is_tokenized(locate(source))
+
+
+def _training_share(length: int) -> int:
+    return length * 9 // 10
+
+
+def _read_tokens(spec: DataSpec) -> _Splits:
+    source = locate(spec.source)
+    tokens = open_tokens(source / "train.bin" if source.is_dir() else source)
+    if not spec.validation and not source.is_dir():
+        cut = _training_share(len(tokens))
+        return _Splits(tokens[:cut], tokens[cut:], tokens_sha256(tokens))
+    other = locate(spec.validation or spec.source)
+    held_out = open_tokens(other / "val.bin" if other.is_dir() else other)
+    return _Splits(tokens, held_out, tokens_sha256(tokens), tokens_sha256(held_out))
+
+
+def _tokenize(
+    spec: DataSpec, splits: _Splits, codec: Codec | None, stored: StoredCorpus, context: int
+) -> DataRecord:
+    if codec is None and isinstance(splits.train, Span):
+        codec = train_bpe(splits.train, spec.vocab)
+    vocab = _vocab(spec, splits, codec)
+    parts = {"train": splits.train, "validation": splits.validation}
+    write_tokens(stored.tokens_path, {k: _ids(part, codec) for k, part in parts.items()}, vocab)
+    tokens = map_tokens(stored.tokens_path)
+    train, validation = tokens["train"], tokens["validation"]
+    scored = statistics.scored_part(validation, spec.eval_tokens)
+    _require_tokens(spec, len(train), len(scored), context)
+    is_text = isinstance(splits.validation, Span)
+    bytes_per_token = len(splits.validation) / len(validation) if is_text else None
+    window = max(16, round(_REPEATED_PASSAGE / (bytes_per_token or 2)))
+    repeated = statistics.repeated_share(train, scored, window)
+    if isinstance(splits.train, Span) and isinstance(splits.validation, Span):
+        rows = statistics.repeated_rows(splits.train.lines(), splits.validation.lines())
+        repeated = max(repeated, rows)
+    record = DataRecord(
+        id=stored.id,
+        sha256=splits.sha256,
+        validation_sha256=splits.validation_sha256,
+        tokenizer_sha256=hashlib.sha256(codec.definition.encode()).hexdigest() if codec else None,
+        vocab=vocab,
+        train_tokens=len(train),
+        validation_tokens=len(validation),
+        scored_tokens=len(scored),
+        bytes_per_token=bytes_per_token,
+        repeated_share=repeated,
+        baselines=statistics.baselines(train, scored, vocab),
+    )
+    stored.seal(record, codec, spec.eval_tokens)
+    return record
+
+
+def _ids(part: Span | Tokens, codec: Codec | None) -> Iterable[Tokens]:
+    if not isinstance(part, Span):
+        return statistics.chunks(part)
+    assert codec is not None
+    return codec.encode(part.pieces())
+
+
+def _vocab(spec: DataSpec, splits: _Splits, codec: Codec | None) -> int:
+    given = [part for part in (splits.train, splits.validation) if not isinstance(part, Span)]
+    needed = max((int(part.max(initial=0)) + 1 for part in given), default=0)
+    if codec and needed > codec.vocab:
+        raise InputError(
+            f"{spec.source} has token ids up to {needed - 1:,}, but data.tokenizer has only "
+            f"{codec.vocab:,} tokens. Name the tokenizer that made them, or none."
+        )
+    return codec.vocab if codec else needed
+
+
+def _require_tokens(spec: DataSpec, train: int, scored: int, context: int) -> None:
+    if min(train, scored) > context:
+        return
+    capped = train > context and scored > spec.eval_tokens - 32
+    remedy = "Raise data.eval_tokens" if capped else "Give more text"
+    source = f"{spec.source} with {spec.validation}" if spec.validation else spec.source
+    raise InputError(
+        f"{source} is too short: it gives {train:,} training and {scored:,} validation tokens, "
+        f"and model.context = {context} needs {context + 1:,} of each. {remedy}, or lower "
+        "model.context."
+    )
+
+
+def _lossy_tokenizer_note(spec: DataSpec, codec: Codec, text: Span) -> list[str]:
+    if all(codec.keeps(piece) for piece in text.sample(100_000)):
+        return []
+    return [
+        f"The tokenizer {spec.tokenizer} does not keep all of the text (case, spacing or unknown "
+        "characters), so its bits per byte are lower than a lossless tokenizer's would be."
+    ]

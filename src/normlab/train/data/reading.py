@@ -1,0 +1,157 @@
+"""Reads a built-in corpus, a file or a folder into one cleaned text."""
+
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+from normlab.core.errors import InputError, suggest
+from normlab.core.paths import user_path
+from normlab.core.spec import DataSpec
+from normlab.core.store.folder import STORE_NAME
+from normlab.train.data import builtin
+from normlab.train.data.columns import Row, column_text
+from normlab.train.data.decoding import (
+    NoTextError,
+    TextFile,
+    accented_example,
+    clean,
+    clean_chunks,
+    identify,
+    is_utf8_read_otherwise,
+)
+from normlab.train.data.delimited import delimited_rows
+from normlab.train.data.spool import Spool
+from normlab.train.data.structured import json_lines_rows, json_rows, parquet_rows
+
+_COMPRESSED = (".gz", ".bz2", ".xz")
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_OUTPUTS = (STORE_NAME, "report.html", "results.json", "results.csv", "figures")
+_NOTES_SHOWN = 20
+
+
+def read_text(source: str, spec: DataSpec, spool: Spool, notes: list[str]) -> None:
+    """Put the text of `source` in `spool`, and note whatever was guessed or left out."""
+    if source == "python-docs":
+        spool.write(clean(builtin.python_docs()))
+        return
+    path = builtin.fetch_shakespeare() if source == "tinyshakespeare" else locate(source)
+    if path.is_dir():
+        _read_folder(path, spec, spool, notes)
+    else:
+        _read_file(path, spec, spool, notes)
+
+
+def locate(source: str) -> Path:
+    path = user_path(source)
+    try:
+        if source and (path.is_file() or path.is_dir()):
+            return path
+        if source and path.exists():
+            raise InputError(f"{source} is a pipe or a device. Save its text to a file first.")
+    except OSError as error:
+        raise InputError(f"Cannot read {source}: {error.strerror}.") from error
+    raise InputError(
+        f"The data {source!r} does not exist: it is no file, folder or built-in corpus. "
+        f"Check the path, or name a corpus. {suggest(source, builtin.CORPORA)}"
+    )
+
+
+def _read_file(path: Path, spec: DataSpec, spool: Spool, notes: list[str]) -> None:
+    has_text = False
+    for chunk in _file_text(path, spec, notes):
+        has_text = has_text or bool(chunk.strip())
+        spool.write(chunk)
+    if not has_text:
+        raise NoTextError(path, "is empty: it has only white space")
+
+
+def _file_text(path: Path, spec: DataSpec, notes: list[str]) -> Iterator[str]:
+    content = rows_or_text(path, spec, spec.field, notes)
+    if not isinstance(content, TextFile):
+        return column_text(path, content, spec.field, notes)
+    if spec.field:
+        notes.append(f"{path} is read as plain text, so data.field does not apply to it.")
+    return clean_chunks(content)
+
+
+def rows_or_text(
+    path: Path, spec: DataSpec, column: str, notes: list[str]
+) -> Iterator[Row] | TextFile:
+    """A table's rows, or else the file as text. The name of a `column` helps to find a header."""
+    suffix = (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
+    if suffix == ".parquet":
+        return parquet_rows(path)
+    file = identify(path, spec.encoding)
+    if file.guessed:
+        example = f", which gives “{words}”" if (words := accented_example(file)) else ""
+        notes.append(
+            f"{path}: guessed the encoding {file.encoding}{example}. data.encoding overrides it."
+        )
+    elif spec.encoding and is_utf8_read_otherwise(file):
+        notes.append(f"Warning: {path} is valid UTF-8, but is read as {spec.encoding}.")
+    if suffix in (".jsonl", ".ndjson"):
+        return json_lines_rows(file)
+    if suffix in _DELIMITERS:
+        return delimited_rows(file, _DELIMITERS[suffix], column, notes)
+    if suffix == ".json":
+        if (rows := json_rows(file)) is not None:
+            return rows
+        notes.append(f"{path} is no list of rows, so it is read as plain text.")
+    return file
+
+
+def _read_folder(folder: Path, spec: DataSpec, spool: Spool, notes: list[str]) -> None:
+    skipped: list[str] = []
+    remarks: list[str] = []
+    read = 0
+    held_out = user_path(spec.validation).resolve() if spec.validation else None
+    for path in _files(folder, held_out, skipped, set()):
+        start = spool.size
+        try:
+            spool.write("\n\n" if read else "")
+            _read_file(path, spec, spool, remarks)
+            read += 1
+        except NoTextError as error:
+            spool.truncate(start)
+            skipped.append(f"Skipped {path}: it {error.reason}.")
+    if not read:
+        causes = "".join(f" {cause}" for cause in skipped[:3])
+        raise InputError(f"{folder} is empty of text.{causes} Pass a folder with text files.")
+    notes.append(f"{folder}: read {read:,} of its files, and skipped {len(skipped):,}.")
+    for group, kind in ((skipped, "were skipped"), (remarks, "have a note like these")):
+        notes += group[:_NOTES_SHOWN]
+        if len(group) > _NOTES_SHOWN:
+            notes.append(f"{len(group) - _NOTES_SHOWN:,} more files in {folder} {kind}.")
+
+
+def _files(
+    folder: Path, held_out: Path | None, skipped: list[str], seen: set[Path]
+) -> Iterator[Path]:
+    """Every file below `folder`, in an order that is the same on every system."""
+    seen.add(folder.resolve())
+    try:
+        entries = sorted(folder.iterdir(), key=lambda p: unicodedata.normalize("NFC", p.name))
+    except OSError as error:
+        raise InputError(f"Cannot read {folder}: {error.strerror}.") from error
+    for path in entries:
+        if reason := _reason_to_skip(path, held_out, seen):
+            skipped.append(f"Skipped {path}: it {reason}.")
+        elif path.is_dir():
+            yield from _files(path, held_out, skipped, seen)
+        else:
+            yield path
+
+
+def _reason_to_skip(path: Path, held_out: Path | None, seen: set[Path]) -> str | None:
+    if path.name.startswith("."):
+        return "is hidden"
+    if not path.is_file() and not path.is_dir():
+        return "is a broken link, a pipe or a device"
+    if path.resolve() == held_out:
+        return "is the validation text"
+    if path.resolve() in seen:
+        return "links to a folder that was already read"
+    beside_a_store = path.name in _OUTPUTS and (path.parent / STORE_NAME).is_dir()
+    if beside_a_store or (path / STORE_NAME).is_dir():
+        return "holds normlab's own results"
+    return None

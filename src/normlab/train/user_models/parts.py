@@ -1,0 +1,38 @@
+"""A user's placement, norm, optimizer or schedule: loaded as a model file is, and named."""
+
+from pathlib import Path
+from typing import Any
+
+from normlab.core.errors import InputError
+from normlab.core.spec import NORM, OPTIMIZER, PLACEMENT, SCHEDULE
+from normlab.model.placements.rules import Placement
+from normlab.train.user_models.bundle import Bundle, write_bundle
+from normlab.train.user_models.file_access import files_read
+from normlab.train.user_models.importing import UserCode
+from normlab.train.user_models.resolved import Part
+
+FORMS = {
+    NORM: "a class or function that takes a width and gives an nn.Module",
+    OPTIMIZER: "a subclass of torch.optim.Optimizer, or a function of (params, lr) or (model, lr)",
+    SCHEDULE: "a function of (step, steps) that gives a share of the peak rate",
+}
+
+
+def load_part(key: str, code: UserCode) -> Any:
+    part, name = code.load(), code.bundle.target
+    if key == PLACEMENT and not (isinstance(part, type) and issubclass(part, Placement)):
+        raise InputError(f"{name} is no placement. Subclass normlab.Placement.")
+    if not callable(part):
+        raise InputError(f"{key} takes {FORMS[key]}, and {name} is a {type(part).__name__}.")
+    return part
+
+
+def resolve_part(key: str, bundle: Bundle, folder: Path) -> Part:
+    """Its fingerprint goes into the name of every run, so that an edit never reuses one."""
+    with UserCode(bundle) as code, files_read(bundle) as files:
+        load_part(key, code)
+    hashes = [f"{name} {source.sha256}" for name, source in bundle.modules.items()]
+    content = bundle.target if bundle.kind == "module" else bundle.content_id or bundle.content
+    return Part(
+        bundle=write_bundle(bundle, folder), code="\n# ".join([content, *hashes]), files=files
+    )

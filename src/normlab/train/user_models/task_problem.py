@@ -1,0 +1,228 @@
+"""A user's own model, batches and loss as a problem to train."""
+
+import contextlib
+import copy
+import hashlib
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
+
+from normlab.core.errors import InputError
+from normlab.core.records import COLLAPSE_MARGIN
+from normlab.core.spec import TrainSpec
+from normlab.core.task import Task
+from normlab.probe.blocks import find_blocks
+from normlab.probe.outcome import Score, beyond_chance
+from normlab.probe.recorder import evaluating
+from normlab.probe.tensors import examples_in
+from normlab.train.batches import BatchStream
+from normlab.train.loop import Loss
+from normlab.train.optimizer import TorchOptimizers, own_optimizer, standard_optimizer
+from normlab.train.problem import FEW_BATCHES, Problem
+from normlab.train.seeding import seed_streams
+from normlab.train.user_models import shuffling
+from normlab.train.user_models.pickling import tensor_bytes
+
+MOST_VALIDATION_BATCHES = 256
+DRAWN_VALIDATION_BATCHES = 16
+_LIKELIHOODS = re.compile("NllLoss|LogSoftmax|BinaryCrossEntropy|Logsumexp|LogSigmoid|CtcLoss")
+_STEPS_FROM_THE_LOSS = 8  # further back, a log-softmax is part of the model
+_FEW_EXAMPLES = 256
+_ROUNDING = 1e-7
+
+
+class _Donor(NamedTuple):
+    batch: Any
+    outputs: shuffling.Outputs
+
+
+class TaskProblem(Problem):
+    optimizer: TorchOptimizers
+
+    def __init__(
+        self,
+        task: Task,
+        model: nn.Module,
+        spec: TrainSpec,
+        seed: int,
+        device: str,
+        in_nats: bool = True,
+    ) -> None:
+        self.task, self.spec, self.device, self.in_nats = task, spec, device, in_nats
+        self.model, self.blocks = model.to(device), find_blocks(model)
+        self._batches = BatchStream(task.batches, seed)
+        self._scores_with_gradients = False
+        self.validation = self._read_validation()  # now: a loader may not be read twice at once
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            seed_streams(seed, "lazy weights")
+            self.loss(self.probe_batch())
+        self.optimizer = (
+            own_optimizer(task.optimizer, model, spec.lr)
+            if task.optimizer
+            else standard_optimizer(model, self.blocks, spec)
+        )
+        self.optimizer.set_mode(training=True)
+
+    def _read_validation(self) -> list[Any]:
+        given = self.task.validation is not None
+        source = self.task.batches if self.task.validation is None else self.task.validation
+        most = MOST_VALIDATION_BATCHES if given else DRAWN_VALIDATION_BATCHES
+        return BatchStream(source, 0, "validation").first_pass(most, DRAWN_VALIDATION_BATCHES)
+
+    def batches_at(self, step: int) -> Sequence[Any]:
+        numbers = range(step * self.spec.accumulate, (step + 1) * self.spec.accumulate)
+        return [self._copied(self._batches.at(number)) for number in numbers]
+
+    def loss(self, batch: Any) -> Loss:
+        loss = self.task.loss(self.model, batch)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise InputError(f"The task's loss must return one number as a tensor, not {got}.")
+        return Loss(loss.reshape(()), loss.reshape(()))
+
+    def probe_batch(self) -> Any:
+        return self._copied(self.validation[0])
+
+    def few_batches(self) -> Sequence[Any]:
+        enough = max(FEW_BATCHES, _FEW_EXAMPLES // max(1, examples_in(self.validation[0])))
+        stride = max(1, len(self.validation) // enough)
+        return [self._copied(batch) for batch in self.validation[::stride]]
+
+    def score(self) -> float:
+        with self._scoring():
+            losses = [self._scored(*each).item() for each in enumerate(self.validation)]
+        loss = _weighted_mean(losses, self.validation)
+        if loss < 0 and not self.in_nats:
+            raise InputError(
+                f"The task's loss fell below zero ({loss:.3g}), so it cannot be compared "
+                "as a ratio. If it is a negative log-likelihood, pass Task(in_nats=True)."
+            )
+        return loss
+
+    def with_baseline(self, loss: float) -> Score:
+        brief = self.brief_score()
+        baseline = None if brief.baseline is None else loss + brief.baseline - brief.loss
+        return replace(brief, loss=loss, baseline=baseline)
+
+    def brief_score(self) -> Score:
+        batches = self.few_batches()
+        with self._scoring():
+            losses = [self._scored(*each).item() for each in enumerate(batches)]
+            donors = [self._donor(n, batches[n]) for n in sorted({0, len(batches) // 2})]
+            shuffled = [self._shuffled(*each, donors).item() for each in enumerate(batches)]
+            loss, baseline = (_weighted_mean(each, batches) for each in (losses, shuffled))
+            gains = [other - own for other, own in zip(shuffled, losses, strict=True)]
+            is_blind = all(abs(gain) <= _ROUNDING * abs(loss) for gain in gains)
+            if not math.isfinite(baseline) or (is_blind and not self._can_shuffle(batches, donors)):
+                return Score(loss, in_nats=self.in_nats)
+        # A confident prediction for the wrong example loses as much as the right one gains, so
+        # the margin is doubled. It shrinks with the loss, which is small where labels are rare.
+        scale = min(1, baseline) if self.in_nats and loss >= 0 else 1 if self.in_nats else baseline
+        margin = beyond_chance(gains, 2 * COLLAPSE_MARGIN * scale)
+        return Score(loss, baseline, margin, in_nats=self.in_nats, is_blind=is_blind)
+
+    def _donor(self, number: int, batch: Any) -> _Donor:
+        with shuffling.recording(self.model) as outputs:
+            self._scored(number, batch)
+        return _Donor(batch, outputs)
+
+    def _shuffled(self, number: int, batch: Any, donors: Sequence[_Donor]) -> Tensor:
+        lent = [
+            shuffling.rolled(donor.outputs) if _is_same(donor.batch, batch) else donor.outputs
+            for donor in donors
+        ]
+        turn = number % len(lent)
+        with shuffling.replacing(self.model, lent[turn:] + lent[:turn]):
+            return self._scored(number, batch)
+
+    def _can_shuffle(self, batches: Sequence[Any], donors: Sequence[_Donor]) -> bool:
+        """Whether there are other examples, and no weight reaches the loss past the shuffle."""
+        first = batches[0]
+        has_others = any(not _is_same(first, batch) for batch in batches) or any(
+            not torch.equal(part, part.roll(1, 0)) for part in _dense_tensors(first) if part.ndim
+        )
+        with torch.enable_grad():
+            return has_others and not self._shuffled(0, first, donors).requires_grad
+
+    @contextlib.contextmanager
+    def _scoring(self) -> Iterator[None]:
+        with evaluating(self.model), torch.no_grad():
+            self.optimizer.set_mode(training=False)
+            yield
+            self.optimizer.set_mode(training=True)
+
+    def _scored(self, number: int, batch: Any) -> Tensor:
+        seed_streams(0, f"score{number}")  # a loss may draw noise or a mask
+        try:
+            with torch.set_grad_enabled(torch.is_grad_enabled() or self._scores_with_gradients):
+                return self.loss(self._copied(batch)).reported
+        except RuntimeError as error:  # as from a gradient penalty
+            if not re.search("does not require grad|not have been used in the graph", str(error)):
+                raise
+            if self._scores_with_gradients:  # the shuffle has cut the graph that it needs
+                return torch.tensor(math.nan)
+        self._scores_with_gradients = True
+        return self._scored(number, batch)
+
+    def _copied(self, batch: Any) -> Any:
+        """On the device, and safe from a loss that pops from it or changes it in place."""
+
+        def copied(part: Any) -> Any:
+            if isinstance(part, Tensor):
+                is_too_wide = self.device == "mps" and part.dtype == torch.float64
+                return part.to(self.device, torch.float32 if is_too_wide else None, copy=True)
+            part = copy.copy(part)
+            return part.to(self.device) if self.device != "cpu" and hasattr(part, "to") else part
+
+        return tree_map(copied, batch)
+
+
+def data_fingerprint(task: Task) -> str:
+    """A hash of the first batches, wherever they were read from; none if they do not repeat."""
+
+    def of_one_draw() -> str:
+        content = hashlib.sha256()
+        for source in (each for each in (task.batches, task.validation) if each is not None):
+            most = DRAWN_VALIDATION_BATCHES
+            for batch in BatchStream(source, 0, "validation").first_pass(most, most):
+                for part in _dense_tensors(batch):
+                    content.update(tensor_bytes(part))
+        return content.hexdigest()
+
+    first = of_one_draw()
+    return first if first == of_one_draw() else ""
+
+
+def _dense_tensors(batch: Any) -> list[Tensor]:
+    parts = tree_leaves(dict(batch) if hasattr(batch, "keys") else batch)
+    return [part for part in parts if isinstance(part, Tensor) and part.layout == torch.strided]
+
+
+def _is_same(batch: Any, other: Any) -> bool:
+    ours, theirs = _dense_tensors(batch), _dense_tensors(other)
+    is_alike = 0 < len(ours) == len(theirs) and all(map(torch.equal, ours, theirs))
+    return batch is other or is_alike
+
+
+def _weighted_mean(losses: Sequence[float], batches: Sequence[Any]) -> float:
+    total = weight = 0.0
+    for loss, batch in zip(losses, batches, strict=True):
+        total += examples_in(batch) * loss
+        weight += examples_in(batch)
+    return total / weight
+
+
+def is_in_nats(loss: Tensor) -> bool:
+    """Whether a loss is negative, or has just been computed from log-probabilities."""
+    nodes = {loss.grad_fn}
+    for _ in range(_STEPS_FROM_THE_LOSS):
+        if any(node and _LIKELIHOODS.search(node.name()) for node in nodes):
+            return True
+        nodes = {earlier for node in nodes if node for earlier, _ in node.next_functions}
+    return loss.item() < 0

@@ -1,0 +1,87 @@
+"""A table of texts and labels, as people save one."""
+
+import json
+import statistics
+
+import pytest
+from helpers import saved
+
+from normlab import InputError
+from normlab.core.spec import DataSpec
+from normlab.train.data.labelled import read_labelled
+
+ROWS = [(f"Review {n}, of a café", ["bad", "good"][n >= 50]) for n in range(100)]
+
+
+def table(rows=ROWS, separator=",", header=("review", "stars")):
+    return "".join(f'"{text}"{separator}{label}\n' for text, label in [header, *rows])
+
+
+def read(content, name="reviews.csv", label="stars", **keys):
+    notes = []
+    spec = DataSpec(source=str(saved(content, name)), label=label, **keys)
+    return read_labelled(spec, notes), " ".join(notes)
+
+
+def test_a_table_sorted_by_its_label_has_each_class_on_both_sides():
+    found, notes = read(table())
+    assert sorted(found.train + found.validation) == sorted((t, y == "good") for t, y in ROWS)
+    assert {y for _, y in found.train} == {y for _, y in found.validation} == {0, 1}
+    assert "(2 classes) from 68 rows, and validating on 32" in notes
+
+
+@pytest.mark.parametrize(
+    ("content", "name"),
+    [
+        (table(separator=";").replace("\n", "\r\n").encode("utf-8-sig"), "reviews.csv"),
+        (table(separator="\t").encode("utf-16"), "reviews.tsv"),
+        (table(header=("Review", " Stars ")), "reviews.csv"),
+        (table([(t, f" {y.title()}" if "3" in t else y) for t, y in ROWS]), "reviews.csv"),
+        (table([(t, f"{y}." if "3" in t else y) for t, y in ROWS]), "reviews.csv"),
+        (table([(t, chr(ord(y[0]) + 0xFEE0) + y[1:]) for t, y in ROWS[:9]] + ROWS[9:]), "r.csv"),
+        (table([(t, ["0", "1.0"][y == "good"]) for t, y in ROWS]), "reviews.csv"),
+        ("".join(json.dumps({"review": t, "stars": y}) + "\n" for t, y in ROWS), "reviews.jsonl"),
+    ],
+    ids=["excel", "utf-16", "header", "case", "period", "full-width", "numbers", "jsonl"],
+)
+def test_every_way_to_save_it_gives_the_same_table(content, name):
+    assert read(content, name)[0] == read(table())[0]
+
+
+def test_a_quantity_is_standardized():
+    found, _ = read(table([(text, n / 8) for n, (text, _) in enumerate(ROWS)]))
+    values = [y for _, y in found.train + found.validation]
+    assert (found.classes, statistics.pstdev(values)) == (0, pytest.approx(1))
+
+
+def test_a_decimal_comma_is_read_where_another_number_proves_it():
+    eighths = [(text, n / 8) for n, (text, _) in enumerate(ROWS)]  # 1,125 beside 1,25
+    with_commas = table([(text, str(y).replace(".", ",")) for text, y in eighths], ";")
+    assert read(with_commas)[0] == read(table(eighths))[0]
+
+
+def test_a_class_that_may_be_a_typo_is_named():
+    assert "'godo' has only 1" in read(table([*ROWS, ("Fine, thanks", "godo")]))[1]
+    assert "typo" not in read(table())[1]
+
+
+def test_rows_without_a_label_are_left_out_and_counted():
+    found, notes = read(table([*ROWS, ("Unrated", ""), ("Nor this", "N/A")]))
+    assert found == read(table())[0] and "left out 2 with no label" in notes
+
+
+@pytest.mark.parametrize(
+    ("content", "keys", "message"),
+    [
+        (table(), {"label": "star"}, "stars"),
+        (table(ROWS[::2]), {}, "only 50 labelled rows"),
+        (table([(text, "good") for text, _ in ROWS]), {}, "every row has the same"),
+        (table([(text, f"id{text[7:9]}".strip(",")) for text, _ in ROWS]), {}, "100 different"),
+        (table([(t, f"{37 * n:,}") for n, (t, _) in enumerate(ROWS)], ";"), {}, "1,036 could"),
+        (table(), {"name": "reviews.txt"}, "needs a table"),
+    ],
+    ids=["column", "few", "same", "distinct", "thousands", "text"],
+)
+def test_a_table_that_cannot_be_used_is_refused_with_the_cause(content, keys, message):
+    with pytest.raises(InputError, match=message):
+        read(content, **keys)
