@@ -2,8 +2,8 @@
 
     python benchmarks/watch_accuracy.py [--fitted-only]
 
-Trains 144 small runs to their end, in about 40 minutes on two cores, and goes on from where it
-was. The watcher's rules and its rivals' are fixed on the fitted families alone.
+It judges the stored numbers of 144 small runs. With another --out it trains them again, in about 40
+minutes on two cores, and goes on from where it was. The watcher's rules and its rivals' are fixed on the fitted families alone.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 from watch_families import FITTED, HELD_OUT
-from watch_runs import Case, first_alarm, trained
+from watch_runs import Case, first_alarm, first_alarm_of_replay, trained
 
 FAMILIES = FITTED | HELD_OUT
 FAILS_UNDER = 0.05  # nats of gain
@@ -49,7 +49,7 @@ def with_truth(families, folder):
 
 def stalled(run, window, patience, margin, ceiling):
     """Early stopping: the mean loss makes no new low, and is still near its first value."""
-    losses = np.array(run["losses"])
+    losses = np.array([step["loss"] for step in run["steps"] if "loss" in step])
     means = np.convolve(losses, np.ones(window) / window, "valid")
     lowest, since = math.inf, 0
     for step, mean in enumerate(means, start=window):
@@ -97,7 +97,7 @@ def print_scores(title, rules, runs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--out", type=Path, default=Path("normlab-runs/watch-accuracy"))
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "raw/watch-accuracy")
     parser.add_argument("--fitted-only", action="store_true")
     options = parser.parse_args()
     fitted = with_truth(FITTED, options.out)
@@ -111,7 +111,7 @@ def main():
     print("The best rule on the loss alone:", rival.keywords)
     rules = {
         "The watcher": first_alarm,
-        "Its signal alone": functools.partial(first_alarm, only="signal-lost"),
+        "A replay's readings": first_alarm_of_replay,
         "The loss alone": rival,
     }
     print_scores("Fitted", rules, fitted)

@@ -23,10 +23,10 @@ from watch_real_size import fresh
 from watch_runs import Case, prepare_process, updates
 
 import normlab
-from normlab.live.sampling import next_reading
 from normlab.model.init import build_model
 from normlab.model.placements.built_in import BUILT_IN
 from normlab.model.transformer import Transformer
+from normlab.probe.monitor import next_reading
 from normlab.train.settings import resolve
 
 RUN, EARLY = 2000, 250

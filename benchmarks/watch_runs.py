@@ -1,15 +1,19 @@
 """Trains one watched run to its end, for the benchmarks of the watcher."""
 
+import contextlib
 import json
+import lzma
 import math
 import statistics
 from dataclasses import asdict, dataclass
+from unittest import mock
 
 import torch
 
 import normlab
-from normlab.live.records import WatchRecord
-from normlab.probe.judge import Judge
+from normlab.core.readings import Reading, Setup, Step
+from normlab.probe.internals import DispatchMode
+from normlab.probe.judging.judge import Judge
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,16 @@ class Case:
         return "_".join(map(str, asdict(self).values())).replace(" ", "-")
 
 
+class Widened(DispatchMode):
+    """Multiplies bfloat16 as hardware does, summing in float32. Many CPUs take 20 times longer."""
+
+    def __torch_dispatch__(self, func, _types, args=(), kwargs=None):
+        is_product = func.__name__.startswith(("mm.", "addmm.", "bmm.", "baddbmm."))
+        if is_product and args[0].dtype is torch.bfloat16:
+            return func(*(each.float() for each in args), **kwargs or {}).bfloat16()
+        return func(*args, **kwargs or {})
+
+
 def updates(problem, case):
     """A plain loop: AdamW, clipping at 1, and a cosine decay to a tenth. It yields each loss."""
     model, draw = problem.model.train(), torch.Generator().manual_seed(case.seed)
@@ -41,9 +55,10 @@ def updates(problem, case):
     if case.warmup == "auto":
         schedule = normlab.AutoWarmup(optimizer, model, schedule)
     for _ in range(case.steps):
-        with torch.autocast("cpu", torch.bfloat16, enabled=case.bfloat16):
-            loss = problem.loss(model, problem.batch(draw, False))
-        loss.backward()
+        with Widened() if case.bfloat16 else contextlib.nullcontext():
+            with torch.autocast("cpu", torch.bfloat16, enabled=case.bfloat16):
+                loss = problem.loss(model, problem.batch(draw, False))
+            loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -64,29 +79,82 @@ def prepare_process():
     torch.set_flush_denormal(True)
 
 
-def trained(build, case, folder):
-    """The run's truth, losses and readings. A stored one is not trained again."""
-    path = folder / f"{case.name}.json"
+@contextlib.contextmanager
+def steps_of(**options):
+    """Watches, and collects what the judge is given: the raw numbers, with the model's stacks."""
+    raw = {"steps": []}
+
+    def keep(judge, step):
+        add(judge, step)
+        if judge is watcher._run.judge:
+            raw["steps"].append(asdict(step, dict_factory=_compact))
+
+    add = Judge.add
+    watcher = normlab.watch(out=False, progress=False, **options)
+    with mock.patch.object(Judge, "add", keep), watcher:
+        yield raw
+    raw |= {"stack_ends": watcher.record.stack_ends, "notes": watcher.record.notes}
+
+
+def _compact(fields):
+    """Four digits are enough, except for the slow change of a weight."""
+
+    def short(value):
+        if isinstance(value, list):
+            return [*map(short, value)]
+        return float(f"{value:.4g}") if isinstance(value, float) else value
+
+    given = ((name, value) for name, value in fields if value is not None and value is not False)
+    return {name: value if name == "weight_norm" else short(value) for name, value in given}
+
+
+def stored(path, work):
+    """What `work` returns. It is done only once."""
     if not path.exists():
         prepare_process()
+        content = lzma.compress(json.dumps(work(), separators=(",", ":")).encode())
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.with_suffix(".partial").write_bytes(content)
+        path.with_suffix(".partial").replace(path)
+    return json.loads(lzma.decompress(path.read_bytes()))
+
+
+def trained(build, case, folder):
+    """The run's truth and its raw numbers, with the readings of a replay beside them."""
+
+    def work():
         torch.manual_seed(case.seed)
         problem = build(case.dropout, case.placement == "pre")
-        with normlab.watch(out=False, progress=False) as watcher:
-            losses = list(updates(problem, case))
-        run = {"gain": gain(problem), "losses": losses, "record": watcher.record.model_dump()}
-        folder.mkdir(parents=True, exist_ok=True)
-        path.with_suffix(".partial").write_text(json.dumps(run))
-        path.with_suffix(".partial").replace(path)
-    return json.loads(path.read_text())
+        with steps_of() as raw, steps_of(replay=True) as replayed:
+            for _ in updates(problem, case):
+                pass
+        readings = [step["reading"] for step in replayed["steps"] if "reading" in step]
+        return raw | {"gain": gain(problem), "replayed": readings}
+
+    return stored(folder / f"{case.name}.json.xz", work)
 
 
-def first_alarm(run, only=None):
-    """The readings are judged again, so that a change of the rules needs no new training."""
-    record = WatchRecord.model_validate(run["record"])
-    judge = Judge(record.stack_ends)
-    judged = ("signal-lost", "attention-logits-grow", "loss-explodes")
-    alarms = [(alarm.step, alarm.code) for alarm in record.findings if alarm.code not in judged]
-    for reading in record.readings:
-        alarms += [(alarm.step, alarm.code) for alarm in judge.add(reading)]
-        alarms += [(reading.step, "signal-lost")] * (judge.status == "collapsed")
-    return min((step for step, code in alarms if only in (None, code)), default=None)
+def as_steps(run):
+    for fields in run["steps"]:
+        parts = {"reading": Reading, "setup": Setup}
+        yield Step(**fields | {n: kind(**fields[n]) for n, kind in parts.items() if n in fields})
+
+
+def judged(run):
+    """The numbers are judged again, so that a change of the rules needs no new training."""
+    judge = Judge(run["stack_ends"])
+    for step in as_steps(run):
+        judge.add(step)
+    return judge
+
+
+def first_alarm(run):
+    return min((finding.step for finding in judged(run).findings), default=None)
+
+
+def first_alarm_of_replay(run):
+    """By the readings alone, as release 0.1.0 judged."""
+    judge = Judge(run["stack_ends"])
+    for reading in run["replayed"]:
+        judge.add_reading(Reading(**reading))
+    return min((finding.step for finding in judge.findings), default=None)

@@ -10,20 +10,20 @@ from pathlib import Path
 import pytest
 
 from normlab.core.labels import factor_label
+from normlab.core.readings import Snapshot
 from normlab.core.records import (
     Baselines,
     CellRecord,
     CurvePoint,
     DataRecord,
     RunRecord,
-    Snapshot,
     StudyRecord,
 )
 from normlab.core.spec import DataSpec
 from normlab.core.store.files import digest
 from normlab.model.placements.built_in import BUILT_IN
 from normlab.model.placements.describe import wirings
-from normlab.probe.outcome import Course, Score
+from normlab.probe.judging.trial import Score, TrialJudge
 from normlab.reporting.cells import gather
 from normlab.studies.design.grid import Study
 from normlab.studies.why.plan import Why
@@ -172,7 +172,7 @@ def made_up_run(run_id, seed, perplexity):
     return RunRecord(
         id=run_id,
         seed=seed,
-        status=Course(start, snapshots).status(score),
+        status=TrialJudge(start, snapshots).outcome(score),
         loss=loss,
         initial_loss=start,
         baseline=score.baseline,

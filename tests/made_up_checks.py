@@ -3,7 +3,7 @@
 from helpers import MadeUpDriver
 
 from normlab.core.records import TargetRecord
-from normlab.probe.outcome import Course, Score
+from normlab.probe.judging.trial import Score, TrialJudge
 from normlab.reporting.cells import gather
 from normlab.studies.check.plan import Check
 from normlab.studies.check.report import check_report
@@ -22,7 +22,7 @@ class OwnTaskDriver(MadeUpDriver):
     def store(self, seeded, state):
         super().store(seeded, state)
         for name, run in self.runs.items():
-            status = Course(run.initial_loss, []).status(Score(run.loss))
+            status = TrialJudge(run.initial_loss, []).outcome(Score(run.loss))
             self.runs[name] = run.model_copy(update={"status": status, "baseline": None})
         cells = [cell.model_copy(update={"data": None, "target": OWN}) for cell in self.study.cells]
         self.study = self.study.model_copy(update={"cells": cells})

@@ -7,16 +7,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from normlab.core.errors import InputError, NormlabError, StorageError
-from normlab.core.task import Task
-from normlab.model.placements.rules import Placement
 from normlab.version import __version__
 
 if TYPE_CHECKING:
     from normlab.api.catalog import catalog, new
     from normlab.api.inspection import inspect
     from normlab.api.studies import check, report, run, why
-    from normlab.api.watching import watch
+    from normlab.core.task import Task
     from normlab.live.auto_warmup import AutoWarmup
+    from normlab.live.watcher import watch
+    from normlab.model.placements.rules import Placement
     from normlab.reporting.results import Result
 
 __all__ = [
@@ -43,7 +43,9 @@ _HOMES = {
     "AutoWarmup": "live.auto_warmup",
     "Result": "reporting.results",
     "inspect": "api.inspection",
-    "watch": "api.watching",
+    "Placement": "model.placements.rules",
+    "Task": "core.task",
+    "watch": "live.watcher",
     **dict.fromkeys(["catalog", "new"], "api.catalog"),
     **dict.fromkeys(["check", "report", "run", "why"], "api.studies"),
 }

@@ -3,10 +3,10 @@
 import itertools
 
 import pytest
-
-from normlab.core.readings import Reading
 from normlab.live.sampling import MOST_READINGS, next_reading, thin
 from normlab.probe.judge import Judge
+
+from normlab.core.readings import Reading
 
 
 def reading(step, head=None, signal=(), **fields):

@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn import functional
 
 from normlab import Task
-from normlab.core.records import Snapshot
-from normlab.probe.outcome import Course, Score
+from normlab.core.readings import Snapshot
+from normlab.probe.judging.trial import Score, TrialJudge
 
 SKEWED = torch.tensor([0.85, 0.05, 0.05, 0.05])
 SHORT = {"train.steps": 60, "train.lr": 0.05}
@@ -20,7 +20,7 @@ def course(last_signal, steps=800):
     def snapshot(step, signal):
         return Snapshot(step=step, gradient=[], stream=[1], likeness=[], signal=[0.5], head=signal)
 
-    return Course(math.log(1030), [snapshot(0, 0.5), snapshot(steps, last_signal)])
+    return TrialJudge(math.log(1030), [snapshot(0, 0.5), snapshot(steps, last_signal)])
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def course(last_signal, steps=800):
 )
 def test_a_small_gain_alone_is_no_collapse(perplexity, signal, steps, status):
     score = Score(math.log(perplexity), math.log(380), uniform=math.log(1024))
-    assert course(signal, steps).status(score) == status
+    assert course(signal, steps).outcome(score) == status
 
 
 class Classifier(nn.Module):

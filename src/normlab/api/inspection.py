@@ -9,12 +9,11 @@ from typing import Any, get_args
 from normlab.core.errors import InputError, suggest
 from normlab.core.paths import user_path
 from normlab.core.spec import ARGS
-from normlab.core.store.folder import Store
+from normlab.core.store.folder import PAGE, Store
 from normlab.core.store.outputs import check_outputs
 from normlab.inspection.records import Family, Fault, Inspection
 from normlab.inspection.report import InspectResult, inspect_result, save_inspection
 from normlab.inspection.structure import differences
-from normlab.reporting.files import PAGE
 from normlab.studies.design.writing import toml_value
 from normlab.train.settings import checked_value, flatten
 

@@ -10,9 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 from normlab.core.records import RunRecord, perplexity
-from normlab.core.text import count, duration, number
+from normlab.core.text import count, duration, number, printable
 from normlab.reporting.results import Result
-from normlab.reporting.summary import printable
 from normlab.reporting.terminal import new_console, say
 from normlab.studies.runner.execute import Observer
 from normlab.studies.runner.job import Job

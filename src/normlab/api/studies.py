@@ -11,18 +11,18 @@ from normlab.api.requests import Options, PathLike, short_name
 from normlab.core.errors import InputError
 from normlab.core.labels import value_label
 from normlab.core.paths import user_path
+from normlab.core.readings import WatchRecord
 from normlab.core.spec import TARGET, WARMUP
-from normlab.core.store.folder import STORE_NAME, Store
+from normlab.core.store.folder import PAGE, STORE_NAME, Store
 from normlab.core.text import count
 from normlab.inspection.report import save_inspection, stored_inspection
 from normlab.live.folder import stored_record
-from normlab.live.records import WatchRecord
-from normlab.live.report import save_watch, watch_scalars
 from normlab.reporting.cells import gather
-from normlab.reporting.files import PAGE, write_paper
+from normlab.reporting.files import write_paper
 from normlab.reporting.paper import FORMATS
 from normlab.reporting.results import Result, StudyResult
 from normlab.reporting.tensorboard import export_scalars, study_scalars
+from normlab.reporting.watched import save_watch, watch_scalars
 from normlab.studies import driver
 from normlab.studies.check.plan import SEED_COUNTS, TRIAL_WARMUP, Check, trial_study
 from normlab.studies.check.report import CheckResult

@@ -168,6 +168,7 @@ def watch(
     *arguments: Annotated[str, Parameter(allow_leading_hyphen=True)],
     out: Annotated[str | None, Parameter(metavar="DIR")] = None,
     stop: bool = False,
+    replay: bool = False,
 ) -> int:
     """Run a training script unchanged, and say so if its model stops reading its input.
 
@@ -176,10 +177,11 @@ def watch(
         arguments: The script's own.
         out: The folder for the page and results.json; by default a new one in normlab-runs.
         stop: End a run that has collapsed or diverged, with exit 1.
+        replay: Also run the first batch again now and then, without dropout, for the signal.
     """
-    from normlab.live.script import watch_script
+    from normlab.live.launch import launch
 
-    return watch_script(script, arguments, out, stop)
+    return launch([script, *arguments], out, stop, replay)
 
 
 def report(

@@ -1,6 +1,7 @@
 """The errors that normlab raises on purpose, and help with wording them."""
 
 import difflib
+import itertools
 import os
 import traceback
 from collections.abc import Iterable
@@ -62,10 +63,28 @@ def describe_exception(error: BaseException) -> str:
     summary = f"{type(error).__name__}: {error}".rstrip(":. ")  # callers end the sentence
     if "attempted relative import with no known parent" in summary:
         summary += ". Name a file in a package as a module, such as package.model:build"
+    return f"{place}: {summary}" if (place := place_of(error)) else summary
+
+
+def place_of(error: BaseException) -> str:
+    """The last line of the user's own code that an exception passed, if any."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not is_library(frame.filename)]
-    where = f"{own[-1].filename}, line {own[-1].lineno}: " if own else ""
-    return where.removeprefix(f"{Path.cwd()}{os.sep}") + summary
+    place = f"{own[-1].filename}, line {own[-1].lineno}" if own else ""
+    return place.removeprefix(f"{Path.cwd()}{os.sep}")
+
+
+def is_from_signal_handler(error: BaseException) -> bool:
+    """Then it is the script's to catch. A handler is given the frame that it interrupts."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for caller, frame in itertools.pairwise(frames):
+        values = list(frame.f_locals.values())
+        packed = (each for value in values if type(value) is tuple for each in value)
+        if any(value is caller for value in (*values, *packed)) and not is_library(
+            frame.f_code.co_filename
+        ):
+            return True
+    return False
 
 
 GATED = "is gated. Ask for access on its Hugging Face page, and log in with `hf auth login`."

@@ -1,10 +1,13 @@
-"""What the judge is given, and what it answers."""
+"""The numbers that are taken from a training run, and what the judge makes of them.
 
-from typing import Literal
+These are plain dataclasses, so that a watched process loads no library for them.
+"""
 
-from normlab.core.records import Measured, Record, Snapshot
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, Self
 
-Status = Literal["learning", "plateau", "collapsed", "diverged"]
+Status = Literal["learning", "plateau", "collapsed", "diverged", "failing", "unknown"]
 Code = Literal[
     "signal-lost",
     "non-finite",
@@ -13,16 +16,142 @@ Code = Literal[
     "attention-logits-grow",
     "loss-explodes",
 ]
+Ending = Literal["running", "finished", "stopped", "interrupted", "killed"]
+Family = Literal["", "pre-norm", "post-norm"]
+ROUNDING = 1e-12  # the signal that identical examples give
+MOST_READINGS = 160
+_KEPT_AT_EACH_END = 24
 
 
+def finite(number: Any) -> Any:
+    """JSON has no NaN or infinity: such a value is stored as null."""
+    return None if isinstance(number, float) and not math.isfinite(number) else number
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    """One value a block, first to last. A measure that could not be taken is empty or None."""
+
+    step: int
+    gradient: list[float | None] = field(default_factory=list)
+    stream: list[float | None] = field(default_factory=list)
+    likeness: list[float | None] = field(default_factory=list)
+    signal: list[float | None] = field(default_factory=list)
+    update: list[float | None] = field(default_factory=list)  # its size, over the weights'
+    logit: list[float | None] = field(default_factory=list)  # the largest in attention
+    entropy: list[float | None] = field(default_factory=list)  # of attention, in nats
+    head: float | None = None  # the signal that reaches the output layer
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            vars(self)[name] = [*map(finite, value)] if isinstance(value, list) else finite(value)
+
+
+MEASURES = tuple(each.name for each in fields(Snapshot) if each.name not in ("step", "head"))
+
+
+@dataclass(frozen=True, kw_only=True)
 class Reading(Snapshot):
-    rate: Measured = None  # the highest of any group, at this step
-    loss: Measured = None  # the mean since the last reading
+    """A snapshot of a live run, with the course of the steps since the last one."""
+
+    rate: float | None = None  # the highest of any group, at this step
+    loss: float | None = None  # the mean since the last reading
+    gain: float | None = None  # likewise, as a share of the loss that ignoring the input gives
     low_precision: bool = False  # 16 bits or TF32, whose rounding puts a floor under the signal
 
 
-class Alarm(Record):
+@dataclass(kw_only=True)
+class Setup:
+    """How the script trains, as far as a cause or a remedy depends on it."""
+
+    families: list[Family] = field(default_factory=list)  # of each block
+    scheduled_peak: float = 0.0  # the rate that a torch scheduler was given
+    has_auto_warmup: bool = False
+    has_vanishing_eps: bool = False  # an optimizer's eps rounds to zero in the weights' dtype
+    clips: bool = False
+    earlier_updates: int = 0  # that the optimizer had made before it was watched
+    input_size: float | None = None  # the root mean square of a floating-point input
+    input_signal: float | None = None  # the share of its energy that differs between examples
+
+
+@dataclass(kw_only=True)
+class Step:
+    """One update, or an attempt at one. None could not be measured, and NaN was not finite."""
+
+    step: int  # updates so far, with this one
+    loss: float | None = None  # the sum of what went into its backward passes
+    rate: float | None = None
+    gradient: list[float | None] = field(default_factory=list)  # by block, before clipping
+    gradient_norm: float | None = None  # of the whole model
+    gain: float | None = None  # by how much other examples' labels fit worse than a row's own
+    fit: float | None = None  # the loss of those rows under their own labels
+    labels: int | None = None  # how many count in the loss
+    sole_label: int | None = None  # the class of them all, if they have only one
+    task: str = ""  # the kind and shape of the loss
+    weight_norm: float | None = None  # of one weight, before the update
+    is_skipped: bool = False  # its gradients were cleared, and no update came
+    is_scaled: bool = False  # by a gradient scaler, which expects some steps to overflow
+    carries_gradient: bool = False  # the last step's gradient was still there
+    clips_late: bool = False  # clipping was called, but not between backward and the update
+    in_eval_mode: bool = False
+    origin: str = ""  # where a NaN or an infinity arose, if that is known
+    # Only with a reading:
+    reading: Reading | None = None
+    copied: float | None = None  # the share of the labels that the model can see in its input
+    unmoved: dict[str, list[str]] | None = None  # names of weights, by the cause
+    setup: Setup | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
     code: Code
     step: int  # at which it was raised
     message: str
     remedy: str
+    until: int | None = None  # the step at which it stopped standing
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.remedy}"
+
+
+@dataclass(kw_only=True)
+class WatchRecord:
+    """What a watcher stores."""
+
+    name: str
+    command: list[str] = field(default_factory=list)
+    model: str = ""
+    parameters: int = 0
+    blocks: list[str] = field(default_factory=list)  # their names in the model
+    stack_ends: list[int] = field(default_factory=list)  # each stack's last block, from 1
+    status: Status = "plateau"
+    signal: float | None = None  # the lowest, of the head and each stack's last block
+    steps: int = 0
+    ending: Ending = "running"
+    error: str = ""  # the class of the exception that ended it, and its line
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    readings: list[Reading] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, stored: dict[str, Any]) -> Self:
+        findings = [Finding(**each) for each in stored["findings"]]
+        readings = [Reading(**each) for each in stored["readings"]]
+        return cls(**stored | {"findings": findings, "readings": readings})
+
+    def add(self, reading: Reading) -> None:
+        """Past a limit, the reading that leaves the smallest hole goes, so they stay spread."""
+        kept = self.readings
+        kept.append(reading)
+        if len(kept) > MOST_READINGS:
+            middle = range(_KEPT_AT_EACH_END, len(kept) - _KEPT_AT_EACH_END)
+            del kept[min(middle, key=lambda i: kept[i + 1].step - kept[i - 1].step)]
+
+
+def scalars(snapshot: Snapshot) -> dict[str, float | None]:
+    """Its measures by the tags that a logger shows."""
+    return {"signal/head": snapshot.head} | {
+        f"{measure}/block-{block:02}": value
+        for measure in MEASURES
+        for block, value in enumerate(getattr(snapshot, measure), start=1)
+    }

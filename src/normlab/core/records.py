@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
+from normlab.core.readings import Snapshot, finite
 from normlab.core.wiring import Wiring
 
 Value = bool | int | float | str
@@ -18,13 +19,7 @@ Fallback = Literal["unmeasured", "plateau"]
 COLLAPSE_MARGIN = 0.05
 LONGEST_LOOK = 800  # steps
 MASKED_ONE_IN = 7  # near BERT's 15%
-ROUNDING = 1e-12  # the signal that identical examples give
 _SMALLEST_LOSS = 1e-30
-
-
-def finite(number: Any) -> Any:
-    """JSON has no NaN or infinity: such a value is stored as null."""
-    return None if isinstance(number, float) and not math.isfinite(number) else number
 
 
 def perplexity(loss: float | None) -> float | None:
@@ -63,29 +58,6 @@ class DataRecord(Record):
         if loss is None or self.bytes_per_token is None:
             return None
         return loss / math.log(2) / self.bytes_per_token
-
-
-class Snapshot(Record):
-    """One value a block, first to last, after `step` updates."""
-
-    step: int
-    gradient: list[Measured]
-    stream: list[Measured]
-    likeness: list[Measured]
-    # Runs that release 0.1.0 stored have none of the rest.
-    signal: list[Measured] = []
-    update: list[Measured] = []  # the size of the last update, over that of the weights
-    logit: list[Measured] = []  # the largest in attention
-    entropy: list[Measured] = []  # of attention, in nats
-    head: Measured = None  # the signal that reaches the output layer
-
-
-MEASURES = tuple(name for name in Snapshot.model_fields if name not in ("step", "head"))
-
-
-def is_gone(signal: float | None, low_precision: bool) -> bool:
-    """So low that runs hardly ever come back. Rounding puts a floor under a signal."""
-    return signal is not None and signal < (1e-6 if low_precision else 1e-8)
 
 
 class CurvePoint(Record):

@@ -1,6 +1,12 @@
 """Numbers and lists as text."""
 
+import re
 from collections.abc import Sequence
+
+# Control codes steer terminals and are illegal in SVG; direction overrides disguise text.
+_UNPRINTABLE = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
 
 
 def number(value: float | None) -> str:
@@ -47,3 +53,15 @@ def percent(share: float) -> str:
 def quoted(text: str) -> str:
     """With its spaces and line breaks in sight."""
     return "“" + text.replace("\n", "\\n").replace("\t", "\\t") + "”"
+
+
+def rate_text(rate: float, digits: int = 2) -> str:
+    """Such as 1e-3, 2.5e-4 or 0.1."""
+    if not 0 < rate < 0.1:
+        return f"{rate:.{digits}g}"
+    mantissa, exponent = f"{rate:.{digits - 1}e}".split("e")
+    return f"{mantissa.removesuffix('.0')}e{int(exponent)}"
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub("\ufffd", text)

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import dataclasses
 import math
-import sys
 import weakref
 from typing import Any
 
@@ -16,13 +15,12 @@ from torch.optim.lr_scheduler import LRScheduler
 from normlab.core.errors import InputError
 from normlab.core.records import Fallback
 from normlab.core.text import sentence
-from normlab.live import sharding
-from normlab.live.gauge import Gauge
-from normlab.live.taps import is_outermost_step
+from normlab.live import ranks
+from normlab.live.replay import Gauge
+from normlab.probe import internals
 from normlab.probe.ramp import FALLBACKS, Ramp, Response
-from normlab.reporting.summary import printable
 
-WARMED_UP: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()  # so that a watcher knows
+_WARMED_UP: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 _LOWERED = "is_warming_up"  # in each group, so that it is saved with a rate that is not the peak
 
 
@@ -55,7 +53,7 @@ class AutoWarmup(LRScheduler):
         self.base_lrs = [group.setdefault("initial_lr", float(group["lr"])) for group in groups]
         self.last_epoch = 0
         self._lacks_state = any(group.get(_LOWERED) for group in groups)
-        if self._lacks_state and self.optimizer in WARMED_UP:
+        if self._lacks_state and self.optimizer in _WARMED_UP:
             raise InputError("This optimizer already has an AutoWarmup. Make both anew.")
         self._attach()
         self._gauge.start()
@@ -135,7 +133,7 @@ class AutoWarmup(LRScheduler):
         self._hooks.enter_context(self.optimizer.register_step_pre_hook(before))
         self._hooks.enter_context(self.optimizer.register_step_post_hook(after))
         self._hooks.callback(weakref.finalize(self, self._gauge.stop))
-        WARMED_UP.add(self.optimizer)
+        _WARMED_UP.add(self.optimizer)
 
     def _listen(self) -> None:
         if not self._ramp.fallback:
@@ -180,7 +178,7 @@ class AutoWarmup(LRScheduler):
             self._apply()
 
     def _after_update(self, *_: object) -> None:
-        if self._ramp.is_done or not is_outermost_step():
+        if self._ramp.is_done or internals.steps_under_way() > 1:
             return
         ramp, response, had_fallen_back = self._ramp, Response(), self._ramp.fallback
         # A gradient scaler steps a fused optimizer even when it wants the update skipped.
@@ -188,7 +186,7 @@ class AutoWarmup(LRScheduler):
             self._gauge.end_step()
             return
         if ramp.is_reading_due:
-            response = Response(*sharding.geometric_means(self._gauge.read(), self._model))
+            response = Response(*ranks.geometric_means(self._gauge.read(), self._model))
         self._gauge.end_step()
         ramp.advance(response)
         self._apply()
@@ -217,8 +215,8 @@ class AutoWarmup(LRScheduler):
                 group["lr"] = rate
 
     def _say(self, text: str) -> None:
-        if self._progress and not sharding.rank():
-            sys.stderr.write(f"normlab: {printable(text)}\n")
+        if self._progress:
+            ranks.say(text)
 
 
 def _is_same_rate(found: float, applied: float) -> bool:

@@ -1,7 +1,8 @@
-"""Catch the outermost module calls of a training step, with their inputs."""
+"""Find the model that a training step runs, and catch its calls."""
 
 import contextlib
 import copy
+import gc
 import inspect
 import threading
 import traceback
@@ -12,12 +13,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
-from torch import nn
-from torch.utils._pytree import tree_leaves
+from torch import Tensor, nn
 
-from normlab.probe.tensors import tensors_in
+from normlab.probe import internals
+from normlab.probe.recorder import Recorder
+from normlab.probe.tensors import examples_in, tensors_in
 
-_MOST_CALLS = 64  # kept between two backward passes
+_MOST_CALLS, _MOST_OF_A_MODULE = 64, 4  # kept between two backward passes
 
 
 @dataclass(frozen=True)
@@ -26,45 +28,67 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     autocast: torch.dtype | None = None
+    recorder: Recorder | None = None  # that listened to it
+
+    @property
+    def examples(self) -> int:
+        return examples_in([self.args, self.kwargs])
 
     def copied(self) -> Self:
         """Safe from a loader that reuses its tensors, and from a model that edits its inputs."""
         given = self.args, self.kwargs
         copies: dict[int, Any] = {id(each): each.detach().clone() for each in tensors_in(given)}
-        copies |= {id(each): each for each in tree_leaves(given) if isinstance(each, nn.Module)}
+        copies |= {id(m): m for m in internals.tree_leaves(given) if isinstance(m, nn.Module)}
         args, kwargs = copy.deepcopy(given, copies)
-        return replace(self, args=args, kwargs=kwargs)
+        return replace(self, args=args, kwargs=kwargs, recorder=None)
 
-
-def device_type(module: nn.Module) -> str:
-    return next((weight.device.type for weight in module.parameters()), "cpu")
+    def repeat(self) -> Any:
+        """Only for a probe. Autocast's cache is off, since the loop would read from it."""
+        call, kind = self.copied(), _device_type(self.module)
+        with torch.autocast(kind, call.autocast, call.autocast is not None, cache_enabled=False):
+            return internals.unwrapped(self.module)(*call.args, **call.kwargs)
 
 
 class Capture:
-    """One global hook, which is out of the way while the module that it caught runs.
+    """Catches outermost calls with one global hook, which is out of the way while they run.
 
-    So inner modules pay nothing and torch.compile never meets it. Nor is a hook left on the
+    So inner modules pay nothing and a compiled model never meets it. Nor is a hook left on the
     model, to end up in a copy or a checkpoint.
     """
 
-    def __init__(self, is_wanted: Callable[[nn.Module], bool]) -> None:
+    def __init__(
+        self,
+        is_wanted: Callable[[nn.Module], bool],
+        recorder_for: Callable[[nn.Module], Recorder | None] = lambda _: None,
+    ) -> None:
         self.calls: deque[Call] = deque(maxlen=_MOST_CALLS)
-        self._is_wanted, self._thread = is_wanted, threading.current_thread()
+        self.thread: int | None = threading.get_ident()  # None for any
+        self._is_wanted, self._recorder_for = is_wanted, recorder_for
         self._handle = nn.modules.module.register_module_forward_pre_hook(self._before)
         # The hook comes back under its old key, which compiled code may have a guard on.
         self._hooks: Any = self._handle.hooks_dict_ref()
-        self._is_closed = False
+        self._is_armed, self._is_traced, self._is_closed = True, False, False
+        self._running = contextlib.ExitStack()  # ends the call that is under way
         # The hook is meant to fire for the compiled wrapper.
         warnings.filterwarnings(
             "ignore", r"Using `torch.compile\(module\)` when there are global hooks"
         )
 
+    def arm(self, is_armed: bool) -> None:
+        """Once compiled code has met the hook it stays, since a change would compile that again."""
+        if is_armed != self._is_armed:
+            self._is_armed = is_armed
+            self._resume()
+
     def close(self) -> None:
         self._is_closed = True
+        self._running.close()
         self._handle.remove()
+        self.calls.clear()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
+        self._running.close()
         self._handle.remove()
         try:
             yield
@@ -72,42 +96,61 @@ class Capture:
             self._resume()
 
     def _resume(self) -> None:
-        if not self._is_closed:
+        if (self._is_armed or self._is_traced) and not self._is_closed:
             self._hooks[self._handle.id] = self._before
+        else:
+            self._handle.remove()
 
     def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if torch.compiler.is_compiling():
-            if module._compiled_call_impl is not None:  # model.compile() takes the hooks in too
+            self._is_traced = True
+            if internals.is_compiled_in_place(module):  # model.compile() takes the hooks in too
                 self.calls.append(Call(module, args, {}))
             return
-        if not torch.is_grad_enabled() or threading.current_thread() is not self._thread:
+        if not torch.is_grad_enabled() or self.thread not in (None, threading.get_ident()):
             return
-        if _is_relay(module) or next(module.parameters(), None) is None:
-            return
-        if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks of its own
-            self.calls.append(Call(module, args, {}))
+        if internals.is_capturing() or _is_relay(module) or next(module.parameters(), None) is None:
             return
         if not self._is_wanted(module):
             return
-        kind = device_type(module)
-        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        if direct := self._direct_call(autocast):
-            self.calls.append(direct)
-            self._handle.remove()  # until the backward pass, since nothing marks this call's end
+        kind = _device_type(module)
+        is_cast = kind != "meta" and torch.is_autocast_enabled(kind)
+        call = Call(module, args, {}, torch.get_autocast_dtype(kind) if is_cast else None)
+        if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks of its own
+            self._keep(call)
+            return
+        call = self._direct_call(call)
+        self._handle.remove()
+        if recorder := self._recorder_for(call.module):
+            self._running.enter_context(recorder).before(module, args)
+            call = replace(call, recorder=recorder)
+        if call.module is not module:  # nothing marks its end, until the backward pass
+            self._running.callback(self._keep, call)
             return
 
         # Only a hook that comes after the call is given the keyword arguments.
         def after(_module: nn.Module, _args: Any, kwargs: dict[str, Any], _output: Any) -> None:
-            own.remove()
-            self.calls.append(Call(module, args, kwargs, autocast))
+            self._running.close()
+            self._keep(replace(call, kwargs=kwargs))
             self._resume()
 
-        own = module.register_forward_hook(after, with_kwargs=True, always_call=True)
-        self._handle.remove()
+        hook = module.register_forward_hook(after, with_kwargs=True, always_call=True)
+        self._running.enter_context(hook)
 
-    def _direct_call(self, autocast: torch.dtype | None) -> Call | None:
-        """`model.forward(x)` runs no hook, so the call is read off the stack."""
-        call = None
+    def _keep(self, call: Call) -> None:
+        """Without its graph: a validation that lacks no_grad would pile them up."""
+        if call.recorder:
+            call.recorder.take_inputs(call.args, call.kwargs)
+        own = [n for n, each in enumerate(self.calls) if each.module is call.module]
+        if len(own) >= _MOST_OF_A_MODULE:
+            del self.calls[own[0]]
+        given = call.args, call.kwargs
+        if any(each.grad_fn for each in tensors_in(given)):
+            given = internals.tree_map_only(Tensor, Tensor.detach, given)
+        self.calls.append(replace(call, args=given[0], kwargs=given[1]))
+
+    def _direct_call(self, call: Call) -> Call:
+        """`model.forward(x)` runs no hook, so such a call around this one is read off the stack."""
         for frame, _ in traceback.walk_stack(None):
             if frame.f_code.co_name != "forward" or not frame.f_code.co_argcount:
                 continue
@@ -115,12 +158,41 @@ class Capture:
             owner = values.get(own_name)
             if isinstance(owner, nn.Module) and not rest and self._is_trained_here(owner):
                 named = {name: values[name] for name in names if name in values}
-                call = Call(owner, (), named | values.get(options or "", {}), autocast)
+                call = Call(owner, (), named | values.get(options or "", {}), call.autocast)
         return call
 
     def _is_trained_here(self, module: nn.Module) -> bool:
         is_trained = any(weight.requires_grad for weight in module.parameters())
         return is_trained and not _is_relay(module) and self._is_wanted(module)
+
+
+def weights_under(loss: Tensor) -> set[Tensor]:
+    """The parameters that a backward pass from it reaches."""
+    waiting, seen = [loss.grad_fn], set[Any]()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [source for source, _ in node.next_functions]
+    leaves = (getattr(node, "variable", None) for node in seen)
+    return {leaf for leaf in leaves if isinstance(leaf, nn.Parameter)}
+
+
+def owner_of(weights: set[Tensor]) -> nn.Module | None:
+    """The smallest module with the most of them, for a model whose call was not seen."""
+    if not weights:
+        return None
+    modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
+    shares = {
+        module: (len(weights.intersection(module.parameters())), -len([*module.modules()]))
+        for module in modules
+        if "_modules" in vars(module) and type(module).__hash__ is not None
+    }
+    best = max(shares, key=shares.__getitem__, default=None)
+    return best if best is not None and shares[best][0] else None
+
+
+def _device_type(module: nn.Module) -> str:
+    return next((weight.device.type for weight in module.parameters()), "cpu")
 
 
 def _is_relay(module: nn.Module) -> bool:

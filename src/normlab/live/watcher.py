@@ -1,35 +1,83 @@
-"""The watcher: finds what is being trained, says what it sees, and keeps its files current."""
+"""`normlab.watch`: hears of backward passes and updates, and hands them to the right run."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import functools
+import multiprocessing.util
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from normlab.core.errors import InputError, describe_exception
-from normlab.core.readings import Reading, Status
-from normlab.live import sharding
-from normlab.live.capture import Call, Capture
-from normlab.live.explanation import explain_collapse
+from normlab.core.errors import InputError, describe_exception, is_from_signal_handler, place_of
+from normlab.core.readings import Ending, Status, WatchRecord, scalars
+from normlab.live import ranks
+from normlab.live.capture import Call, Capture, owner_of, weights_under
+from normlab.live.folder import checked_folder
 from normlab.live.outlet import Outlet
-from normlab.live.probe import Probe
-from normlab.live.records import Ending, WatchRecord
-from normlab.live.report import TOO_EARLY, WatchResult, watch_result
 from normlab.live.run import Run
-from normlab.live.taps import tapped
-from normlab.probe.judge import Judge
+from normlab.probe import internals
+from normlab.probe.blocks import find_blocks
+from normlab.probe.gain import Loss, read_loss
+from normlab.probe.recorder import Recorder
 from normlab.probe.weights import weights_in
-from normlab.reporting.tensorboard import snapshot_scalars
 
-_LONG_PLATEAU = 48  # steps; nearly every fresh model has a shorter one
+if TYPE_CHECKING:
+    from normlab.reporting.watched import WatchResult
+
 # Steps of another model in a row, after which it is taken for the next run.
 _TWIN_STEPS, _OTHER_STEPS = 4, 200
-_UNSEEN = (
-    "No call of the model was seen, so a collapse would go unseen. It may be called inside a "
-    "compiled function. Use normlab.watch(model, inputs=batch)."
-)
+_MOST_RECORDERS = 16  # between two backward passes; more are a validation without no_grad
+
+
+def watch(
+    model: nn.Module | None = None,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    *,
+    inputs: Any = None,
+    out: str | os.PathLike[str] | Literal[False] | None = None,
+    stop: bool = False,
+    progress: bool = True,
+    replay: bool = False,
+) -> "Watcher":
+    """Watch the training inside a `with` block, without changing it.
+
+    Args:
+        model: By default, the largest module that the first training step calls.
+        optimizer: One, or several. By default, every one that updates the model.
+        inputs: A batch to replay: a tensor, a tuple of arguments or a dict of keyword arguments
+            for `model`. It implies `replay`.
+        out: A folder for the page and results.json; by default a new one in `normlab-runs`.
+            False writes nothing.
+        stop: Leave the `with` block as soon as the run has collapsed or diverged.
+        progress: Report findings on standard error.
+        replay: Also run the first batch again now and then, without dropout, for the signal.
+    """
+    if model is not None and not isinstance(model, nn.Module):
+        raise InputError(
+            f"`model` must be a torch.nn.Module, and is a {type(model).__name__}. For a script, "
+            "use the command: normlab watch train.py"
+        )
+    given = optimizer if isinstance(optimizer, Sequence) else [optimizer] * (optimizer is not None)
+    # Accelerate and Lightning hand out wrappers, and it is the inner optimizer that steps.
+    optimizers: list[Any] = [getattr(each, "optimizer", each) for each in given]
+    if not all(isinstance(each, Optimizer) for each in optimizers):
+        raise InputError("`optimizer` must be a torch.optim.Optimizer, or a list of them.")
+    call = None
+    if inputs is not None:
+        if model is None:
+            raise InputError("`inputs` are for a model. Pass it too: watch(model, inputs=...).")
+        args = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
+        is_named = isinstance(inputs, Mapping)
+        call = Call(model, (), dict(inputs)) if is_named else Call(model, args, {})
+    folder = out if out is None or out is False else checked_folder(os.fspath(out))
+    outlet = Outlet(folder, Path.cwd(), progress)
+    return Watcher(outlet, model, optimizers, call, stop=stop, replay=replay or call is not None)
 
 
 class RunLost(SystemExit):
@@ -41,219 +89,310 @@ class Watcher:
 
     def __init__(
         self,
+        outlet: Outlet,
         model: nn.Module | None = None,
         optimizers: Sequence[Optimizer] = (),
         inputs: Call | None = None,
         *,
-        out: Path | Literal[False] | None = None,
         stop: bool = False,
-        progress: bool = True,
+        replay: bool = False,
         command: Sequence[str] = (),
         name: str = "",
-        home: Path | None = None,
     ) -> None:
-        self.record = WatchRecord(name=name, command=list(command))
+        self._new_record = functools.partial(WatchRecord, name=name, command=list(command))
+        self.record, self._outlet = self._new_record(), outlet
         self._model, self._optimizers, self._inputs = model, optimizers, inputs
         self._modules = set(model.modules()) if model is not None else None
-        self._outlet, self._stop = Outlet(self.record, out, progress, home or Path.cwd()), stop
+        self._stop, self._replays = stop, replay
         self._run: Run | None = None
-        self._judge = Judge()
-        self._name, self._runs = name, 1
-        self._passes = self._idle_steps = 0  # the model's backward passes; others' steps in a row
-        self._is_broken = self._has_checked_in = self._was_lost = False
+        self._rival: Run | None = None  # another model, which may turn out to be the next run
+        self._latest: Run | None = None  # which the last backward pass reached
+        self._stray_passes = self._next_search = self._recorders = self._idle_updates = 0
+        self._is_idle = self._is_in_backward = self._has_closure_run = self._is_stopping = False
+        self._updated_in_backward: list[Optimizer] = []
         self._hooks: contextlib.ExitStack | None = None
 
     @property
     def status(self) -> Status:
-        """`learning`, `plateau` (too early to say), `collapsed` or `diverged`."""
+        """As of a few steps ago. docs/watch.md has the meaning of each."""
         return self.record.status
 
-    def result(self) -> WatchResult:
-        """What has been seen so far."""
-        return watch_result(self.record, self._outlet.store)
+    def result(self) -> "WatchResult":
+        """What has been seen so far. This waits for the device."""
+        from normlab.reporting.watched import watch_result
+
+        if self._run and self._hooks:
+            self._guarded(self._run.monitor.flush)
+        return watch_result(self.record, self._outlet.folder)
 
     def metrics(self) -> dict[str, float]:
-        """The latest reading as numbers for a logger, such as {"normlab/signal": 0.3}."""
+        """The latest reading as numbers for a logger, such as {"normlab/gain": 0.3}."""
         if not self.record.readings:
             return {}
         reading = self.record.readings[-1]
-        values = {"step": reading.step, "signal": self.record.signal}
-        values |= snapshot_scalars(reading)
+        values = {"step": reading.step, "signal": self.record.signal, "gain": reading.gain}
+        values |= scalars(reading)
         return {f"normlab/{name}": value for name, value in values.items() if value is not None}
 
     def __enter__(self) -> Self:
-        if self._hooks is not None and self.record.ending == "running":
+        if self._hooks is not None:
             raise InputError("This watcher is already attached. Leave its `with` block first.")
-        self.record.ending, self._hooks = "running", contextlib.ExitStack()
-        self._capture = Capture(self._is_wanted)
-        self._hooks.enter_context(tapped(self, self._capture))
+        self.record.ending, self._is_stopping = "running", False
+        self._capture = Capture(self._is_wanted, self._recorder_for)
+        self._capture.thread = None
+        self._hooks = hooks = contextlib.ExitStack()
+        hooks.callback(self._capture.close)
+        # torch has no global hook for a backward pass or for clipping, so those are wrapped.
+        hooks.enter_context(_wrapped(torch.autograd, "backward", self._backward))
+        for name in ("clip_grad_norm_", "clip_grad_value_"):
+            hooks.enter_context(_wrapped(nn.utils, name, self._clip))
+        after_step = internals.never_compiled(lambda optimizer, *_: self._after_step(optimizer))
+        hooks.enter_context(register_optimizer_step_post_hook(after_step))
+        multiprocessing.util.register_after_fork(self, Watcher._after_fork)
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: Any, _traceback: object) -> bool:
-        assert self._hooks
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        if self._hooks is None:
+            return False
         self._hooks.close()
-        self._capture.calls.clear()
-        is_stopped = isinstance(error, RunLost)
-        is_clean = kind is None or (isinstance(error, SystemExit) and not error.code)
-        self._finish("stopped" if is_stopped else "finished" if is_clean else "interrupted")
-        if self._run is None and is_clean and not self._outlet.has_said("unseen"):
-            self._outlet.note(
-                "Nothing was watched: no torch optimizer trained a module in this process. For "
-                "several processes, use: torchrun -m normlab watch train.py"
-            )
+        self._hooks = None
+        is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
+        if error and not is_clean and not self._is_stopping:
+            self.record.error = " at ".join(filter(None, [type(error).__name__, place_of(error)]))
+        self._finish("stopped" if self._is_stopping else "finished" if is_clean else "interrupted")
+        if self._run is None and is_clean and not (self.record.command or self._is_idle):
+            self._outlet.say("Nothing was watched: no module was trained in this process.")
+        self._outlet.close()
         # A launcher ends the other ranks only if this one fails.
-        return is_stopped and not self.record.command and not sharding.is_distributed()
+        return isinstance(error, RunLost) and not ranks.is_distributed()
+
+    def _after_fork(self) -> None:
+        """A data loader's worker is left alone. A child that trains is watched by itself."""
+        if self._hooks is not None:
+            self._is_idle |= self._run is not None
+            self._run = self._rival = None
+            self._outlet.leave_to_parent()
+            self._capture.arm(not self._is_idle)
+            multiprocessing.util.Finalize(None, self._end_child, exitpriority=0)
+
+    def _end_child(self) -> None:
+        if self._run:
+            self.__exit__(None, None, None)
 
     def _finish(self, ending: Ending) -> None:
+        if self._run and not self._is_idle:
+            self._guarded(self._run.finish)
         self.record.ending = ending
-        if (run := self._run) is None:
-            return
-        if ending == "finished" and self._passes > 1:
-            self._guarded(run.check_never_stepped)
-        for alarm in run.alarms:
-            self._outlet.alarm(alarm)
-        self._guarded(self._outlet.save)
-        self._outlet.say_ending()
+        if self._run:
+            self._outlet.finish(self._run)
 
-    def after_backward(self, loss: Tensor | None, scale: float | None) -> None:
-        if not self._is_broken:
-            self._guarded(lambda: self._on_backward(loss, scale))
-
-    def after_step(self, optimizer: Optimizer) -> None:
-        if not self._is_broken:
-            self._guarded(lambda: self._on_step(optimizer))
-
-    def _guarded(self, work: Callable[[], None]) -> None:
+    def _guarded(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """A fault of the watcher's must never end someone's training."""
         try:
-            work()
+            return work(*arguments)
         except Exception as error:
-            self._is_broken = True
-            self._capture.close()
-            self._outlet.note(
-                f"Watching has ended, and training goes on. {describe_exception(error)}"
-            )
+            if is_from_signal_handler(error):
+                raise
+            self._go_idle()
+            self.record.status = "unknown"
+            text = f"Watching has ended, and training goes on. {describe_exception(error)}"
+            self.record.notes.append(text)
+            self._outlet.say(text)
+
+    def _go_idle(self) -> None:
+        self._is_idle = True
+        self._capture.arm(False)
+
+    def _is_listening(self) -> bool:
+        if self._is_idle or self._capture.thread not in (None, threading.get_ident()):
+            return False
+        if internals.is_capturing() and self._run:
+            self._run.warn("The steps that a CUDA graph replays run no Python, and are not seen.")
+        return not internals.is_capturing()
+
+    def _backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kw: Any) -> None:
+        # Checkpointing nests backward passes, and L-BFGS repeats one within an update.
+        if self._is_in_backward or self._has_closure_run or not self._is_listening():
+            return backward(tensors, *args, **kw)
+        with self._capture.paused():
+            loss = self._guarded(self._before_backward, tensors)
+            self._stop_if_lost()
+            self._is_in_backward = True
+            try:
+                backward(tensors, *args, **kw)
+            finally:
+                self._is_in_backward = False
+                reached = self._guarded(
+                    lambda: [r for r in self._runs if r.monitor.after_backward()]
+                )
+            if not self._is_idle:
+                self._guarded(self._after_backward, tensors, loss, reached)
+        return None
+
+    def _clip(self, clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._run and self._latest is self._run and not self._idle_updates:
+            self._run.monitor.take_clipping()
+        return clip(*args, **kwargs)
+
+    def _after_step(self, optimizer: Optimizer) -> None:
+        if self._is_in_backward:
+            self._updated_in_backward.append(optimizer)
+        elif self._is_listening() and internals.steps_under_way() <= 1:
+            self._has_closure_run = False
+            self._guarded(self._on_update, optimizer)
+            self._stop_if_lost()
+
+    def _stop_if_lost(self) -> None:
+        if self._stop and self.record.status in ("collapsed", "diverged") and not self._is_idle:
+            self._is_stopping = True
+            raise RunLost(1)
+
+    @property
+    def _runs(self) -> list[Run]:
+        return [run for run in (self._run, self._rival) if run]
 
     def _is_wanted(self, module: nn.Module) -> bool:
-        if not self._has_checked_in and sharding.is_distributed():
-            self._has_checked_in = True
-            sharding.check_in()
-        return self._modules is None or getattr(module, "_orig_mod", module) in self._modules
+        if ranks.rank():  # rank 0 sees the same weights, or a fair share of them
+            self._go_idle()
+        is_named = self._modules is None or internals.unwrapped(module) in self._modules
+        return is_named and not self._is_idle
 
-    def _on_backward(self, loss: Tensor | None, scale: float | None) -> None:
-        calls = [*self._capture.calls]
-        self._capture.calls.clear()
-        if self._run is None or (not self.record.steps and self._is_rival(calls)):
-            self._attach(calls)
-        if self._run is not None:
-            own = [call for call in calls if call.module is self._run.probe.called]
-            if own or not calls:  # else it is the loss of another model
-                self._passes += 1
-                self._follow(
-                    self._run, self._run.after_backward(next(iter(own), None), loss, scale)
-                )
-
-    def _on_step(self, optimizer: Optimizer) -> None:
-        if self._optimizers and optimizer not in self._optimizers:
-            return
-        if self._run is None:  # the gradients came from torch.autograd.grad
-            self._on_backward(None, None)
+    def _recorder_for(self, module: nn.Module) -> Recorder | None:
+        self._recorders += 1
+        if self._recorders > _MOST_RECORDERS or internals.has_compiled():
+            return None
         if self._run is None:
-            self._outlet.note(_UNSEEN, "unseen")
-        elif self._run.owns(optimizer):
-            if self._idle_steps and self._model is None and not self._optimizers:
-                self._outlet.note(
-                    "Two models are trained in turn, and only the first is watched "
-                    f"({self.record.model}). normlab.watch(model) chooses."
-                )
-            self._idle_steps = 0
-            self._follow(self._run, self._run.after_step(optimizer))
-        else:
-            self._on_other_step(self._run, optimizer)
+            return Recorder(module, find_blocks(module))
+        monitors = (run.monitor for run in self._runs)
+        wanting = next((m for m in monitors if m.model is module and m.wants_pass), None)
+        return wanting and Recorder(module, wanting.blocks)
 
-    def _on_other_step(self, run: Run, optimizer: Optimizer) -> None:
-        """Two models may take turns, as in a GAN. Or one follows another, as in a sweep."""
-        self._idle_steps += 1
-        size = sum(weight.numel() for weight in weights_in(optimizer))
-        patience = _TWIN_STEPS if size == self.record.parameters else _OTHER_STEPS
-        if not self.record.steps and self._idle_steps == _TWIN_STEPS and self._passes > 1:
-            run.check_never_stepped()
-            self._follow(run, None)
-        if self._model is not None or self._optimizers:
-            return
-        if self._idle_steps >= patience and self.record.steps:
-            self._finish("finished")
-            self._runs, self._run, steps = self._runs + 1, None, self._idle_steps
-            self.record = WatchRecord(name=self._name, command=self.record.command, steps=steps)
-            self._outlet = self._outlet.for_next_run(self.record, self._runs)
-            self._idle_steps = 0
+    def _before_backward(self, tensors: Any) -> Loss:
+        for run in self._runs:
+            run.monitor.before_backward()
+        self._report()
+        if type(tensors) is Tensor and tensors.numel() == 1:
+            return read_loss(tensors, self._run and self._run.monitor.examples)
+        return Loss()
 
-    def _is_rival(self, calls: Sequence[Call]) -> bool:
-        """A backward pass that no update follows, as for a saliency map, chooses no model."""
-        assert self._run
-        return bool(calls) and all(call.module is not self._run.probe.called for call in calls)
+    def _after_backward(self, tensors: Any, loss: Loss, reached: list[Run]) -> None:
+        calls, self._recorders = [*self._capture.calls], 0
+        self._capture.calls.clear()
+        if not reached and (run := self._new_run(tensors, calls)):
+            reached = [run]
+        for run in reached[:1]:
+            run.take_pass(loss, calls)
+            self._latest, self._has_closure_run = run, internals.steps_under_way() > 0
+        if self._latest is self._run:
+            self._idle_updates = 0
+        while self._updated_in_backward:
+            self._on_update(self._updated_in_backward.pop())
+        self._after_event()
 
-    def _attach(self, calls: Sequence[Call]) -> None:
-        """To the module with the most trained weights, of those that the step has called."""
+    def _on_update(self, optimizer: Optimizer) -> None:
+        if self._run is None:  # the gradients came from torch.autograd.grad
+            with self._capture.paused():
+                self._new_run(None, [*self._capture.calls])
+        owners = [run for run in self._runs if run.owns(optimizer)]
+        # An optimizer of master weights, as in DeepSpeed, holds none of the model's own.
+        if not owners and self._latest and not self._latest.monitor.optimizers:
+            owners = [self._latest]
+        for run in self._runs:
+            if run in owners and (not self._optimizers or optimizer in self._optimizers):
+                run.monitor.take_update(optimizer)
+            else:
+                run.monitor.take_others_update()
+        self._idle_updates += self._run not in owners
+        if self._rival and self._run in owners and self._rival.monitor.steps:
+            self._run.warn(  # type: ignore[union-attr]
+                f"Two models are trained in turn, and only the first is watched "
+                f"({self.record.model}). normlab.watch(model) chooses."
+            )
+            self._rival = None
+        self._after_event()
+
+    def _new_run(self, loss: Any, calls: Sequence[Call]) -> Run | None:
+        """For the module with the most trained weights, of those that the step has called."""
+        self._stray_passes += 1
+        is_chosen = self._model is not None or bool(self._optimizers)
+        if ranks.rank() or (self._run and is_chosen):
+            return None
         owned = set(weights_in(*self._optimizers))
 
         def trained(module: nn.Module) -> int:
             weights = (w for w in module.parameters() if w.requires_grad)
             return sum(max(1, w.numel()) for w in weights if w in owned or not owned)
 
-        called = dict.fromkeys(call.module for call in ([self._inputs] if self._inputs else calls))
-        sizes = {module: trained(module) for module in called}
-        if not any(sizes.values()):
-            return
-        probe, record = Probe(max(sizes, key=sizes.__getitem__)), self.record
-        self._was_lost = False
-        if self._inputs:
-            probe.offer(self._inputs)
-        record.model, record.readings = type(probe.model).__name__, []
-        record.name = record.name or record.model
-        record.parameters = sum(weight.numel() for weight in probe.model.parameters())
-        record.blocks, record.stack_ends = (
-            [*map(probe.names.__getitem__, probe.blocks)],
-            probe.stack_ends,
-        )
-        self._run, self._judge = Run(probe, record, self._outlet.note), Judge(probe.stack_ends)
-        if sizes[probe.called] < sum(sizes.values()) / 2:
-            self._outlet.note(
+        known = [run.monitor.model for run in self._runs]
+        called = {internals.unwrapped(c.module): c for c in [*calls, *filter(None, [self._inputs])]}
+        sizes = {module: trained(module) for module in called if module not in known}
+        if self._run and not self._is_search_due():
+            return None
+        model = max(filter(sizes.get, sizes), key=sizes.__getitem__, default=None)
+        if model is None and isinstance(loss, Tensor) and (self._run or self._is_search_due()):
+            weights = weights_under(loss)
+            named = self._model.parameters() if self._model is not None else owned or weights
+            model = owner_of(weights.intersection(named))
+        if model is None or model in known:
+            return None
+        recorder = called[model].recorder if model in called else None
+        record = self._new_record() if self._run else self.record
+        run = Run(model, record, self._replays, [*recorder.ran] if recorder else [])
+        if run.replay and self._inputs:
+            run.replay.offer(self._inputs)
+        if sizes.get(model, 0) < sum(sizes.values()) / 2:
+            run.warn(
                 f"The step calls {len(sizes)} modules in turn, and only the largest is watched "
                 f"({record.model}). Put them in one module to have them all watched."
             )
-        if not probe.is_sharded and sharding.rank():
-            self._is_broken = True  # rank 0 sees the same weights
-            self._capture.close()
+        self._run, self._rival = (self._run, run) if self._run else (run, None)
+        self._capture.thread = threading.get_ident()
+        return run
 
-    def _follow(self, run: Run, reading: Reading | None) -> None:
-        record, judge = self.record, self._judge
-        known, was = len(record.findings), record.status
-        if reading is not None:
-            run.alarms += judge.add(reading)
-            if judge.status == "collapsed" and not self._outlet.has_said("signal-lost"):
-                run.alarms.append(explain_collapse(run, reading, judge))
-            if judge.is_blind and run.can_replay and record.steps >= 4 and not record.findings:
-                self._outlet.note(
-                    "The signal cannot be measured, so a collapse would go unseen: the first "
-                    "batches have no two examples that differ. Pass some that do: "
-                    "normlab.watch(model, inputs=batch)."
-                )
-        record.signal = judge.signal
-        record.status = "diverged" if run.is_diverged else judge.status
-        for alarm in run.alarms:
-            self._outlet.alarm(alarm)
-        run.alarms.clear()
-        self._was_lost |= record.status in ("collapsed", "diverged")
-        if self._was_lost and record.status == "learning":
-            self._outlet.note(
-                f"By step {record.steps:,} the run has recovered, and is learning.", "back"
-            )
-        if judge.plateau_steps >= _LONG_PLATEAU and not record.findings:
-            self._outlet.say("plateau", f"Step {record.steps:,}: {TOO_EARLY}")
-        if len(record.findings) > known:
-            self._outlet.save()
-        elif reading is not None or record.status != was:
-            self._outlet.save_if_due()
-        if self._stop and record.status in ("collapsed", "diverged") and not sharding.rank():
-            raise RunLost(1)
+    def _is_search_due(self) -> bool:
+        """Looking for a model takes a tenth of a second, so it is done ever more rarely."""
+        is_gone = self._run is not None and self._run.monitor.model is None and not self._rival
+        if self._stray_passes < self._next_search and not is_gone:
+            return False
+        self._next_search = 2 * self._stray_passes
+        return True
+
+    def _after_event(self) -> None:
+        """One model may follow another, as in a sweep. Each gets its own verdict."""
+        run, rival = self._run, self._rival
+        if run and rival:
+            is_twin = rival.record.parameters == run.record.parameters
+            is_over = run.monitor.model is None or not run.monitor.steps
+            if rival.monitor.steps >= (1 if is_over else _TWIN_STEPS if is_twin else _OTHER_STEPS):
+                if run.monitor.steps:  # else its passes were for something like a saliency map
+                    self._finish("finished")
+                self._run, self._rival, self.record = rival, None, rival.record
+                self._stray_passes = self._next_search = 0
+        wanted = (run.replay is not None or run.monitor.wants_pass for run in self._runs)
+        self._capture.arm(not self._is_idle and (self._run is None or any(wanted)))
+        self._report()
+
+    def _report(self) -> None:
+        if self._run:
+            self._outlet.update(self._run)
+
+
+@contextlib.contextmanager
+def _wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Inside, `wrapper` is called in place of a function, with that as its first argument."""
+    original = getattr(owner, name)
+    heard = internals.never_compiled(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+    @functools.wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        is_traced = torch.compiler.is_compiling() and name != "backward"
+        return (original if is_traced or not is_open else heard)(*args, **kwargs)
+
+    is_open = True
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        is_open = False  # someone may have imported it by name, or wrapped it in turn
+        if getattr(owner, name) is replacement:
+            setattr(owner, name, original)

@@ -15,7 +15,7 @@ from normlab.core.spec import ModelSpec
 from normlab.model.layers import MakeNorm
 from normlab.model.placements.rules import Admin, Placement
 from normlab.model.transformer import Block, Transformer
-from normlab.probe.recorder import evaluating
+from normlab.probe.aside import evaluating
 
 _PROFILED_ROWS = 8
 

@@ -3,39 +3,60 @@
 import contextlib
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from normlab.probe.internals import is_plain, local, tree_map_only, unobserved
 from normlab.probe.tensors import tensors_in
 
 _MOST_EXAMPLES, _MOST_QUERIES = 2, 32  # so that the cost is linear in the context
+_MASKED = -5e3  # old models mask by adding -10,000
 
 
-class AttentionLogits(TorchFunctionMode):
-    """Passes the largest logit and the mean entropy of each attention to `on_attention`."""
+class Attention(NamedTuple):
+    numbers: Tensor  # the largest logit, the mean entropy, and 1 if the first query sees ahead
+    examples: int  # 0 if they are folded into the heads
+    positions: int
+    is_time_major: bool  # in memory, where that shows
 
-    def __init__(self, on_attention: Callable[[float, float], None]) -> None:
+
+class AttentionMode(TorchFunctionMode):
+    """Tells `on_attention` of each attention that runs. It changes no result."""
+
+    def __init__(self, on_attention: Callable[[Attention], None]) -> None:
         super().__init__()
         self.on_attention = on_attention
 
     def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if logits_of := _LOGITS.get(func):
-            with torch.no_grad(), _in_float32(result):
-                logits = logits_of(*args, **(kwargs or {}))
-                if logits is not None and logits.numel() and not logits.is_meta:
-                    entropy = torch.special.entr(logits.softmax(-1)).sum(-1).nanmean()
-                    self.on_attention(logits.max().item(), entropy.item())
-        return result
+        kwargs = kwargs or {}
+        if not torch.compiler.is_compiling() and func in _LOGITS:
+            self._read(_LOGITS[func], args, kwargs)  # first, in case it is overwritten
+        return func(*args, **kwargs)
 
-
-def _in_float32(result: Any) -> contextlib.AbstractContextManager[Any]:
-    kind = next(tensors_in(result)).device.type
-    return contextlib.nullcontext() if kind == "meta" else torch.autocast(kind, enabled=False)
+    def _read(self, logits_of: Callable[..., Tensor | None], args: Any, kwargs: Any) -> None:
+        first = next(tensors_in([args, kwargs]))
+        if first.is_meta or first.is_nested or not is_plain(first):
+            return
+        # An attention in a form that we do not know must still run.
+        with unobserved(first.device.type), contextlib.suppress(RuntimeError, TypeError):
+            args, kwargs = tree_map_only(Tensor, local, (args, kwargs))
+            first, logits = local(first), logits_of(*args, **kwargs)
+            if logits is None or not logits.numel():
+                return
+            entropy = torch.special.entr(logits.softmax(-1)).sum(-1).nanmean()
+            sees_ahead = logits[..., 0, 1:2].sum() > _MASKED
+            numbers = torch.stack([logits.max(), entropy, sees_ahead])
+            if logits_of is _of_multi_head:
+                layout = first.shape[1], len(first), False
+            elif first.ndim > 3:
+                layout = len(first), first.shape[-2], first.stride(-2) > first.stride(0)
+            else:
+                layout = 0, first.shape[-2], False
+            self.on_attention(Attention(numbers, *layout))
 
 
 def _sampled(rows: Tensor) -> Tensor:
@@ -59,9 +80,7 @@ def _of_fused(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Tensor | None:
-    if query.is_nested:
-        return None
+) -> Tensor:
     key = key[:_MOST_EXAMPLES] if key.ndim > 3 else key
     if enable_gqa:
         key = key.repeat_interleave(query.shape[-3] // key.shape[-3], dim=-3)

@@ -11,9 +11,17 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
 
 def find_stacks(model: nn.Module) -> list[list[nn.Module]]:
     """The outermost sequences of repeated layers, such as an encoder and a decoder."""
-    if isinstance(model, nn.ModuleList | nn.Sequential) and (blocks := _blocks_in(model)):
+    if _is_sequence(model) and (blocks := _blocks_in(model)):
         return [blocks]
-    return [stack for child in model.children() for stack in find_stacks(child)]
+    stacks = (stack for child in model.children() for stack in find_stacks(child))
+    return list({stack[0]: stack for stack in stacks}.values())  # two parts may hold the same one
+
+
+def _is_sequence(module: nn.Module) -> bool:
+    """Numbered entries of a dict are one, as in torchtitan. Named ones may be rival heads."""
+    if isinstance(module, nn.ModuleDict):
+        return all(key[-1].isdigit() for key in module)
+    return isinstance(module, nn.ModuleList | nn.Sequential)
 
 
 def _blocks_in(container: nn.Module) -> list[nn.Module]:

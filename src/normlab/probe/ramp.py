@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from normlab.core.records import ROUNDING, Fallback
+from normlab.core.readings import ROUNDING
+from normlab.core.records import Fallback
 
 _FIRST_SHARE = 2**-10
 _SAFE_CHANGE = 0.1

@@ -1,224 +1,272 @@
-"""Record per-block measures from the forward and backward passes of any module."""
+"""Listen to one forward pass, real or run aside, and take the measures of each block."""
 
 import contextlib
+import functools
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from normlab.core.records import ROUNDING, Snapshot
-from normlab.probe.attention import AttentionLogits
-from normlab.probe.signal import Signal
-from normlab.probe.tensors import examples_in, tensors_in
-from normlab.probe.weights import gradient_norm
+from normlab.core.errors import describe_exception, is_from_signal_handler
+from normlab.core.readings import ROUNDING, Family
+from normlab.probe.attention import Attention, AttentionMode
+from normlab.probe.courier import Numbers, fetched
+from normlab.probe.internals import is_plain, local, multiplies_coarsely, unobserved
+from normlab.probe.signal import Sample, likeness, sample, signal, stream_size
+from normlab.probe.tensors import tensors_in
 
-_TORCH_LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
-
-
-def stream_size(stream: Tensor) -> float:
-    """The root mean square of a stream's entries."""
-    return stream.float().square().mean().sqrt().item()
+_MOST_EMBEDDINGS = 4
 
 
-def likeness(stream: Tensor) -> float:
-    """The mean cosine between two different tokens of a sequence, for a stream (b, t, d)."""
-    if stream.ndim != 3 or stream.shape[1] < 2:
-        return math.nan
-    directions = functional.normalize(stream.float(), dim=-1)
-    length = stream.shape[1]
-    all_pairs = directions.sum(dim=1).square().sum(dim=-1)
-    with_itself = directions.square().sum(dim=(1, 2))
-    return ((all_pairs - with_itself) / (length * (length - 1))).mean().item()
+def _harmless(hook: Callable[..., None]) -> Callable[..., None]:
+    """It runs inside someone's forward pass, which no fault of ours may end."""
+
+    @functools.wraps(hook)
+    def guarded(recorder: "Recorder", *arguments: Any) -> None:
+        if torch.compiler.is_compiling() or threading.get_ident() != recorder.thread:
+            return
+        try:
+            hook(recorder, *arguments)
+        except Exception as error:
+            if is_from_signal_handler(error):
+                raise
+            recorder.trouble = describe_exception(error)
+
+    return guarded
 
 
-def relative_change(before: Tensor | None, after: Tensor | None) -> float:
-    """NaN if there is nothing to compare."""
-    if before is None or after is None or before.shape != after.shape:
-        return math.nan
-    return float((after - before).norm() / before.norm())
+class Recorder:
+    """Listens while its `with` block is open. It runs nothing, and leaves no hook on the model.
 
-
-class SignalRecorder:
-    """Listens to a model while its `with` block is open. It runs nothing and changes nothing.
-
-    It takes the signal at the head, and after those of the blocks that are `measured`.
+    Its tensors are small, belong to no graph, and stay on the device.
     """
 
     def __init__(
-        self, model: nn.Module, blocks: Sequence[nn.Module], measured: Sequence[nn.Module]
+        self, model: nn.Module, blocks: Sequence[nn.Module], keeps_head: bool = False
     ) -> None:
-        self.model, self.blocks, self._measured = model, blocks, measured
-        self.saw_16_bits = self._has_run_a_block = False
-        self._signals: dict[nn.Module, Signal] = defaultdict(Signal)
-        self._running: nn.Module | None = None  # the block
-        self._last: nn.Module | None = None  # the block, or the layer of the head, that ran last
-        self._last_stream: Tensor | None = None
-        self._examples, self._is_time_first = 0, False
-        self._keep: Tensor | None = None
-        self._hooks = contextlib.ExitStack()
+        self.samples: dict[int, Sample] = {}  # of each block's output, by its index
+        self.head: Sample | None = None  # what the last matrix reads, or the last norm gives
+        self.head_stream: Tensor | None = None  # the whole of that, with `keeps_head`
+        self.input: Sample | None = None
+        self.tokens: list[Tensor] = []  # what embeddings looked up
+        self.sizes: dict[int, Tensor] = {}
+        self.attentions: dict[int, list[Tensor]] = {}
+        self.families: list[Family] = [""] * len(blocks)
+        self.ran: dict[nn.Module, None] = {}
+        self.examples: int | None = None
+        self.trouble = ""  # why a measure was not taken
+        self.is_low_precision = self.draws_at_random = self._is_time_first = False
+        self._model, self._keeps_head, self._inside = model, keeps_head, set[nn.Module]()
+        self._numbers = {block: index for index, block in enumerate(blocks)}
+        self._running: int | None = None  # the block
+        self._first_layer: nn.Module | None = None  # of that block
+        self._normalized = 0  # the id of the last norm's output
+        self._attended: Attention | None = None
+        self._hooks, self._mode = contextlib.ExitStack(), contextlib.ExitStack()
 
     def __enter__(self) -> Self:
-        inside = {module for block in self.blocks for module in block.modules()}
-        hooked = [m for m in self.model.modules() if not isinstance(m, torch.jit.ScriptModule)]
-        add = self._hooks.enter_context
-        for module in hooked:
-            if module is self.model:
-                add(module.register_forward_pre_hook(self._start_pass, with_kwargs=True))
-            if module in self.blocks:
-                add(module.register_forward_pre_hook(self._start_block))
-                add(module.register_forward_hook(self._end_block))
-            elif module not in inside and isinstance(getattr(module, "weight", None), Tensor):
-                add(module.register_forward_hook(self._end_layer))
+        self.thread, self._device = threading.get_ident(), _device_of(self._model)
+        self._random_state = _random_state(self._device)
+        self._hooks.enter_context(register_module_forward_pre_hook(self.before))
+        self._hooks.enter_context(register_module_forward_hook(self._after, always_call=True))
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._mode.close()
         self._hooks.close()
+        self.draws_at_random = _random_state(self._device) != self._random_state
+        del self._model, self._numbers, self._inside, self._first_layer  # so that it can be freed
 
-    def signals(self) -> list[float]:
-        """Of each measured block and then the head, between the examples of all passes."""
-        head = math.nan if self._last is None else self._signals[self._last].value
-        return [*(self._signals[block].value for block in self._measured), head]
+    @_harmless
+    def take_inputs(self, args: Any, kwargs: dict[str, Any]) -> None:
+        """After the pass, since only then does a hook get the keyword arguments."""
+        first = next((each for each in tensors_in([args, kwargs]) if each.ndim), None)
+        with unobserved(self._device.type):
+            if first is not None and first.numel() and is_plain(first) and not first.is_nested:
+                self.input = sample(self._arranged(local(first), is_input=True))
+            keep = _unpadded(kwargs)
+            self.samples = {n: each.without_padding(keep) for n, each in self.samples.items()}
+            self.head = self.head and self.head.without_padding(keep)
 
-    def lowest_signal(self) -> float:
-        """A stack that shows only rounding is left out, as one over learned queries must be."""
-        *ends, head = self.signals()
-        known = [each for each in ends if each > ROUNDING] + [head] * (not math.isnan(head))
-        return min(known, default=math.nan)
-
-    def head_stream(self) -> Tensor | None:
-        """What the head's signal was taken from in the latest pass."""
-        return None if self._last_stream is None else self._last_stream.float().clone()
-
-    def _start_pass(self, _model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        self._examples, self._keep = examples_in([args, kwargs]), None
-        for name, mask in kwargs.items():
-            if isinstance(mask, Tensor) and mask.ndim == 2 and self._keep is None:
-                if name == "attention_mask":
-                    self._keep = mask > 0
-                elif name.endswith("padding_mask"):
-                    self._keep = mask == 0
-
-    def _start_block(self, block: nn.Module, _inputs: Any) -> None:
-        self._running, self._has_run_a_block = block, True
-
-    def _end_block(self, block: nn.Module, _inputs: Any, output: Any) -> None:
-        self._running = None
-        if block in self._measured and (stream := _stream_after(block, output)) is not None:
-            self._add_block(block, stream)
-
-    def _add_block(self, block: nn.Module, stream: Tensor) -> None:
-        if isinstance(block, _TORCH_LAYERS) and not block.self_attn.batch_first:
-            self._examples, self._is_time_first = stream.shape[1], True
-        self._add_signal(block, stream)
-
-    def _end_layer(self, layer: Any, inputs: Any, output: Any) -> None:
-        """The head's signal is what the last matrix reads, or what the last norm gives."""
-        stream = _first_stream(inputs if layer.weight.ndim > 1 else output)
-        is_after_blocks = self._running is None and (self._has_run_a_block or not self.blocks)
-        # One row for many examples is a constant, such as a learned temperature's.
-        if stream is not None and is_after_blocks and (stream[..., 0].numel() >= self._examples):
-            self._add_signal(layer, stream)
-
-    def _add_signal(self, module: nn.Module, stream: Tensor) -> None:
-        examples = self._examples
-        if stream.ndim == 3 and stream.shape[1] == examples:
-            is_swapped = self._is_time_first or len(stream) != examples
-            stream = stream.transpose(0, 1) if is_swapped else stream
-        elif stream.ndim == 2 and examples and len(stream) % examples == 0:
-            stream = stream.unflatten(0, (examples, -1))
-        self._signals[module].add(stream, self._keep)
-        self._last, self._last_stream = module, stream
-        self.saw_16_bits |= stream.element_size() < 4
-
-
-class Recorder(SignalRecorder):
-    """Takes every measure of every block."""
-
-    def __init__(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
-        super().__init__(model, blocks, measured=blocks)
-        self._values: dict[nn.Module, dict[str, float]] = defaultdict(dict)
-
-    def __enter__(self) -> Self:
-        super().__enter__()
-        self._hooks.enter_context(AttentionLogits(self._on_attention))
-        return self
-
-    def snapshot(
-        self, step: int, gradients: Sequence[float] = (), updates: Sequence[float] = ()
-    ) -> Snapshot:
-        """The signal compares the examples of all passes. The rest is of the latest pass."""
-        values = {
-            name: [self._values[block].get(name, math.nan) for block in self.blocks]
-            for name in ("stream", "likeness", "logit", "entropy")
-        }
-        values |= {"signal": self.signals(), "gradient": list(gradients), "update": list(updates)}
-        rounded = {name: [float(f"{v:.6g}") for v in row] for name, row in values.items()}
-        head = rounded["signal"].pop()
-        return Snapshot.model_validate({"step": step, "head": head, **rounded})
-
-    def _start_block(self, block: nn.Module, inputs: Any) -> None:
-        super()._start_block(block, inputs)
-        self._values[block] = {}
-
-    def _on_attention(self, logit: float, entropy: float) -> None:
-        """Of a block's attentions, the one with the largest logit is kept."""
+    @_harmless
+    def before(self, module: nn.Module, args: Any) -> None:
+        self.ran[module] = None
         if self._running is not None:
-            values = self._values[self._running]
-            if logit > values.get("logit", -math.inf):
-                values |= {"logit": logit, "entropy": entropy}
+            self._inside.add(module)
+            if self._first_layer is None and next(module.children(), None) is None:
+                self._first_layer = module
+        elif module in self._numbers:
+            self._running, self._first_layer, self._attended = self._numbers[module], None, None
+            self.attentions[self._running] = []
+            self.is_low_precision |= multiplies_coarsely(self._device.type)
+            self._mode.enter_context(AttentionMode(self._on_attention))
+        elif self.examples is None and args and isinstance(args[0], Tensor) and args[0].ndim:
+            self.examples = args[0].size(0)
 
-    def _add_block(self, block: nn.Module, stream: Tensor) -> None:
-        super()._add_block(block, stream)
-        self._values[block] |= {"stream": stream_size(stream), "likeness": likeness(stream)}
+    @_harmless
+    def _after(self, module: nn.Module, args: Any, output: Any) -> None:
+        if self._running is None:
+            self._after_layer(module, args, output)
+        elif self._numbers.get(module) == self._running:
+            self._mode.close()
+            index, self._running = self._running, None
+            self._after_block(module, index, output)
+        elif _is_norm(module):
+            self._normalized = id(output)
+        elif isinstance(module, nn.MultiheadAttention | nn.RNNBase):
+            self._is_time_first = not module.batch_first
+        elif isinstance(module, nn.Linear):
+            self._normalized = 0  # the id of a freed tensor may be used again
+
+    def _on_attention(self, attention: Attention) -> None:
+        assert self._running is not None
+        self.attentions[self._running].append(attention.numbers)
+        self._attended = self._attended or attention
+
+    def _after_block(self, block: Any, index: int, output: Any) -> None:
+        if id(next(tensors_in(output), None)) == self._normalized:
+            self.families[index] = "post-norm"
+        elif _is_norm(self._first_layer):
+            self.families[index] = "pre-norm"
+        with unobserved(self._device.type):
+            # normlab's own blocks may carry several streams, and put them side by side when asked.
+            own = block.measured_stream(output) if hasattr(block, "measured_stream") else output
+            if (stream := _first_stream(own)) is not None:
+                self._learn_axes(stream)
+                self.sizes[index] = stream_size(stream)
+                self.samples[index] = self._take_head(stream)
+
+    def _after_layer(self, layer: nn.Module, args: Any, output: Any) -> None:
+        if isinstance(layer, nn.Embedding) and len(self.tokens) < _MOST_EMBEDDINGS:
+            self.tokens += [ids for ids in args[:1] if type(ids) is Tensor and ids.ndim == 2]
+        # Not `layer.weight`, which a parametrization would compute again.
+        weight = next(layer.parameters(recurse=False), None) if _is_layer(layer) else None
+        if weight is None or layer in self._inside or (self._numbers and not self.sizes):
+            return
+        with unobserved(self._device.type):
+            stream = _first_stream(output if _is_norm(layer) else args)
+            # One row for many examples is a constant, such as a learned temperature's.
+            if stream is not None and stream.numel() // stream.shape[-1] >= (self.examples or 1):
+                self._take_head(stream)
+
+    def _take_head(self, stream: Tensor) -> Sample:
+        self.is_low_precision |= stream.element_size() < 4
+        self.head = sample(self._arranged(stream))
+        if self._keeps_head:
+            self.head_stream = stream.to(torch.float32, copy=True)
+        return self.head
+
+    def _learn_axes(self, stream: Tensor) -> None:
+        """Attention knows the examples from the positions, however a block lays them out."""
+        if self._attended is None:
+            if stream.ndim > 2 and (self._is_time_first or self.examples not in stream.shape[:2]):
+                self.examples = stream.shape[self._is_time_first]
+            return
+        _, examples, positions, is_time_major = self._attended
+        if stream.ndim == 2 and len(stream) % positions == 0:  # packed or flattened tokens
+            self.examples = len(stream) // positions
+        elif stream.ndim == 3 and positions in stream.shape[:2]:
+            if len(stream) != stream.shape[1]:
+                is_windowed = examples not in (0, *stream.shape[:2])
+                self._is_time_first = len(stream) == positions and not is_windowed
+            elif not self._is_time_first:  # a square stream: the axes tell apart only in memory
+                self._is_time_first = is_time_major
+            self.examples = stream.shape[self._is_time_first]
+
+    def _arranged(self, stream: Tensor, is_input: bool = False) -> Tensor:
+        """With the examples first."""
+        examples = self.examples or len(stream)
+        if stream.ndim > 2 - is_input and stream.shape[1] == examples:
+            is_swapped = self._is_time_first or len(stream) != examples
+            return stream.transpose(0, 1) if is_swapped else stream
+        if stream.ndim == 2 - is_input and len(stream) % examples == 0:
+            return stream.unflatten(0, (examples, -1))
+        return stream
 
 
-def _stream_after(block: Any, output: Any) -> Tensor | None:
-    """normlab's own blocks may carry several streams, and put them side by side when asked."""
-    is_own = hasattr(block, "measured_stream")
-    return _first_stream(block.measured_stream(output) if is_own else output)
+def measure(recorders: Sequence[Recorder], with_signal: bool = True) -> dict[str, Tensor]:
+    """The signal compares the examples of all these passes. The rest is of the latest one."""
+    latest, tensors = recorders[-1], dict[str, Tensor]()
+    for index, own in latest.samples.items():
+        tensors[f"stream {index}"] = latest.sizes[index]
+        if own.values.shape[1] > 1:
+            tensors[f"likeness {index}"] = likeness(own.values)
+    for index, attentions in latest.attentions.items():
+        tensors |= {f"attention {index}": torch.stack(attentions)} if attentions else {}
+    if with_signal:
+        for index in latest.samples:
+            own_samples = [each.samples[index] for each in recorders if index in each.samples]
+            tensors[f"signal {index}"] = signal(own_samples)
+        if heads := [each.head for each in recorders if each.head]:
+            tensors["head"] = signal(heads)
+    return tensors
+
+
+def by_block(numbers: Numbers, blocks: int) -> dict[str, Any]:
+    """What `measure` took, as the fields of a snapshot."""
+    found: dict[str, Any] = {"head": rounded(numbers.get("head"))}
+    for name in ("stream", "likeness", "signal"):
+        found[name] = [rounded(numbers.get(f"{name} {index}")) for index in range(blocks)]
+    # Of a block's attentions, the one with the largest logit is kept.
+    rows = (numbers.get(f"attention {index}") for index in range(blocks))
+    largest = [(None, None) if own is None else own[own[:, 0].argmax()] for own in rows]
+    found["logit"], found["entropy"] = ([rounded(row[n]) for row in largest] for n in (0, 1))
+    return found
+
+
+def lowest_signal(recorders: Sequence[Recorder], stack_ends: Sequence[int]) -> float:
+    """Of the head and each stack's last block. NaN if none could be taken.
+
+    A stack that shows only rounding is left out, as one over learned queries must be.
+    """
+    streams = {str(n): [each.samples.get(n - 1) for each in recorders] for n in stack_ends}
+    streams["head"] = [each.head for each in recorders]
+    taken = {name: [*filter(None, own)] for name, own in streams.items()}
+    signals = fetched({name: signal(own) for name, own in taken.items() if own})
+    known = (float(s) for name, s in signals.items() if s > (0 if name == "head" else ROUNDING))
+    return min(known, default=math.nan)
+
+
+def rounded(value: Any) -> float | None:
+    return None if value is None else float(f"{value:.6g}")
 
 
 def _first_stream(value: Any) -> Tensor | None:
     first = next(tensors_in(value), None)
-    is_stream = first is not None and first.is_floating_point() and first.ndim > 1
-    return first.detach() if first is not None and is_stream and first.numel() else None
+    if first is None or first.is_nested or first.is_sparse or not is_plain(first):
+        return None
+    first = local(first)
+    return first if first.is_floating_point() and first.ndim > 1 and first.numel() else None
 
 
-def take_snapshot(
-    model: nn.Module,
-    blocks: Sequence[nn.Module],
-    loss: Callable[[], Tensor],
-    step: int,
-    updates: Sequence[float] = (),
-    with_gradients: bool = True,
-) -> Snapshot:
-    """Record one extra pass in eval mode. Weights, `.grad` and modes stay as they were."""
-    differentiated = blocks if with_gradients else []
-    weights = [w for block in differentiated for w in block.parameters() if w.requires_grad]
-    gradients: dict[Tensor, Tensor | None] = {}
-    with evaluating(model):
-        with Recorder(model, blocks) as recorder:
-            measured = loss()
-        # Reentrant checkpointing, and cuDNN's recurrent layers in eval mode, refuse this.
-        with contextlib.suppress(RuntimeError):
-            found = torch.autograd.grad(measured, weights, allow_unused=True) if weights else ()
-            gradients.update(zip(weights, found, strict=True))
-    norms = [gradient_norm([*map(gradients.get, block.parameters())]) for block in blocks]
-    return recorder.snapshot(step, norms, updates)
+def _unpadded(kwargs: dict[str, Any]) -> Tensor | None:
+    for name, mask in kwargs.items():
+        if isinstance(mask, Tensor) and mask.ndim == 2:
+            if name == "attention_mask":
+                return mask > 0
+            if name.endswith("padding_mask"):
+                return mask == 0
+    return None
 
 
-@contextlib.contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Switch to eval mode, then give each submodule its own mode back."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes:  # parents first; a module may do work in its train()
-            if module.training != training:
-                module.train(training)
+def _is_norm(module: nn.Module | None) -> bool:
+    return "norm" in type(module).__name__.lower() and _is_layer(module)
+
+
+def _is_layer(module: nn.Module | None) -> bool:
+    return module is not None and all(n == "parametrizations" for n, _ in module.named_children())
+
+
+def _device_of(model: nn.Module) -> torch.device:
+    return next((weight.device for weight in model.parameters()), torch.device("cpu"))
+
+
+def _random_state(device: torch.device) -> bytes:
+    """Dropout of any spelling moves it. A GPU's is a counter on the host."""
+    if device.type in ("cpu", "meta"):
+        return torch.get_rng_state().numpy().tobytes()
+    return bytes(getattr(torch, device.type).get_rng_state(device).numpy())

@@ -1,52 +1,161 @@
-"""Measures of a block's weights: their gradient, and how far one update moves them."""
+"""Measures of weights: their gradient, how far an update moves them, and which never move."""
 
 import math
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from normlab.probe.courier import Numbers
+from normlab.probe.internals import local, norms, own_weights, plain_name
 
 _SAMPLED = 1021  # entries of each weight, about; a copy of them all could exhaust the memory
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
-def local(tensor: Tensor) -> Tensor:
-    """This rank's shard, as a plain dense tensor. Reading a DTensor would wait for other ranks."""
-    tensor = tensor.detach()
-    tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
-    return tensor.coalesce().values() if tensor.is_sparse else tensor
+class Place(NamedTuple):
+    """Where a weight is. It keeps no model alive, and follows a weight that is swapped."""
+
+    owner: "weakref.ref[nn.Module]"
+    key: str
+    name: str
+    block: int  # -1 outside the blocks
+    is_matrix: bool
+
+    @property
+    def weight(self) -> Tensor | None:
+        owner = self.owner()
+        return None if owner is None else own_weights(owner).get(self.key)
 
 
-def weights_in(*optimizers: torch.optim.Optimizer) -> list[Tensor]:
+def places(
+    model: nn.Module, blocks: Sequence[nn.Module], others: Iterable[nn.Module] = ()
+) -> list[Place]:
+    """Of each weight once. `others` may hold modules that ran, but are kept in a plain list."""
+    numbers = {module: index for index, block in enumerate(blocks) for module in block.modules()}
+    names = {module: f"{plain_name(name)}.".lstrip(".") for name, module in model.named_modules()}
+    names |= {m: f"an unregistered {type(m).__name__}'s " for m in others if m not in names}
+    found: dict[Tensor, Place] = {}
+    for module, prefix in names.items():
+        for key, weight in module.named_parameters(recurse=False):
+            place = Place(
+                weakref.ref(module), key, prefix + key, numbers.get(module, -1), weight.ndim > 1
+            )
+            found.setdefault(weight, place)
+    return list(found.values())
+
+
+def weights_in(*optimizers: Optimizer) -> list[Tensor]:
     return [w for each in optimizers for group in each.param_groups for w in group["params"]]
 
 
-def gradient_norm(gradients: Sequence[Tensor | None]) -> float:
-    """The norm of a block's gradient; NaN where a gate at zero leaves its matrices with none."""
+def joined_norm(parts: Sequence[tuple[float, bool]]) -> float | None:
+    """Of a block's gradient, from each weight's norm and whether it is a matrix.
+
+    None where a gate at zero leaves the matrices with no gradient.
+    """
+    matrices = [norm for norm, is_matrix in parts if is_matrix]
+    if not parts or (matrices and not any(matrices)):
+        return None
+    return math.hypot(*(norm for norm, _ in parts))
+
+
+def block_gradient(gradients: Sequence[Tensor | None]) -> float | None:
     present = [local(gradient) for gradient in gradients if gradient is not None]
-    matrices = [gradient for gradient in present if gradient.ndim >= 2]
-    if not present or (matrices and not any(gradient.any() for gradient in matrices)):
-        return math.nan
-    return float(torch.nn.utils.get_total_norm(present))
+    sizes = norms(present).tolist() if present else []
+    return joined_norm([(size, each.ndim > 1) for size, each in zip(sizes, present, strict=True)])
 
 
 class WeightChange:
     """Made before an update. Afterwards it gives each block's change over its size."""
 
     def __init__(self, blocks: Sequence[nn.Module]) -> None:
-        self._blocks = blocks
         self._before = [_sample(block) for block in blocks]
 
-    def relative_sizes(self) -> list[float]:
-        return [
-            ((_sample(block) - before).norm() / before.norm()).item()
-            for block, before in zip(self._blocks, self._before, strict=True)
-        ]
+    def relative_sizes(self, blocks: Sequence[nn.Module]) -> list[Tensor]:
+        pairs = zip(map(_sample, blocks), self._before, strict=True)
+        return [(now - before).norm() / before.norm() for now, before in pairs]
 
 
 def _sample(block: nn.Module) -> Tensor:
     """The trainable matrices at one stride. Gains near 1 would outweigh them, and hardly move."""
-    trained = [local(weight) for weight in block.parameters() if weight.requires_grad]
+    trained = [local(weight).detach() for weight in block.parameters() if weight.requires_grad]
     weights = [weight for weight in trained if weight.ndim > 1] or trained or [torch.zeros(1)]
     stride = max(weight.numel() for weight in weights) // _SAMPLED | 1  # odd: not one column
     sample = torch.cat([weight.reshape(-1)[::stride] for weight in weights])
     return sample.abs() if sample.is_complex() else sample.float()
+
+
+class Unmoved:
+    """Follows each trainable weight until it first changes."""
+
+    def __init__(self, found: Sequence[Place], ran: Iterable[nn.Module]) -> None:
+        trained = ((p, w) for p in found if (w := p.weight) is not None and w.requires_grad)
+        self.checksums = {place: checksum(weight) for place, weight in trained}
+        # Outside the blocks, an unused pooler or second head is common and harmless.
+        has_blocks = any(place.block >= 0 for place in found)
+        layers = {module for module in ran if next(module.children(), None) is None}
+        inner = (place for place in found if place.block >= 0 or not has_blocks)
+        self._needed = {place for place in inner if place.owner() in layers}
+        self._has_any_moved = False
+        self._reached: set[Place] = set()
+        self._pushed: set[Place] = set()  # by a gradient that is not zero
+
+    @property
+    def has_seen_gradients(self) -> bool:
+        return bool(self._reached)
+
+    def note_gradients(self, found: Sequence[Place], sizes: Sequence[float]) -> None:
+        self._reached.update(found)
+        self._pushed.update(place for place, size in zip(found, sizes, strict=True) if size)
+
+    def compare(self) -> dict[str, Tensor]:
+        """For each weight, whether it has moved."""
+        moved = {}
+        for place, old in self.checksums.items():
+            if (weight := place.weight) is not None:
+                moved[f"moved {place.name}"] = checksum(weight).to(old.device) != old
+        return moved
+
+    def causes(self, numbers: Numbers, optimizers: Iterable[Optimizer]) -> dict[str, list[str]]:
+        """The names of the weights that have not moved, by the cause."""
+        moved = [place for place in self.checksums if numbers.get(f"moved {place.name}", True)]
+        self._has_any_moved |= bool(moved)
+        for place in moved:
+            del self.checksums[place]
+        groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+        rates = {weight: group.get("lr") for group in groups for weight in group["params"]}
+        found: dict[str, list[str]] = {}
+        for place in self.checksums:
+            weight = place.weight
+            # With no optimizer of its own, a model that moves has master weights or is set by hand.
+            if weight is None or not weight.requires_grad or (self._has_any_moved and not rates):
+                continue
+            if weight not in rates:
+                cause = "unowned" if place in self._pushed else None
+            elif not self._reached and not self._has_any_moved:
+                cause = "no-backward"
+            elif place not in self._reached:
+                cause = "no-gradient" if place in self._needed else None
+            elif place not in self._pushed:
+                cause = None
+            elif not isinstance(rates[weight], Tensor) and rates[weight] == 0:
+                cause = "no-rate"
+            elif weight.element_size() == 2:
+                cause = "rounded"
+            else:
+                cause = None if self._has_any_moved else "cleared"
+            if cause:
+                found.setdefault(cause, []).append(place.name)
+        return found
+
+
+def checksum(weight: Tensor) -> Tensor:
+    """The sum of its bits, which no rounding can hide a change from."""
+    entries = local(weight).detach().reshape(-1)
+    kind = _INTEGERS.get(entries.element_size(), torch.int64)
+    # A wider sum would first copy the whole weight. Wrapping around does no harm.
+    return entries.view(kind).sum(dtype=kind if entries.element_size() > 2 else torch.int32)

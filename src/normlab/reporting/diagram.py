@@ -4,9 +4,9 @@ import textwrap
 from collections.abc import Sequence
 from html import escape
 
+from normlab.core.text import printable
 from normlab.core.wiring import Operation, Residual, Wiring
 from normlab.reporting.figure import FONT, Figure
-from normlab.reporting.summary import printable
 
 _WIDTH = 330
 _MAIN_X, _SIDE_X = 78, 226

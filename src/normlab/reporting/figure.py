@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from normlab.reporting.summary import printable
+from normlab.core.text import printable
 
 Spec = dict[str, Any]
 IN_PRINT = (

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from normlab.core.store.folder import Store
+from normlab.core.store.folder import PAGE, Store
 from normlab.core.store.outputs import write_outputs
 from normlab.core.text import count
 from normlab.reporting.cells import CellRuns
@@ -16,7 +16,6 @@ from normlab.reporting.paper import FOLDER, paper_files
 from normlab.reporting.results import Result
 
 ResultT = TypeVar("ResultT", bound=Result)
-PAGE = "report.html"
 CSV_FILES = {"runs": "results.csv", "curves": "curves.csv", "blocks": "blocks.csv"}
 
 

@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 from normlab.core.labels import value_label
-from normlab.core.records import MEASURES, RunRecord, Snapshot, perplexity
+from normlab.core.readings import MEASURES, Snapshot
+from normlab.core.records import RunRecord, perplexity
+from normlab.core.text import printable
 from normlab.reporting.cells import CellRuns, varied_keys
-from normlab.reporting.summary import printable
 
 Frame = dict[str, list[Any]]  # columns by name
 Frames = Mapping[str, Callable[[], Frame]]  # made on request, since `blocks` can be large

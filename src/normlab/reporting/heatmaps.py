@@ -5,7 +5,7 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 
-from normlab.core.records import Snapshot
+from normlab.core.readings import Snapshot
 from normlab.reporting.cells import CellRuns
 from normlab.reporting.figure import (
     Figure,

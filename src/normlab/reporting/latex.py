@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from normlab.reporting.summary import Table, printable
+from normlab.core.text import printable
+from normlab.reporting.summary import Table
 
 _COLUMN_CHARACTERS, _PAGE_CHARACTERS, _GUTTER = 48, 100, 2
 _MOST_ROWS = 44  # that fit a page

@@ -4,7 +4,8 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from normlab.core.records import CurvePoint, Snapshot
+from normlab.core.readings import Snapshot
+from normlab.core.records import CurvePoint
 from normlab.core.spec import WARMUP
 from normlab.reporting.cells import CellRuns, grouped, varied_keys
 from normlab.reporting.figure import GREY, Figure, Spec, block_axis, layer, quantity, short, tooltip

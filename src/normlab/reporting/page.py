@@ -18,10 +18,10 @@ from normlab.core.errors import NormlabError, StorageError
 from normlab.core.labels import value_label
 from normlab.core.paths import command_line
 from normlab.core.store.files import read_document, write_document
-from normlab.core.text import count, number
+from normlab.core.text import count, number, printable
 from normlab.reporting.cells import CellRuns
 from normlab.reporting.figure import VIRIDIS, Figure
-from normlab.reporting.summary import FigureName, Summary, Table, printable
+from normlab.reporting.summary import FigureName, Summary, Table
 from normlab.version import __version__
 
 _MOST_SAMPLES, _MAIN_FIGURES = 24, 2

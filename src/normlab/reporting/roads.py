@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from normlab.core.labels import factor_label, key_label
 from normlab.core.records import RunRecord
 from normlab.core.spec import PLACEMENT
+from normlab.core.text import printable
 from normlab.core.wiring import Wiring
 from normlab.reporting.cells import CellRuns, varied_keys
 from normlab.reporting.figure import BLUE, ORANGE, Figure, Spec, category, layer, quantity, short
-from normlab.reporting.summary import printable
 
 _MOST_RUNS, _MOST_BLOCKS, _MOST_SEEDS = 120, 24, 5
 _DECADES = 12  # that a bar spans

@@ -1,20 +1,10 @@
 """A result as words, tables and figures, ready for a page, a terminal or a notebook."""
 
-import re
 from dataclasses import dataclass, field
 
 from normlab.core.labels import value_label
 from normlab.core.paths import command_line
 from normlab.reporting.finding import Finding
-
-# Control codes steer terminals and are illegal in SVG; direction overrides disguise text.
-_UNPRINTABLE = re.compile(
-    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
-)
-
-
-def printable(text: str) -> str:
-    return _UNPRINTABLE.sub("\ufffd", text)
 
 
 @dataclass(frozen=True)

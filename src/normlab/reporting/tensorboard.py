@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from normlab.core.errors import InputError
-from normlab.core.records import MEASURES, RunRecord, Snapshot
+from normlab.core.readings import scalars
+from normlab.core.records import RunRecord
 from normlab.core.store.files import replacing
 from normlab.reporting.cells import CellRuns
 
@@ -30,14 +31,14 @@ def export_scalars(runs: Mapping[str, Scalars], folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--tensorboard {folder}: this is a file. Name a folder.")
     now = time.time()  # a run does not store when its steps were taken
-    for place, scalars in runs.items():
+    for place, steps in runs.items():
         with (
             replacing(folder / place / "events.out.tfevents.normlab") as partial,
             partial.open("wb") as file,
         ):
             writer = RecordWriter(file)
             writer.write(Event(wall_time=now, file_version="brain.Event:2").SerializeToString())
-            for step, values in sorted(scalars, key=lambda pair: pair[0]):
+            for step, values in sorted(steps, key=lambda pair: pair[0]):
                 event: Any = Event(wall_time=now, step=step)
                 for tag, value in values.items():
                     if value is not None:
@@ -55,18 +56,10 @@ def study_scalars(cells: Sequence[CellRuns]) -> dict[str, Scalars]:
     return runs
 
 
-def snapshot_scalars(snapshot: Snapshot) -> dict[str, float | None]:
-    return {"signal/head": snapshot.head} | {
-        f"{measure}/block-{block:02}": value
-        for measure in MEASURES
-        for block, value in enumerate(getattr(snapshot, measure), start=1)
-    }
-
-
 def _scalars(run: RunRecord) -> Iterator[tuple[int, dict[str, float | None]]]:
     for step, loss in run.validation_losses.items():
         yield step, {"validation/loss": loss}
     for point in run.curve:
         yield point.step, {"train/loss": point.loss, "train/rate": point.rate}
     for snapshot in run.snapshots:
-        yield snapshot.step, snapshot_scalars(snapshot)
+        yield snapshot.step, scalars(snapshot)

@@ -5,7 +5,8 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from normlab.reporting.summary import Summary, Table, printable
+from normlab.core.text import printable
+from normlab.reporting.summary import Summary, Table
 
 _MOST_ROWS = 60
 _PIPE_WIDTH = 160

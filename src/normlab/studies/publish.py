@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from normlab.core.errors import DamagedFileError, InputError
-from normlab.core.records import MEASURES, RunRecord, StudyRecord
-from normlab.core.store.folder import Store
+from normlab.core.readings import MEASURES
+from normlab.core.records import RunRecord, StudyRecord
+from normlab.core.store.folder import PAGE, Store
 from normlab.core.text import count, first_few
 from normlab.reporting.cells import CellRuns, gather
-from normlab.reporting.files import CSV_FILES, PAGE, write_report
+from normlab.reporting.files import CSV_FILES, write_report
 from normlab.reporting.results import StudyResult
 from normlab.studies.protocol import Experiment, experiment_named
 

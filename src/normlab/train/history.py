@@ -4,7 +4,8 @@ import math
 
 from pydantic import BaseModel
 
-from normlab.core.records import CurvePoint, Snapshot
+from normlab.core.readings import Snapshot
+from normlab.core.records import CurvePoint
 from normlab.probe.ramp import Ramp
 
 _CURVE_POINTS = 200

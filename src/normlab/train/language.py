@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from normlab.probe.recorder import evaluating
+from normlab.probe.aside import evaluating
 from normlab.train.data.corpus import Corpus
 from normlab.train.loop import Loss
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from normlab.core.records import MASKED_ONE_IN
-from normlab.probe.recorder import evaluating
+from normlab.probe.aside import evaluating
 from normlab.train.loop import Loss
 
 _UNSCORED = -100  # cross_entropy's ignore_index

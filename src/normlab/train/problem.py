@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from normlab.core.records import Prediction
-from normlab.probe.outcome import Score
+from normlab.probe.judging.trial import Score
 from normlab.probe.tensors import examples_in
 from normlab.train.loop import Loss
 from normlab.train.optimizer import Optimizer

@@ -18,8 +18,9 @@ from normlab.model.init import build_model, random_seed
 from normlab.model.layers import MakeNorm
 from normlab.model.placements.built_in import BUILT_IN
 from normlab.model.placements.rules import Placement
-from normlab.probe.outcome import MARGIN, Score, beyond_chance
-from normlab.probe.recorder import evaluating
+from normlab.probe.aside import evaluating
+from normlab.probe.judging.thresholds import BEATS_BASELINE
+from normlab.probe.judging.trial import Score, beyond_chance
 from normlab.train.data.corpus import Corpus
 from normlab.train.flat_adamw import FlatAdamW
 from normlab.train.language import (
@@ -79,7 +80,7 @@ class NextToken(Problem):
             return validation_loss(self.model, self.scored, context, batch)
 
     def with_baseline(self, loss: float) -> Score:
-        return self._beside(loss, math.log(self.corpus.record.baselines.unigram), MARGIN)
+        return self._beside(loss, math.log(self.corpus.record.baselines.unigram), BEATS_BASELINE)
 
     def brief_score(self) -> Score:
         losses, gains, surprise = [], [], -np.log(self.corpus.frequencies)
@@ -89,7 +90,7 @@ class NextToken(Problem):
                 losses.append(self.loss(batch).reported.item())
                 gains.append(float(surprise[targets[targets >= 0]].mean()) - losses[-1])
         loss = fmean(losses)
-        return self._beside(loss, loss + fmean(gains), beyond_chance(gains, MARGIN))
+        return self._beside(loss, loss + fmean(gains), beyond_chance(gains, BEATS_BASELINE))
 
     @contextlib.contextmanager
     def _scoring(self) -> Iterator[None]:

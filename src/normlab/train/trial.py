@@ -1,32 +1,24 @@
 """One run, from fresh weights or a checkpoint to its record."""
 
-import itertools
 import math
 import platform
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from normlab.core.errors import DamagedFileError
-from normlab.core.records import (
-    LONGEST_LOOK,
-    CurvePoint,
-    RunRecord,
-    Snapshot,
-    Status,
-    Until,
-    finite,
-    is_gone,
-)
+from normlab.core.readings import Snapshot, finite
+from normlab.core.records import LONGEST_LOOK, CurvePoint, RunRecord, Status, Until
 from normlab.core.schedule import OwnDecay
 from normlab.core.spec import TrainSpec
-from normlab.probe.blocks import find_stacks
-from normlab.probe.outcome import FEWEST_STEPS, Course, Score
+from normlab.probe.aside import Probe
+from normlab.probe.judging.thresholds import FEWEST_STEPS, is_gone
+from normlab.probe.judging.trial import Score, TrialJudge
 from normlab.probe.ramp import Ramp
-from normlab.probe.recorder import take_snapshot
 from normlab.probe.weights import WeightChange
 from normlab.train.auto_warmup import advancing
 from normlab.train.checkpoint import UnsavableError, load_checkpoint, save_checkpoint
@@ -34,7 +26,6 @@ from normlab.train.device import describe_device
 from normlab.train.history import History, look_steps, snapshot_steps
 from normlab.train.loop import Loss, Update, train
 from normlab.train.problem import Problem
-from normlab.train.seeding import seed_streams
 from normlab.version import __version__
 
 CHECKPOINT_SECONDS = 8.0
@@ -60,7 +51,7 @@ class Trial:
         self.last_step = min(spec.steps, LONGEST_LOOK) if self.is_look else spec.steps
         self.seconds_ahead = 0.0 if device == "cpu" else _SECONDS_AHEAD
         self.own_decay, self.resumed_from = own_decay, 0
-        self._can_save = True
+        self._can_save, self._probe = True, Probe(problem.model, problem.blocks)
 
     def run(
         self,
@@ -97,8 +88,8 @@ class Trial:
                 loss, rate = self.problem.score(), updates[-1].rate
                 history.validation.append(CurvePoint(step=history.step, rate=rate, loss=loss))
             if history.step in measured:
-                sizes = () if self.is_look else self._update.relative_sizes()
-                history.snapshots.append(self.snapshot(history.step, sizes))
+                sizes = [] if self.is_look else self._update.relative_sizes(self.problem.blocks)
+                history.snapshots.append(self.snapshot(history.step, [*map(float, sizes)]))
                 if self.until == "end":
                     self._note_lost_signal(history.snapshots, on_note)
                 elif outcome := self._early_outcome(history):
@@ -117,38 +108,36 @@ class Trial:
             history.validation.append(
                 history.curve[-1].model_copy(update={"loss": finite(score.loss)})
             )
-        return record(self._course(history).status(score), score)
+        return record(self._judge(history).outcome(score), score)
 
     def _validates_at(self, step: int) -> bool:
         every = self.spec.validate_every
         return bool(every) and step % every == 0 and step < self.last_step and not self.is_look
 
     def _early_outcome(self, history: History) -> tuple[Status, Score] | None:
-        course, is_last = self._course(history), history.step == self.last_step
+        judge, is_last = self._judge(history), history.step == self.last_step
         if not self.is_look:
-            is_lost = course.judge.status == "collapsed" and course.is_signal_gone
+            is_lost = judge.status == "collapsed" and judge.is_signal_gone
             may_stop = _TIME_TO_RECOVER * self.last_step <= history.step < self.last_step
             return ("collapsed", self.problem.brief_score()) if is_lost and may_stop else None
-        has_failed = course.judge.status in ("collapsed", "diverged")
-        may_learn = history.step >= _FIRST_EVIDENCE and not course.is_signal_weak
+        has_failed = judge.status in ("collapsed", "diverged")
+        may_learn = history.step >= _FIRST_EVIDENCE and not judge.is_signal_weak
         was_learning, history.was_learning = history.was_learning, False
         if not (has_failed or may_learn or is_last):
             return None
         score = self.problem.brief_score()
-        history.was_learning = history.step >= FEWEST_STEPS and course.is_learning(score)
+        history.was_learning = history.step >= FEWEST_STEPS and judge.is_learning(score)
         if history.was_learning and (was_learning or is_last):
             return "trained", score
-        status = course.status(score)
+        status = judge.outcome(score)
         if status in ("collapsed", "diverged") and (has_failed or score.is_blind or is_last):
             return status, score
         return ("plateau", score) if is_last else None
 
-    def _course(self, history: History) -> Course:
-        model, blocks = self.problem.model, self.problem.blocks
-        stacks = (stack for stack in find_stacks(model) if stack[0] in blocks)
-        ends = [*itertools.accumulate(map(len, stacks))] or [len(blocks)]
-        is_16_bit = any(w.is_floating_point() and w.element_size() < 4 for w in model.parameters())
-        return Course(history.initial_loss, history.snapshots, history.curve, ends, is_16_bit)
+    def _judge(self, history: History) -> TrialJudge:
+        weights, ends = self.problem.model.parameters(), self._probe.stack_ends
+        is_16_bit = any(w.is_floating_point() and w.element_size() < 4 for w in weights)
+        return TrialJudge(history.initial_loss, history.snapshots, history.curve, ends, is_16_bit)
 
     def updates(self, start: int = 0, ramp: Ramp | None = None) -> Iterator[Update]:
         problem = self.problem
@@ -170,17 +159,11 @@ class Trial:
         return advancing(ramp, updates, problem)
 
     def snapshot(self, step: int, updates: Sequence[float] = ()) -> Snapshot:
-        problem = self.problem
-        seed_streams(0, "snapshot")
-        *others, batch = problem.probe_batches()
+        def loss(batch: Any) -> torch.Tensor:
+            return self.problem.loss(batch).reported
 
-        def loss() -> torch.Tensor:
-            for other in others:
-                problem.loss(other)
-            return problem.loss(batch).reported
-
-        with_gradients = not self.is_look
-        return take_snapshot(problem.model, problem.blocks, loss, step, updates, with_gradients)
+        losses = [partial(loss, batch) for batch in self.problem.probe_batches()]
+        return self._probe.snapshot(losses, step, updates, with_gradients=not self.is_look)
 
     def _read_in_groups(
         self, history: History, measured: set[int]
@@ -232,7 +215,7 @@ class Trial:
             loss=score.loss,
             initial_loss=history.initial_loss,
             baseline=score.baseline,
-            signal=self._course(history).judge.signal if math.isfinite(score.loss) else None,
+            signal=self._judge(history).signal.value if math.isfinite(score.loss) else None,
             stopped_early=history.step < self.spec.steps and math.isfinite(score.loss),
             grad_ratio=gradient[-1] / gradient[0] if gradient[0] and gradient[-1] else None,
             steps_trained=history.step,

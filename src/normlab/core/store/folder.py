@@ -4,13 +4,15 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-
-from filelock import FileLock, Timeout
+from typing import TYPE_CHECKING
 
 from normlab.core.errors import DamagedFileError, InputError
-from normlab.core.records import RunRecord, StudyRecord
 from normlab.core.store.files import read_document, remove_partial_files, write_document, writing
 
+if TYPE_CHECKING:  # a watched process uses this module, and loads no library for it
+    from normlab.core.records import RunRecord, StudyRecord
+
+PAGE = "report.html"
 STORE_NAME = "normlab-store"
 
 
@@ -77,6 +79,8 @@ class Store:
 
     @contextlib.contextmanager
     def locked(self, purpose: str, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+        from filelock import FileLock, Timeout
+
         lock = FileLock(self.root / f"{purpose}.lock")
         with writing(self.root):
             self.root.mkdir(parents=True, exist_ok=True)
@@ -90,20 +94,24 @@ class Store:
         finally:
             lock.release()
 
-    def write_study(self, study: StudyRecord) -> None:
+    def write_study(self, study: "StudyRecord") -> None:
         with self.locked("reporting"):
             write_document(self.study_path, study.model_dump())
 
-    def read_study(self) -> StudyRecord | None:
+    def read_study(self) -> "StudyRecord | None":
+        from normlab.core.records import StudyRecord
+
         try:
             return StudyRecord.model_validate(read_document(self.study_path))
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def write_run(self, run: RunRecord) -> None:
+    def write_run(self, run: "RunRecord") -> None:
         write_document(self.run_path(run.id), run.model_dump())
 
-    def read_run(self, run_id: str) -> RunRecord | None:
+    def read_run(self, run_id: str) -> "RunRecord | None":
+        from normlab.core.records import RunRecord
+
         path = self.run_path(run_id)
         try:
             run = RunRecord.model_validate(read_document(path))

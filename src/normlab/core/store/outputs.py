@@ -68,6 +68,17 @@ def write_outputs(
     return notes
 
 
+def move_outputs(store: Store, target: Store) -> None:
+    """Moves every output, with the ledger, to another folder."""
+    target.root.mkdir(parents=True, exist_ok=True)
+    for name in _read_ledger(store, []) or {}:
+        if (store.out / name).is_file():
+            (target.out / name).parent.mkdir(exist_ok=True)
+            (store.out / name).rename(target.out / name)
+    if _ledger_path(store).exists():
+        _ledger_path(store).rename(_ledger_path(target))
+
+
 def _ledger_path(store: Store) -> Path:
     return store.root / "outputs.json"
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from normlab.core.records import RunRecord
-from normlab.probe.outcome import FEWEST_STEPS, WEAK_SIGNAL
+from normlab.probe.judging.thresholds import FEWEST_STEPS, WEAK
 from normlab.reporting.cells import CellRuns
 from normlab.studies.check.suspects import blocking_faults, never_read_input
 
@@ -46,7 +46,7 @@ class Look:
     def is_slow(self) -> bool:
         """Unclear though healthy, so that a higher rate is likelier to start than a lower one."""
         return self.start == "unclear" and all(
-            (run.signal is None or run.signal >= WEAK_SIGNAL)
+            (run.signal is None or run.signal >= WEAK)
             and (run.loss or 0) <= (run.initial_loss or 0)
             for run in self.runs
         )

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from normlab.core.labels import value_label
 from normlab.core.text import count, percent
-from normlab.probe.outcome import FEWEST_STEPS
+from normlab.probe.judging.thresholds import FEWEST_STEPS
 from normlab.studies.check.start import Look, highest_safe
 from normlab.studies.check.suspects import suspicion
 

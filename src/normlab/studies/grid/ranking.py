@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from normlab.core.labels import cell_label, value_label
 from normlab.core.spec import PLACEMENT, RATE
 from normlab.core.text import count, listing
-from normlab.probe.outcome import FEWEST_STEPS
+from normlab.probe.judging.thresholds import FEWEST_STEPS
 from normlab.reporting.cells import CellRuns, Factors, grouped
 from normlab.reporting.figure import BLUE, Figure, category, layer, quantity, short, tooltip
 from normlab.reporting.finding import LOWER_RATES, Finding, fate, scaled_rates, within

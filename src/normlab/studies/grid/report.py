@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from normlab.core.labels import cell_label
-from normlab.core.records import MEASURES, StudyRecord
+from normlab.core.readings import MEASURES
+from normlab.core.records import StudyRecord
 from normlab.core.spec import CONSTANTS, PLACEMENT, RATE
 from normlab.core.store.folder import Store
 from normlab.reporting import lines

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from normlab.core.labels import factor_label
-from normlab.core.records import Prediction, RunRecord, Snapshot
+from normlab.core.readings import Snapshot
+from normlab.core.records import Prediction, RunRecord
 from normlab.core.spec import PLACEMENT, WARMUP
 from normlab.core.text import count, number, percent, quoted, sentence
 from normlab.core.wiring import Wiring

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from normlab.core.errors import ModelChangedError
-from normlab.core.records import finite
+from normlab.core.readings import finite
 from normlab.core.spec import NORM, OPTIMIZER, PLACEMENT, SCHEDULE
 from normlab.core.store.folder import Store
 from normlab.core.text import listing

@@ -10,7 +10,7 @@ from torch import Tensor
 from normlab.core.errors import InputError, ModelFaultError, describe_exception
 from normlab.model.holder import Holder
 from normlab.model.transformer import Transformer
-from normlab.probe.recorder import evaluating
+from normlab.probe.aside import evaluating
 from normlab.train.optimizer import TorchOptimizers
 from normlab.train.trial import Trial
 from normlab.train.user_models.causality import check_token_model

@@ -17,9 +17,9 @@ from normlab.core.errors import InputError
 from normlab.core.records import COLLAPSE_MARGIN
 from normlab.core.spec import TrainSpec
 from normlab.core.task import Task
+from normlab.probe.aside import evaluating
 from normlab.probe.blocks import find_blocks
-from normlab.probe.outcome import Score, beyond_chance
-from normlab.probe.recorder import evaluating
+from normlab.probe.judging.trial import Score, beyond_chance
 from normlab.probe.tensors import examples_in
 from normlab.train.batches import BatchStream
 from normlab.train.loop import Loss

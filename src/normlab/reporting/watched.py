@@ -3,23 +3,36 @@
 import csv
 import io
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from normlab.core.paths import command_line
-from normlab.core.readings import Reading, Status
-from normlab.core.records import MEASURES
-from normlab.core.store.folder import Store
+from normlab.core.readings import MEASURES, Reading, Status, WatchRecord, scalars
+from normlab.core.store.folder import PAGE, Store
 from normlab.core.text import count, number
-from normlab.live.figures import watch_figures
-from normlab.live.records import WatchRecord
-from normlab.reporting.files import PAGE, write_report
+from normlab.reporting.figure import (
+    DASHES,
+    GREY,
+    PALETTE,
+    Figure,
+    Line,
+    Spec,
+    layer,
+    quantity,
+    short,
+    tooltip,
+)
+from normlab.reporting.files import write_report
 from normlab.reporting.finding import Finding
 from normlab.reporting.frames import Frames, as_frame, block_frame
+from normlab.reporting.heatmaps import heatmap
+from normlab.reporting.line_layout import early_step_axis, line_layers
+from normlab.reporting.measures import CAPTIONS
 from normlab.reporting.results import Result
 from normlab.reporting.summary import Summary, Table
-from normlab.reporting.tensorboard import Scalars, snapshot_scalars
+from normlab.reporting.tensorboard import Scalars
 
 TOO_EARLY = (
     "the loss is not falling, and it is too early to tell. The input still reaches the output, "
@@ -31,6 +44,9 @@ _ENDINGS = {
     "interrupted": "The run ended with an error or was interrupted.",
 }
 _MOST_ROWS = 24
+_UNLISTED = ("name", "command", "stack_ends", "notes")
+
+Series = dict[str, list[float | None]]  # by label, with a value for each reading
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -41,6 +57,7 @@ class WatchResult(Result):
     findings: list[dict[str, Any]]  # each with code, step, message and remedy
     steps: int
     ending: str
+    error: str
     command: str
     model: str
     parameters: int
@@ -49,7 +66,7 @@ class WatchResult(Result):
     readings: list[dict[str, Any]]
 
 
-def watch_result(record: WatchRecord, store: Store | None) -> WatchResult:
+def watch_result(record: WatchRecord, folder: Path | None) -> WatchResult:
     details = [f"{alarm.message} {alarm.remedy}" for alarm in record.findings]
     finding = Finding(
         f"After {count(record.steps, 'step')}: {record.status}. {_meaning(record)}", details
@@ -60,11 +77,11 @@ def watch_result(record: WatchRecord, store: Store | None) -> WatchResult:
         _summary=Summary(title, finding, _tables(record), notes, record.command),
         _figures=watch_figures(record),
         _frames=_frames(list(record.readings)),
-        report_path=store.out / PAGE if store else None,
+        report_path=folder / PAGE if folder else None,
         finding=str(finding),
         command=command_line(record.command),
         notes=notes,
-        **record.model_dump(exclude={"name", "command", "stack_ends", "notes"}),
+        **{name: value for name, value in asdict(record).items() if name not in _UNLISTED},
     )
 
 
@@ -72,13 +89,13 @@ def save_watch(
     store: Store, record: WatchRecord, warn: Callable[[str], None], exports: bool
 ) -> WatchResult:
     """Without `exports`, the figures are on the page only."""
-    result = watch_result(record, store)
+    result = watch_result(record, store.out)
     return write_report(store, result, result._figures, warn, _to_csv(record), exports=exports)
 
 
 def watch_scalars(record: WatchRecord) -> Scalars:
     return [
-        (each.step, {"train/loss": each.loss, "train/rate": each.rate} | snapshot_scalars(each))
+        (each.step, {"train/loss": each.loss, "train/rate": each.rate} | scalars(each))
         for each in record.readings
     ]
 
@@ -137,3 +154,63 @@ def _to_csv(record: WatchRecord) -> str:
             [*opening, "head", *(reading.head if n == "signal" else None for n in MEASURES)]
         )
     return text.getvalue()
+
+
+def watch_figures(record: WatchRecord) -> list[Figure]:
+    readings = record.readings
+    signals: Series = {"at the head": [reading.head for reading in readings]}
+    for end in record.stack_ends[-3:]:
+        signals[f"after block {end}"] = [r.signal[end - 1] if r.signal else None for r in readings]
+    log_scale = {"scale": {"type": "log"}, "axis": {"format": "~e", "tickCount": 8}}
+    rates = {"domainMax": 1.1 * max((each.rate or 0 for each in readings), default=0) or 1}
+    lines = [
+        _over_steps(
+            record,
+            Figure(
+                "head-signal",
+                "The signal that reaches the output",
+                "The share that depends on the input, on a logarithmic scale. A dip that comes "
+                "back is harmless. Early steps are stretched, and a dashed line marks a finding.",
+            ),
+            signals,
+            quantity("value", "signal", **log_scale),
+        ),
+        _over_steps(
+            record,
+            Figure(
+                "loss",
+                "The training loss",
+                "What the script passed to backward(), averaged between readings. It falls at "
+                "first even in a doomed run, which learns how common each answer is.",
+            ),
+            {"loss": [reading.loss for reading in readings]},
+            quantity("value", "loss", scale={"zero": False}),
+        ),
+        _over_steps(
+            record,
+            Figure("schedule", "The learning rate", "As really applied, in the highest group."),
+            {"rate": [reading.rate for reading in readings]},
+            quantity("value", "learning rate", axis={"tickCount": 4, "format": "~g"}, scale=rates),
+        ),
+    ]
+    maps = [heatmap(measure, {"": readings}) for measure in CAPTIONS if measure != "likeness"]
+    return [figure for figure in (lines[0], maps[0], *lines[1:], *maps[1:]) if figure]
+
+
+def _over_steps(record: WatchRecord, figure: Figure, series: Series, y: Spec) -> Figure | None:
+    rows = [
+        {"series": label, "step": reading.step, "value": short(value)}
+        for label, values in series.items()
+        for reading, value in zip(record.readings, values, strict=True)
+        if value is not None
+    ]
+    if not rows:
+        return None
+    lines = [Line(*look) for look in zip(series, PALETTE, DASHES, strict=False)]
+    x = early_step_axis(record.steps)
+    curves = line_layers(lines, rows, x, y, tooltip(step="step", value=y["title"]), "series")
+    marks = [{"step": alarm.step, "code": alarm.code} for alarm in record.findings]
+    encoding = {"x": x, "tooltip": tooltip(code="finding", step="step")}
+    rules = layer("rule", encoding, color=GREY, strokeDash=[4, 3], clip=True)
+    panel = {"height": 220, "layer": [{"data": {"values": marks}, **rules}, curves]}
+    return Figure(figure.name, figure.title, figure.reading, [panel], lines)

@@ -5,14 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
-from normlab.core.readings import Reading
-from normlab.core.records import COLLAPSE_MARGIN, CurvePoint, Snapshot, Status, is_gone, score_of
-from normlab.probe.judge import Judge
+from normlab.core.readings import Reading, Snapshot
+from normlab.core.records import CurvePoint, Status, score_of
+from normlab.probe.judging import thresholds as limit
+from normlab.probe.judging.judge import Judge
 
-MARGIN = -math.log(1 - COLLAPSE_MARGIN)
-WEAK_SIGNAL = 3e-3
-FEWEST_STEPS = 32  # for a start to count: a doomed run may look well until then
-_PATIENCE = 128  # steps; a healthy run's signal may dip at first
 _FEWEST_FOR_AN_ERROR = 4  # batches
 
 
@@ -22,7 +19,7 @@ class Score:
 
     loss: float
     baseline: float | None = None
-    margin: float = MARGIN  # by which the loss must lie under the baseline
+    margin: float = limit.BEATS_BASELINE  # by which the loss must lie under the baseline
     uniform: float | None = None  # the loss of a uniform guess, for text
     in_nats: bool = True
     is_blind: bool = False  # another example's predictions do exactly as well
@@ -39,8 +36,8 @@ def beyond_chance(gains: Sequence[float], margin: float) -> float:
     return max(margin, 2 * stdev(gains) / math.sqrt(len(gains)))
 
 
-class Course:
-    """A trial so far, as the judge sees it."""
+class TrialJudge(Judge):
+    """The judge with a trial's further evidence: a validation loss, and its baseline."""
 
     def __init__(
         self,
@@ -50,36 +47,35 @@ class Course:
         stack_ends: Sequence[int] = (),
         low_precision: bool = False,
     ) -> None:
+        super().__init__(stack_ends)
         self.initial_loss, self.curve, self.low_precision = initial_loss, curve, low_precision
-        self.judge, self.step, self._highest_signal = Judge(stack_ends), 0, 0.0
         for snapshot in snapshots:
             points = [point for point in curve if self.step < point.step <= snapshot.step]
             rate = points[-1].rate if points else None
             loss = _mean_loss(points) if snapshot.step else initial_loss
-            self.judge.add(
-                Reading(**dict(snapshot), rate=rate, loss=loss, low_precision=low_precision)
+            self.add_reading(
+                Reading(**vars(snapshot), rate=rate, loss=loss, low_precision=low_precision)
             )
-            self.step = snapshot.step
-            self._highest_signal = max(self._highest_signal, self.judge.signal or 0)
 
     @property
     def is_signal_gone(self) -> bool:
-        return is_gone(self.judge.signal, self.low_precision)
+        return limit.is_gone(self.signal.value, self.low_precision)
 
     @property
     def is_signal_weak(self) -> bool:
-        return self.judge.signal is not None and self.judge.signal < WEAK_SIGNAL
+        return self.signal.value is not None and self.signal.value < limit.WEAK
 
     def is_learning(self, score: Score) -> bool:
         """Positive evidence: it beats the baseline, and is better than it began."""
         has_improved = score.loss < self.initial_loss or self._fits_training_data(score)
-        return has_improved and self.status(score) == "trained"
+        return has_improved and self.outcome(score) == "trained"
 
-    def status(self, score: Score) -> Status:
+    def outcome(self, score: Score) -> Status:
+        """Its status at the end, where one that has been learning is called trained."""
         if not math.isfinite(score.loss):
             return "diverged"
         rise = self._rise(score.loss, score)
-        is_worse = rise > MARGIN and not self._fits_training_data(score)
+        is_worse = rise > limit.BEATS_BASELINE and not self._fits_training_data(score)
         if score.uniform is None:
             is_far_worse = is_worse and rise > math.log(2)
         else:
@@ -90,15 +86,15 @@ class Course:
             return "collapsed"
         if score.reads_input:
             return "diverged" if is_worse else "trained"
-        if self.judge.status == "collapsed" or self._has_faded():
+        if self.status == "collapsed" or self._has_faded():
             return "collapsed"
         if is_worse:
             return "diverged"
-        return "trained" if score.baseline is None and rise < -MARGIN else "plateau"
+        return "trained" if score.baseline is None and rise < -limit.BEATS_BASELINE else "plateau"
 
     def _has_faded(self) -> bool:
-        has_fallen = 10 * (self.judge.signal or 0) < self._highest_signal
-        return self.is_signal_weak and has_fallen and self.step >= _PATIENCE
+        has_fallen = 10 * (self.signal.value or 0) < self.signal.highest
+        return self.is_signal_weak and has_fallen and self.step >= limit.FAINT_STEPS
 
     def _rise(self, loss: float, score: Score) -> float:
         return score_of(loss, score.in_nats) - score_of(self.initial_loss, score.in_nats)
@@ -106,7 +102,7 @@ class Course:
     def _fits_training_data(self, score: Score) -> bool:
         """Then a validation loss that has risen shows overfitting, and no failure to train."""
         loss = _mean_loss([point for point in self.curve if point.step > 0.8 * self.step])
-        return loss is not None and self._rise(loss, score) < -MARGIN
+        return loss is not None and self._rise(loss, score) < -limit.BEATS_BASELINE
 
 
 def _mean_loss(points: Sequence[CurvePoint]) -> float | None:

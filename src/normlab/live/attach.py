@@ -1,0 +1,42 @@
+"""Attach a watcher to a process of a launched command, for the rest of its life."""
+
+import atexit
+import functools
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from normlab.live.launch import SETTINGS
+from normlab.live.outlet import Outlet
+from normlab.live.watcher import Watcher
+
+
+def attach() -> None:
+    settings = json.loads(os.environ[SETTINGS])
+    out = settings["out"] and Path(settings["out"])
+    outlet = Outlet(out, Path(settings["home"]), True, settings["python"])
+    options = {name: settings[name] for name in ("stop", "replay", "command")}
+    watcher = Watcher(outlet, name=_script_name(), **options).__enter__()
+    leave, exits = sys.exit, list[SystemExit]()
+
+    @functools.wraps(leave)
+    def heard_exit(code: Any = None, /) -> None:
+        """Python does not tell an exit handler the exit code."""
+        exits[:] = [SystemExit(code)]
+        leave(code)
+
+    def at_exit() -> None:
+        error = getattr(sys, "last_value", None) or next(iter(exits), None)
+        watcher.__exit__(None, error, None)
+
+    sys.exit = heard_exit  # type: ignore[assignment]
+    atexit.register(at_exit)
+
+
+def _script_name() -> str:
+    """Such as train.py. For `python -c` there is none, and the model's class names the run."""
+    path = Path(sys.argv[0] if sys.argv else "")
+    name = path.parent.name if path.name == "__main__.py" else path.name
+    return "" if name.startswith("-") else name

@@ -1,0 +1,173 @@
+"""Every use of torch's private interface by the monitor and the probe, and what old torch lacks."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["DispatchMode", "tree_leaves", "tree_map_only"]
+
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__  # which calls the hooks
+
+
+class DispatchMode(TorchDispatchMode):
+    supports_higher_order_operators = True  # such as flex_attention
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Else the first operation would import torch's compiler, which takes seconds."""
+        return False
+
+
+@contextlib.contextmanager
+def unobserved(device: str) -> Iterator[None]:
+    """Hides our arithmetic from autograd, autocast and modes such as selective checkpointing."""
+    is_cast = device != "meta" and torch.is_autocast_enabled(device)
+    with (
+        torch.no_grad(),
+        torch._C.DisableTorchFunction(),
+        _disable_current_modes(),
+        torch.autocast(device, enabled=False) if is_cast else contextlib.nullcontext(),
+    ):
+        yield
+
+
+def has_compiled() -> bool:
+    """Whether torch.compile has been called. A hook or a mode would then cause a recompilation."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return frames is not None and any(each is not None for each in frames.cached_backends.values())
+
+
+def never_compiled(function: FunctionT) -> FunctionT:
+    """As torch.compiler.disable, but the compiler is imported only when it is first called."""
+    return torch._disable_dynamo(function)  # type: ignore[no-any-return]
+
+
+def steps_under_way() -> int:
+    """How many optimizers' steps the caller is inside. A subclass or a wrapper nests them."""
+    frame: Any = sys._getframe(1)
+    found = 0
+    while frame:
+        found, frame = found + (frame.f_code is _STEP), frame.f_back
+    return found
+
+
+def uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """Compiled code runs as plain Python. Before torch 2.6 it compiles again instead."""
+    if has_compiled() and hasattr(torch.compiler, "set_stance"):
+        return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
+    return contextlib.nullcontext()
+
+
+def is_capturing() -> bool:
+    """True while a CUDA graph is recorded, which would replay our kernels for ever."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def multiplies_coarsely(device: str) -> bool:
+    """True under autocast and with TF32."""
+    if device == "cuda":
+        matmul = torch.backends.cuda.matmul
+        is_new = hasattr(torch.backends, "fp32_precision")  # it then refuses the older switch
+        if matmul.fp32_precision == "tf32" if is_new else matmul.allow_tf32:
+            return True
+    return device != "meta" and torch.is_autocast_enabled(device)
+
+
+def saved_tensor(node: Any, name: str) -> Tensor | None:
+    """What an autograd node saved, unless unpacking it would recompute it or load it back."""
+    raw = getattr(node, f"_raw_saved_{name}")
+    if not hasattr(raw, "unpack_hook"):  # older torch tells only by refusing a second hook
+        try:
+            raw.register_hooks(Tensor.detach, Tensor.detach)
+        except RuntimeError:
+            return None
+    elif raw.unpack_hook is not None:
+        return None
+    tensor = getattr(node, f"_saved_{name}")
+    return tensor if type(tensor) is Tensor else None
+
+
+def saved_value(node: Any, name: str) -> Any:
+    """A number or a shape that an autograd node saved, or None."""
+    return getattr(node, f"_saved_{name}", None)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard, as a dense tensor. Reading a DTensor would wait for other ranks."""
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    return tensor._values() if tensor.is_sparse else tensor
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """False inside torch.func's transforms, whose tensors must not outlive them."""
+    return not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def edits(tensors: Sequence[Tensor | None]) -> int:
+    """A count that changes when any of them is made, dropped or written to."""
+    return sum(getattr(t, "_local_tensor", t)._version + 1 for t in tensors if t is not None)
+
+
+def norms(tensors: Sequence[Tensor]) -> Tensor:
+    """Of each, on the first one's device. The norm of a float16 gradient may not fit float16."""
+    is_half = any(each.dtype is torch.float16 for each in tensors)
+    found = torch._foreach_norm(list(tensors), 2, torch.float32 if is_half else None)
+    device = found[0].device
+    return torch.stack([each if each.device == device else each.to(device) for each in found])
+
+
+def storage_id(tensor: Tensor) -> int | None:
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return tensor.untyped_storage()._cdata if is_plain and not tensor.is_meta else None
+
+
+def written_by(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an ATen operation overwrites."""
+    schema = getattr(operation, "_schema", None)
+    if schema is None or not schema.is_mutable:
+        return []
+    given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
+    names = (a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write)
+    return [each for each in tree_leaves([*map(given.get, names)]) if isinstance(each, Tensor)]
+
+
+def own_weights(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def forward_hooks(module: nn.Module) -> dict[int, Any]:
+    return module._forward_hooks
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Without the wrappers of torch.compile and of data parallelism."""
+    wrappers = nn.parallel.DistributedDataParallel | nn.DataParallel
+    while hasattr(model, "_orig_mod") or isinstance(model, wrappers):
+        model = model.get_submodule("_orig_mod" if hasattr(model, "_orig_mod") else "module")
+    return model
+
+
+def plain_name(name: str) -> str:
+    """A module's name as its author wrote it, without the wrappers."""
+    parts = name.split(".")
+    return ".".join(p for p in parts if p != "_orig_mod" and not p.endswith("_wrapped_module"))
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """By FSDP, by DeepSpeed's ZeRO-3, or into DTensors."""
+    kinds = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
+    weights = model.parameters()
+    return not kinds.isdisjoint(["FSDPModule", "FullyShardedDataParallel"]) or any(
+        hasattr(weight, "_local_tensor") or hasattr(weight, "ds_id") for weight in weights
+    )

@@ -1,0 +1,1 @@
+"""The judge: numbers in, a status and findings out. It needs no torch."""

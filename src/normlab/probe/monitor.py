@@ -1,0 +1,422 @@
+"""The monitor: takes numbers from a model's real training steps, and runs nothing.
+
+It is told of each backward pass and each update. It keeps no graph, never waits for the device,
+and does not keep the model alive. Each step's numbers are delivered a few steps late.
+"""
+
+import functools
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from normlab.core.readings import ROUNDING, Reading, Setup, Step
+from normlab.probe import internals
+from normlab.probe.blocks import find_stacks
+from normlab.probe.courier import Courier, Numbers
+from normlab.probe.gain import Loss
+from normlab.probe.recorder import Recorder, by_block, measure, rounded
+from normlab.probe.signal import signal, stream_size
+from normlab.probe.weights import Place, Unmoved, WeightChange, checksum, joined_norm, places
+
+FEWEST_EXAMPLES = 4  # that a reading should compare
+# Below each step, the gap between readings. A collapse at the start takes only a few steps.
+_GAPS, _WIDEST_GAP = ((8, 2), (24, 4), (48, 8), (128, 16), (512, 32)), 128
+_STEPS_A_FETCH = 4
+_WEIGHT_CHECKS = (32, 128, 512)  # steps
+_SAMPLED_ENTRIES = 1 << 14  # of a large gradient on a CPU, where reading it all would cost 3%
+_MOST_PASSES = 4096  # of one step; a loop that never updates must not fill the memory
+_DROPOUTS_AND_BATCH_NORMS = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._BatchNorm)
+
+
+def next_reading(step: int) -> int:
+    gap = next((gap for below, gap in _GAPS if step < below), _WIDEST_GAP)
+    return step + gap - step % gap
+
+
+@dataclass
+class _OpenStep:
+    """What has been taken of a step whose numbers are still on the device."""
+
+    row: Step
+    is_reading: bool
+    losses: list[Loss] = field(default_factory=list)
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    measured: list[tuple[Place, float]] = field(default_factory=list)  # with a sample's weight
+    recorders: list[Recorder] = field(default_factory=list)
+    change: WeightChange | None = None
+    updaters: set[int] = field(default_factory=set)  # the optimizers' ids
+    is_low_precision: bool = False
+
+
+class Monitor:
+    def __init__(
+        self, model: nn.Module, deliver: Callable[[Step], None], ran: Sequence[nn.Module] = ()
+    ) -> None:
+        """Make it after the first backward pass. `ran` are the modules of that pass."""
+        self.steps, self.setup = 0, Setup()
+        self.examples: int | None = None  # in a recent batch
+        self.optimizers = weakref.WeakSet[Optimizer]()  # that hold the model's own weights
+        self.is_updated_by_hand = self.has_dropout = False
+        stacks = find_stacks(model)
+        blocks = [*itertools.chain(*stacks)]
+        names = {module: internals.plain_name(name) for name, module in model.named_modules()}
+        self.block_names = [names[block] for block in blocks]
+        self.stack_ends = [*itertools.accumulate(map(len, stacks))]
+        self._model, self._blocks = weakref.ref(model), [*map(weakref.ref, blocks)]
+        self._deliver, self._courier, self._due = deliver, Courier(), 0
+        self._is_sharded = internals.is_sharded(model)
+        self._places = places(model, blocks, ran)
+        self._unmoved = Unmoved(self._places, ran)
+        self._modal = [weakref.ref(m) for m in model.modules() if _depends_on_mode(m)]
+        self._choose_weights()
+        # ZeRO, and an update inside the backward pass, free each gradient as soon as it is made.
+        self._must_catch = not any(gradient is not None for gradient in self._gradients())
+        self._caught: dict[Place, Tensor] = {}
+        self._hooks: list[RemovableHandle] = []
+        self._open: _OpenStep | None = None
+        self._carried: Tensor | None = None  # norms of gradients that a new step found in place
+        self._edits = 0  # of the gradients, when we last looked
+        self._first_checksum: Tensor | None = self._checksum()  # until an update is seen
+        self._is_contested = self._was_scaled = self._clips_late = False
+        self._since_reading: list[Step] = []
+
+    @property
+    def model(self) -> nn.Module | None:
+        return self._model()
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        return [block for ref in self._blocks if (block := ref()) is not None]
+
+    @property
+    def wants_pass(self) -> bool:
+        """Whether a recorder should listen to the next forward pass."""
+        step = self._open
+        if step is None or step.updaters:
+            return self.steps + 1 >= self._due
+        heard = sum(each.examples or FEWEST_EXAMPLES for each in step.recorders)
+        return step.is_reading and heard < FEWEST_EXAMPLES
+
+    def ask_for_reading(self) -> None:
+        self._due = 0
+
+    def has_weight(self, weights: set[Tensor]) -> bool:
+        return any(place.weight in weights for place in self._places)
+
+    def before_backward(self) -> None:
+        """Before any backward pass, since it is not known beforehand whose it is."""
+        gradients = self._gradients()
+        edits, step = internals.edits(gradients), self._open
+        if step and self._first_checksum is not None and self._has_moved_by_hand():
+            self._count_update(step, 0)
+        if step and (step.updaters or len(step.losses) == _MOST_PASSES):
+            self._close()
+        elif step and self._is_contested:
+            self._open = None
+        elif step and self._edits not in (0, edits):
+            self._close()
+        self._edits, self._is_contested, self._caught = edits, False, {}
+        kept = [internals.local(g) for g in gradients[:4] if g is not None]
+        with torch.no_grad():
+            self._carried = internals.norms(kept) if kept and not self._open else None
+        for place, _ in self._chosen if self._must_catch else ():
+            if (weight := place.weight) is not None and weight.requires_grad:
+                self._hooks.append(weight.register_hook(functools.partial(self._catch, place)))
+
+    def after_backward(self) -> bool:
+        """Returns whether the pass was this model's."""
+        while self._hooks:
+            self._hooks.pop().remove()
+        edits = internals.edits(self._gradients())
+        self._must_catch &= edits == self._edits
+        return edits != self._edits or bool(self._caught) or self._is_sharded
+
+    def take_pass(
+        self, loss: Loss, recorder: Recorder | None, replayed: Sequence[Recorder] = ()
+    ) -> None:
+        """After a backward pass of this model. `replayed` passes stand in for the recorded one."""
+        step = self._open = self._open or self._new_step()
+        step.losses.append(loss)
+        with torch.no_grad():
+            if step.is_reading:
+                step.change = step.change or WeightChange(self.blocks)
+                if recorder:
+                    self._take_recorder(step, loss, recorder)
+                for each in replayed:
+                    each.draws_at_random = False  # or the same at every reading
+                step.recorders = list(replayed) or step.recorders
+            self._take_gradients(step)
+        loss.labels = None
+        if self.is_updated_by_hand:
+            self._count_update(step, 0)
+
+    def take_origin(self, origin: str) -> None:
+        """Where this step's NaN arose, from one who could look further."""
+        if self._open:
+            self._open.row.origin = origin
+
+    def take_clipping(self) -> None:
+        is_in_time = self._open is not None and not self._open.updaters
+        self._clips_late |= not is_in_time and self.steps > 0
+        self.setup.clips |= is_in_time
+
+    def take_update(self, optimizer: Optimizer) -> None:
+        step = self._open
+        # DeepSpeed steps one optimizer once for each group.
+        if step and not step.losses and id(optimizer) in step.updaters:
+            self._close()
+        if self._open is None:  # the gradients came from torch.autograd.grad, or from nowhere
+            self._choose_weights()
+            self._open = self._new_step()
+            with torch.no_grad():
+                self._take_gradients(self._open)
+        step, self.is_updated_by_hand = self._open, False
+        if not step.updaters:
+            is_edited = internals.edits(self._gradients()) != self._edits
+            self.setup.clips |= is_edited and not any("factor" in x.tensors for x in step.losses)
+        if self.steps < 2:
+            self._take_setup(step, optimizer)
+        self._count_update(step, id(optimizer))
+        for group in optimizer.param_groups:
+            # Schedule-free optimizers warm up by themselves, and Prodigy finds its own factor.
+            rate = group.get("scheduled_lr") or group.get("lr")
+            if isinstance(rate, Tensor):
+                step.tensors[f"rate {len(step.tensors)}"] = rate.detach().clone()
+            elif rate is not None:
+                factor = group["d"] if "d0" in group else 1
+                step.row.rate = max(step.row.rate or 0.0, float(rate * factor))
+
+    def take_others_update(self) -> None:
+        """Unless one of its own follows, the last passes were for that other model."""
+        self._is_contested = True
+
+    def flush(self, is_last: bool = False) -> None:
+        """Delivers every finished step. This alone waits for the device."""
+        step = self._open
+        if step and is_last and self._first_checksum is not None and self._has_moved_by_hand(True):
+            self._count_update(step, 0)
+        if step and (step.updaters or is_last):
+            self._close()
+        if is_last and self.steps < _WEIGHT_CHECKS[-1]:
+            row = Step(step=self.steps, is_skipped=True)
+            self._courier.post(self._unmoved.compare(), functools.partial(self._on_end, row))
+        self._courier.send()
+        self._courier.collect(wait=True)
+
+    def _new_step(self) -> _OpenStep:
+        step = _OpenStep(Step(step=self.steps, is_skipped=True), self.steps + 1 >= self._due)
+        modes = (module.training for ref in self._modal if (module := ref()) is not None)
+        step.row.in_eval_mode = bool(self._modal) and not any(modes)
+        if self._carried is not None:
+            step.tensors["carried"], self._carried = self._carried, None
+        return step
+
+    def _count_update(self, step: _OpenStep, updater: int) -> None:
+        if not step.updaters:
+            self.steps += 1
+            step.row.step, step.row.is_skipped, self._first_checksum = self.steps, False, None
+            self._due = next_reading(self.steps) if step.is_reading else self._due
+        step.updaters.add(updater)
+
+    def _choose_weights(self) -> None:
+        """Between readings only matrices are read, and on a CPU a sample of a large one's rows."""
+        trained = [(p, w) for p in self._places if (w := p.weight) is not None and w.requires_grad]
+        self._chosen = [
+            (place, weight.numel() // _SAMPLED_ENTRIES | 1 if _is_costly(weight) else 1)
+            for place, weight in [each for each in trained if each[0].is_matrix] or trained
+        ]
+
+    def _gradients(self) -> list[Tensor | None]:
+        return [None if (w := place.weight) is None else w.grad for place, _ in self._chosen]
+
+    def _catch(self, place: Place, gradient: Tensor) -> None:
+        self._caught[place] = internals.norms([internals.local(gradient).detach()])[0]
+
+    def _take_gradients(self, step: _OpenStep) -> None:
+        if step.is_reading:
+            self._choose_weights()
+        step.measured, tensors = [], []
+        for place, stride in [(p, 1) for p in self._places] if step.is_reading else self._chosen:
+            weight = place.weight
+            gradient = self._caught.get(place, None if weight is None else weight.grad)
+            if gradient is not None:
+                whole = internals.local(gradient)
+                part = whole[::stride] if stride > 1 and whole.ndim and len(whole) else whole
+                share = 1 if part is whole else len(part) / len(whole)
+                step.measured.append((place, share**-0.5))
+                tensors.append(part)
+        # Two weights come last. A NaN reaches them, and so does any update.
+        for place, stride in self._chosen[:: max(1, len(self._chosen) - 1)]:
+            if (weight := place.weight) is not None:
+                tensors.append(internals.local(weight)[::stride] if stride > 1 else weight)
+        if tensors:
+            step.tensors["norms"] = internals.norms([*map(internals.local, tensors)])
+        self._edits = internals.edits(self._gradients())
+
+    def _take_recorder(self, step: _OpenStep, loss: Loss, recorder: Recorder) -> None:
+        step.recorders.append(recorder)
+        recorder.ran.clear()
+        self.examples, self.has_dropout = recorder.examples, recorder.draws_at_random
+        if (same := loss.copied(recorder.tokens, ahead=0)) is not None:
+            step.tensors["copied"] = same
+        last = recorder.attentions.get(len(self._blocks) - 1)
+        if last and (ahead := loss.copied(recorder.tokens, ahead=1)) is not None:
+            step.tensors["copied ahead"] = ahead * last[0][2].to(ahead.device)
+
+    def _take_setup(self, step: _OpenStep, optimizer: Optimizer) -> None:
+        setup = self.setup
+        for group in optimizer.param_groups:
+            peak = group.get("max_lr") or group.get("initial_lr")
+            if isinstance(peak, int | float):
+                setup.scheduled_peak = max(setup.scheduled_peak, peak)
+            setup.has_auto_warmup |= "is_warming_up" in group
+            is_half = any(weight.dtype is torch.float16 for weight in group["params"])
+            eps = group.get("eps")
+            setup.has_vanishing_eps |= is_half and isinstance(eps, float) and eps < 2**-24
+        states = (each for each in optimizer.state.values() if isinstance(each, dict))
+        count = next((each["step"] for each in states if "step" in each), None)
+        if count is not None and not self.steps:
+            step.tensors["updates"] = torch.as_tensor(count).clone()
+
+    def _checksum(self) -> Tensor | None:
+        weight = self._chosen[-1][0].weight if self._chosen else None
+        return None if weight is None else checksum(weight)
+
+    def _has_moved_by_hand(self, wait: bool = False) -> bool:
+        """A write through `.data` leaves no mark but the weight's value."""
+
+        def on_numbers(numbers: Numbers) -> None:
+            self.is_updated_by_hand |= bool(numbers["moved"]) and not self.steps
+
+        if (now := self._checksum()) is not None and not self._is_sharded:
+            self._courier.post({"moved": now != self._first_checksum}, on_numbers)
+            self._courier.send()
+            self._courier.collect(wait)
+        return self.is_updated_by_hand
+
+    def _close(self) -> None:
+        """Sends off the open step. One with no update counts as skipped."""
+        step, self._open = self._open, None
+        assert step
+        row, tensors = step.row, step.tensors
+        row.clips_late, self._clips_late = self._clips_late, False
+        step.is_reading &= not row.is_skipped
+        for number, loss in enumerate(step.losses):
+            tensors |= {f"{number} {name}": tensor for name, tensor in loss.tensors.items()}
+        if step.is_reading:
+            with torch.no_grad():
+                tensors |= self._reading_tensors(step)
+        if row.step in _WEIGHT_CHECKS and not row.is_skipped:
+            tensors |= self._unmoved.compare()
+        step.recorders, step.change = [], None
+        self._courier.post(tensors, functools.partial(self._on_numbers, step))
+        if step.is_reading or row.is_skipped or row.step % _STEPS_A_FETCH == 0:
+            self._courier.send()
+        self._courier.collect()
+
+    def _reading_tensors(self, step: _OpenStep) -> dict[str, Tensor]:
+        sizes = step.change.relative_sizes(self.blocks) if step.change else []
+        tensors = {f"update {index}": size for index, size in enumerate(sizes)}
+        if recorders := step.recorders:
+            latest = recorders[-1]
+            tensors |= measure(recorders, with_signal=not latest.draws_at_random)
+            if inputs := [each.input for each in recorders if each.input]:
+                tensors["input signal"] = signal(inputs)
+                if not latest.tokens:
+                    tensors["input size"] = stream_size(inputs[-1].values)
+            step.is_low_precision, self.setup.families = latest.is_low_precision, latest.families
+        return tensors
+
+    def _on_numbers(self, step: _OpenStep, numbers: Numbers) -> None:
+        row = step.row
+        scale = self._add_losses(row, step.losses, numbers)
+        sizes = numbers["norms"].tolist() if "norms" in numbers else []
+        weights, sizes = sizes[len(step.measured) :], sizes[: len(step.measured)]
+        row.weight_norm = math.hypot(*weights) if weights else None
+        parts: list[list[tuple[float, bool]]] = [[] for _ in range(len(self._blocks) + 1)]
+        for (place, factor), size in zip(step.measured, sizes, strict=True):
+            parts[place.block].append((size * factor / scale, place.is_matrix))
+            if not math.isfinite(size) and math.isfinite(row.loss or 0):
+                row.origin = f"It arises in the backward pass, at or just after {place.name}."
+        *row.gradient, outside = map(joined_norm, parts)
+        row.gradient_norm = math.hypot(*filter(None, [*row.gradient, outside])) if sizes else None
+        row.carries_gradient = "carried" in numbers and bool(numbers["carried"].any())
+        rates = [float(each.max()) for name, each in numbers.items() if name.startswith("rate ")]
+        row.rate = max([*rates, row.rate or 0.0]) if rates else row.rate
+        if "updates" in numbers:
+            self.setup.earlier_updates = max(0, int(numbers["updates"].max()) - 1)
+        if step.is_reading or not self._unmoved.has_seen_gradients:
+            self._unmoved.note_gradients([place for place, _ in step.measured], sizes)
+        if not row.is_skipped:
+            self._since_reading.append(row)
+            if row.step in _WEIGHT_CHECKS:
+                row.unmoved = self._unmoved.causes(numbers, self.optimizers)
+        if step.is_reading:
+            self._add_reading(row, numbers, step.is_low_precision)
+        self._deliver(row)
+
+    def _on_end(self, row: Step, numbers: Numbers) -> None:
+        row.unmoved = self._unmoved.causes(numbers, self.optimizers)
+        self._deliver(row)
+
+    def _add_losses(self, row: Step, losses: Sequence[Loss], numbers: Numbers) -> float:
+        """Returns the factor by which the gradients are too large."""
+        scale, values, tallies = None, [], []
+        for number, loss in enumerate(losses):
+            own = {name: numbers[f"{number} {name}"] for name in loss.tensors}
+            scale = loss.scale(own, self._was_scaled)
+            self._was_scaled = row.is_scaled = scale is not None
+            values += [float(own["loss"]) / (scale or 1)] if own else []
+            tallies += filter(None, [loss.tally(own)])
+            row.task = row.task or loss.task
+        row.loss = sum(values) if values else None
+        if pairs := sum(each.pairs for each in tallies):
+            row.gain = sum(each.gain for each in tallies if each.pairs) / pairs
+            row.fit = sum(each.fit for each in tallies if each.pairs) / pairs
+        if counts := [each.labels for each in tallies if each.labels is not None]:
+            row.labels = sum(counts)
+        extremes = {label for each in tallies for label in (each.lowest, each.highest)}
+        if len(extremes) == 1 and float(label := extremes.pop()).is_integer():
+            row.sole_label = int(label)
+        return scale or 1
+
+    def _add_reading(self, row: Step, numbers: Numbers, is_low_precision: bool) -> None:
+        blocks, rows, self._since_reading = len(self._blocks), self._since_reading, []
+        measures = by_block(numbers, blocks)
+        self.setup.input_signal = rounded(numbers.get("input signal"))
+        self.setup.input_size = rounded(numbers.get("input size"))
+        if (self.setup.input_signal or 1) <= ROUNDING:  # one example, repeated, shows no signal
+            measures |= {"signal": [None] * blocks, "head": None}
+        losses = [each.loss for each in rows if each.loss is not None and math.isfinite(each.loss)]
+        gains = [(each.gain, each.fit or 0) for each in rows if each.gain is not None]
+        blind = sum(gain + fit for gain, fit in gains)
+        row.reading = Reading(
+            step=row.step if row.step > 1 else 0,  # the first pass comes before any update
+            rate=row.rate,
+            loss=sum(losses) / len(losses) if losses else None,
+            gain=rounded(sum(gain for gain, _ in gains) / blind) if blind > 0 else None,
+            gradient=[*map(rounded, row.gradient)],
+            update=[rounded(numbers.get(f"update {index}")) for index in range(blocks)],
+            low_precision=is_low_precision,
+            **measures,
+        )
+        shares = [float(numbers[name]) for name in ("copied", "copied ahead") if name in numbers]
+        row.copied, row.setup = max(shares, default=None), replace(self.setup)
+
+
+def _is_costly(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.numel() > 8 * _SAMPLED_ENTRIES
+
+
+def _depends_on_mode(module: nn.Module) -> bool:
+    """True for dropout that drops anything, and for a batch norm that is trained."""
+    if not isinstance(module, _DROPOUTS_AND_BATCH_NORMS):
+        return False
+    return getattr(module, "p", 0) > 0 or any(w.requires_grad for w in module.parameters())
