@@ -11,7 +11,7 @@ import transformers
 from helpers import ROOT, saved
 
 import normlab
-from normlab.inspection import hub
+from normlab.inspection import targets
 
 FIELDS = ("placement", "norm", "qk_norm", "final_norm")
 CASES = {
@@ -82,7 +82,7 @@ def test_a_branch_scale_is_read_from_the_computation():
 def test_a_large_config_needs_no_weights_and_gives_no_dynamics(monkeypatch, name, mode):
     config_of(name).save_pretrained("model")
     real = normlab.inspect("model")
-    monkeypatch.setattr(hub, "LARGEST_REAL", real.parameters - 1)
+    monkeypatch.setattr(targets, "LARGEST_REAL", real.parameters - 1)
     large = normlab.inspect("model")
     assert (real.mode, large.mode, large.parameters) == ("real", mode, real.parameters)
     assert [s["formula"] for s in large.sublayers] == [s["formula"] for s in real.sublayers]

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, get_args
 
 from normlab.core.errors import InputError, suggest
@@ -12,8 +11,7 @@ from normlab.core.spec import ARGS
 from normlab.core.store.folder import Store
 from normlab.core.store.outputs import check_outputs
 from normlab.inspection.records import Family, Fault, Inspection
-from normlab.inspection.report import InspectResult, inspect_result, save_inspection
-from normlab.inspection.structure import differences
+from normlab.inspection.report import InspectResult, differences, inspect_result, save_inspection
 from normlab.reporting.files import PAGE
 from normlab.studies.design.writing import toml_value
 from normlab.train.settings import checked_value, flatten
@@ -63,19 +61,22 @@ def inspect(
     if other := [key for key in changes if not key.startswith(ARGS)]:
         raise InputError(f"--set {other[0]}: `inspect` trains nothing, and takes only {ARGS}NAME.")
     args = {key.removeprefix(ARGS): value for key, value in changes.items()}
-    store = None if out is None else _usable_store(user_path(out))
+    store = None if out is None else Store(user_path(out))
+    if store is not None:
+        store.check_usable()
+        check_outputs(store, [PAGE, "results.json"])
 
     from normlab.inspection.targets import read_target
 
-    reading = read_target(model, inputs, args, pretrained, trust_remote_code)
-    findings = [replace(f, fault=f.fault and f.code not in allowed) for f in reading.findings]
-    reading, matches, mismatches = replace(reading, findings=findings), [], []
-    if expect is not None and reading.placement != expect:
-        mismatches.append(f"expected {expect}, and found {reading.placement}")
-    if strict and reading.faults:
-        mismatches.append(f"expected no fault, and found {len(reading.faults)}")
+    analysis = read_target(model, inputs, args, pretrained, trust_remote_code)
+    findings = [replace(f, fault=f.fault and f.code not in allowed) for f in analysis.findings]
+    analysis, matches, mismatches = replace(analysis, findings=findings), [], []
+    if expect is not None and analysis.placement != expect:
+        mismatches.append(f"expected {expect}, and found {analysis.placement}")
+    if strict and analysis.faults:
+        mismatches.append(f"expected no fault, and found {len(analysis.faults)}")
     if against is not None:
-        found = differences(reading, read_target(against, None, {}, False, trust_remote_code))
+        found = differences(analysis, read_target(against, None, {}, False, trust_remote_code))
         mismatches += [f"against {_name(against)}, {difference}" for difference in found]
         matches += [] if found else [f"It has the same structure as {_name(against)}."]
 
@@ -99,7 +100,7 @@ def inspect(
     inspection = Inspection(
         target=_name(model),
         command=command if is_typable else [],
-        reading=reading,
+        reading=analysis,
         matches=matches,
         mismatches=mismatches,
     )
@@ -111,10 +112,3 @@ def _name(target: Any) -> str:
         return os.fspath(target)
     named = target[0] if isinstance(target, tuple | list) else target
     return getattr(named, "__name__", type(named).__name__)
-
-
-def _usable_store(out: Path) -> Store:
-    store = Store(out)
-    store.check_usable()
-    check_outputs(store, [PAGE, "results.json"])
-    return store

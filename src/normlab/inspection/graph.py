@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map, tree_map_only
 
 from normlab.inspection.records import NormKind
 
@@ -24,8 +25,8 @@ class Role(enum.Enum):
     OPAQUE = enum.auto()  # anything else: it might hide a norm or a sum
 
 
-# What a search for the next norm or layer passes through.
-PASSABLE = (Role.MOVE, Role.POINTWISE, Role.REDUCTION)
+SIMPLE = (Role.MOVE, Role.POINTWISE)
+PASSABLE = (*SIMPLE, Role.REDUCTION)  # by a search for the next norm or layer
 
 
 def _names(text: str) -> frozenset[str]:
@@ -54,7 +55,7 @@ _MIXER_PARTS = ("attention", "convolution", "cumsum", "fft", "pool", "rnn", "ups
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class Scope:
     """One call of a module, with the values that went in and came out."""
 
     path: str
@@ -84,7 +85,7 @@ class Node:
     keywords: dict[str, Any] = field(default_factory=dict)
     output: int | None = None  # which of the operation's results it is
     inputs: list[Node] = field(default_factory=list)
-    calls: tuple[Call, ...] = ()  # outermost first
+    scopes: tuple[Scope, ...] = ()  # outermost first
     source: str = ""
     own_line: str = ""  # the nearest line of the user's own code
     storage: int = 0
@@ -117,7 +118,7 @@ class Node:
 
     @property
     def module(self) -> str:
-        return self.calls[-1].path if self.calls else ""
+        return self.scopes[-1].path if self.scopes else ""
 
     @property
     def live_inputs(self) -> list[Node]:
@@ -138,6 +139,14 @@ class Node:
     def is_weighted_layer(self) -> bool:
         return self.role is Role.LAYER and bool(self.weights)
 
+    def run(self, actual: Callable[[Any], Any]) -> Tensor:
+        """Run the operation again on a CPU, with `actual` giving the value of each argument."""
+        assert self.op
+        given = tree_map(actual, (self.arguments, self.keywords))
+        args, kwargs = tree_map_only(torch.device, lambda _: torch.device("cpu"), given)
+        result = self.op(*args, **kwargs)
+        return cast(Tensor, result if self.output is None else result[self.output])
+
     def comes_from(self, other: Node) -> bool:
         return self is not other and bool(self.ancestry & other.bit)
 
@@ -151,7 +160,7 @@ class Node:
 
     @property
     def obstacle(self) -> str:
-        """Why the reading stops at an opaque node."""
+        """Why the analysis stops at an opaque node."""
         return f"{BROKEN} {self.line}" if self.flaw else f"{self} cannot be seen through"
 
     def __str__(self) -> str:
@@ -206,5 +215,63 @@ def between(fork: Node, ends: Iterable[Node]) -> list[Node]:
     return upstream(ends, lambda node: [each for each in node.sources if each.comes_from(fork)])
 
 
+def weights_of(nodes: Iterable[Node]) -> frozenset[str]:
+    return frozenset().union(*(node.weights for node in nodes))
+
+
 def has_layer(nodes: Iterable[Node]) -> bool:
     return any(node.role in (Role.LAYER, Role.OPAQUE) for node in nodes)
+
+
+class Piece:
+    """The function that `nodes` compute from `entry`, in float32. It needs no real weights."""
+
+    def __init__(self, entry: Node, nodes: Sequence[Node]) -> None:
+        self.entry, self.nodes = entry, nodes
+        self._constants: dict[Node, Tensor] = {}
+        self._generator = torch.Generator().manual_seed(0)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        values = {self.entry: x}
+
+        def actual(argument: Any) -> Any:
+            if isinstance(argument, Node):
+                known = values[argument] if argument in values else self._constant(argument)
+                # The operation may write in place, or view a layout that it no longer has.
+                return known.clone(memory_format=torch.contiguous_format)
+            if isinstance(argument, torch.dtype) and argument.is_floating_point:
+                return torch.float32
+            return argument
+
+        for node in self.nodes:
+            if node.op is None:
+                values[node] = values[node.live_inputs[-1]].reshape(node.shape)
+            else:
+                values[node] = node.run(actual)
+        return values[self.nodes[-1]] if self.nodes else x
+
+    def signature(self) -> Hashable:
+        """Equal for pieces that are written alike, such as the same norm in every block."""
+        places = {node: place for place, node in enumerate([self.entry, *self.nodes])}
+
+        def describe(argument: Any) -> Any:
+            if isinstance(argument, Node):
+                return places.get(argument, (argument.shape, bool(argument.parameters)))
+            return argument
+
+        steps = [
+            (node.name, node.output, tree_map(describe, (node.arguments, node.keywords)))
+            for node in self.nodes
+        ]
+        return repr((self.entry.shape, steps))
+
+    def _constant(self, node: Node) -> Tensor:
+        """Gains are drawn afresh, because a gain that starts at zero would hide its norm."""
+        if node not in self._constants:
+            dtype = torch.float32 if node.dtype.is_floating_point else node.dtype
+            value = None if node.value is None else node.value.detach().to("cpu", dtype)
+            is_nonzero_scalar = value is not None and value.numel() == 1 and bool(value != 0)
+            if node.parameters and not is_nonzero_scalar and dtype.is_floating_point:
+                value = 0.5 + torch.rand(node.shape, generator=self._generator)
+            self._constants[node] = torch.ones(node.shape, dtype=dtype) if value is None else value
+        return self._constants[node]

@@ -1,35 +1,46 @@
 """Finds the norms in a graph. Its shape proposes them, and their behaviour confirms them."""
 
+import contextlib
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from normlab.inspection.behaviour import Behaviour, norm_behaviour, squashes
-from normlab.inspection.graph import MATRIX_PRODUCTS, Node, Norm, Role, upstream
-from normlab.inspection.replay import Replay
+import torch
+from torch import Tensor
+
+from normlab.inspection.graph import MATRIX_PRODUCTS, Node, Norm, Piece, Role, upstream, weights_of
+from normlab.inspection.records import NormKind
 
 _LONGEST_NORM = 60  # operations
 _LABELS = {"layernorm": "LayerNorm", "rmsnorm": "RMSNorm", "other": "Norm"}
+_MAY_TAKE_STATISTICS = (Role.REDUCTION, Role.OPAQUE, Role.LAYER)
 _SQUASHING = ("tanh", "erf", "sigmoid", "hardtanh", "atan", "clamp")
+# A norm's kind, and the entries that share a statistic with the first one.
+_Behaviour = tuple[NormKind, Tensor]
+_Verdicts = dict[Hashable, _Behaviour | None]  # by a piece's signature
+
+# Large enough that any usual epsilon vanishes, and small enough that a softmax does not saturate.
+_SCALE = 8.0
+_TOLERANCE = 0.02
 
 
 def find_norms(nodes: Sequence[Node]) -> None:
     """Give the last node of each norm the role NORM, and of each near miss the role OPAQUE."""
-    verdicts: dict[Hashable, Behaviour | None] = {}
+    verdicts: _Verdicts = {}
     suspects = _recombinations(nodes)
     found = {node: norm for node in nodes if (norm := _norm_ending_at(node, verdicts))}
     for node in suspects - found.keys():
         node.role = Role.OPAQUE
-    with_layers = {call for node in nodes if node.is_weighted_layer for call in node.calls}
+    with_layers = {scope for node in nodes if node.is_weighted_layer for scope in node.scopes}
     for node, norm in found.items():
-        last, norm = _with_affine(
-            node, norm, own_module=not node.calls or node.calls[-1] not in with_layers
-        )
+        own_module = not node.scopes or node.scopes[-1] not in with_layers
+        last, norm = _with_affine(node, norm, own_module)
         last.role, last.norm = Role.NORM, norm
 
 
-def _norm_ending_at(node: Node, verdicts: dict[Hashable, Behaviour | None]) -> Norm | None:
-    if "batch_norm" in node.name and not _uses_batch_statistics(node):
+def _norm_ending_at(node: Node, verdicts: _Verdicts) -> Norm | None:
+    uses_batch_statistics = any(argument is True for argument in node.arguments)
+    if "batch_norm" in node.name and not uses_batch_statistics:
         return Norm("other", "BatchNorm", node.live_inputs[0], None, node.weights)
     if _divides_by_running_spread(node):
         return Norm("other", "RunningNorm", node.live_inputs[0], None, node.weights)
@@ -37,30 +48,30 @@ def _norm_ending_at(node: Node, verdicts: dict[Hashable, Behaviour | None]) -> N
         return squash
     joins = node.role is Role.POINTWISE and len(node.live_inputs) > 1
     piece = piece_ending_at(node) if joins or node.role is Role.OPAQUE else None
-    if piece is None or not any(_may_take_statistics(each) for each in piece.nodes):
+    if piece is None or not any(each.role in _MAY_TAKE_STATISTICS for each in piece.nodes):
         return None
-    behaviour = _behaviour(piece, verdicts)
-    if behaviour and behaviour.kind == "rmsnorm" and (longer := _with_centring(piece)):
-        centred = _behaviour(longer, verdicts)
-        if centred and centred.kind == "layernorm":
-            piece, behaviour = longer, centred
-    if behaviour is None:
-        return None
-    label = "GroupNorm" if "group" in node.name else _LABELS[behaviour.kind]
-    return Norm(behaviour.kind, label, piece.entry, behaviour.group, _weights(piece.nodes))
+    norm = _as_norm(piece, verdicts)
+    if norm and norm.kind == "rmsnorm" and (longer := _with_centring(piece)):
+        centred = _as_norm(longer, verdicts)
+        norm = centred if centred and centred.kind == "layernorm" else norm
+    return norm
 
 
-def _behaviour(piece: Replay, verdicts: dict[Hashable, Behaviour | None]) -> Behaviour | None:
+def _as_norm(piece: Piece, verdicts: _Verdicts) -> Norm | None:
     signature = piece.signature()
     if signature not in verdicts:
         try:
-            verdicts[signature] = norm_behaviour(piece, piece.entry.shape)
+            verdicts[signature] = _behaviour(piece)
         except Exception:  # someone else's kernel may refuse these numbers; it then stays opaque
             verdicts[signature] = None
-    return verdicts[signature]
+    if (behaviour := verdicts[signature]) is None:
+        return None
+    kind, group = behaviour
+    label = "GroupNorm" if "group" in piece.nodes[-1].name else _LABELS[kind]
+    return Norm(kind, label, piece.entry, group, weights_of(piece.nodes))
 
 
-def piece_ending_at(last: Node) -> Replay | None:
+def piece_ending_at(last: Node) -> Piece | None:
     """The shortest piece that computes `last` from one value of its size, with no layer in it."""
     nodes, frontier = [last], set(last.live_inputs)
     while len(frontier) > 1 or next(iter(frontier)).size != last.size:
@@ -70,14 +81,10 @@ def piece_ending_at(last: Node) -> Replay | None:
             return None
         nodes.append(node)
         frontier = frontier - {node} | set(node.live_inputs)
-    return Replay(frontier.pop(), nodes[::-1]) if last.size > 1 else None
+    return Piece(frontier.pop(), nodes[::-1]) if last.size > 1 else None
 
 
-def _may_take_statistics(node: Node) -> bool:
-    return node.role in (Role.REDUCTION, Role.OPAQUE, Role.LAYER)
-
-
-def _with_centring(piece: Replay) -> Replay | None:
+def _with_centring(piece: Piece) -> Piece | None:
     """A LayerNorm that first subtracts the mean looks like an RMSNorm of what is left."""
     moves: list[Node] = []
     node = piece.entry
@@ -85,27 +92,21 @@ def _with_centring(piece: Replay) -> Replay | None:
         moves.insert(0, node)
         node = node.live_inputs[0]
     earlier = piece_ending_at(node) if node.name == "add" and len(node.live_inputs) > 1 else None
-    return Replay(earlier.entry, [*earlier.nodes, *moves, *piece.nodes]) if earlier else None
-
-
-def _uses_batch_statistics(node: Node) -> bool:
-    return any(argument is True for argument in node.arguments)
+    return Piece(earlier.entry, [*earlier.nodes, *moves, *piece.nodes]) if earlier else None
 
 
 def _divides_by_running_spread(node: Node) -> bool:
     """In eval mode, a norm with running statistics is only a division by a buffer's root."""
     if node.name not in ("mul", "div") or len(node.live_inputs) != 1:
         return False
-    constants = [
-        each for each in node.inputs if not each.live and each.buffer and not each.from_input
-    ]
+    constants = [n for n in node.inputs if not n.live and n.buffer and not n.from_input]
     behind = upstream(constants, lambda each: each.inputs)
     roots = [each for each in behind if each.name in ("sqrt", "rsqrt", "pow") and each.buffer]
     return bool(roots) and all(1 < each.size == max(each.shape) for each in roots + constants)
 
 
 def _learned_squash(node: Node) -> Norm | None:
-    """Like Dynamic Tanh: a slope, then a function that levels off. Something is learned."""
+    """A norm like Dynamic Tanh: a slope, then a function that levels off, with weights."""
     nodes = [node]
     while nodes[0].name not in ("mul", "div"):
         before = nodes[0].live_inputs[0]
@@ -115,33 +116,28 @@ def _learned_squash(node: Node) -> Norm | None:
         nodes.insert(0, before)
     if not nodes[0].weights and not any(user.name == "mul" and user.weights for user in node.users):
         return None
-    piece = Replay(nodes[0].live_inputs[0], nodes)
-    try:
-        confirmed = squashes(piece, piece.entry.shape)
-    except RuntimeError:
-        confirmed = False
-    return Norm("other", "DyT", piece.entry, None, _weights(nodes)) if confirmed else None
+    piece = Piece(nodes[0].live_inputs[0], nodes)
+    with contextlib.suppress(RuntimeError):
+        if _squashes(piece):
+            return Norm("other", "DyT", piece.entry, None, weights_of(nodes))
+    return None
 
 
 def _with_affine(node: Node, norm: Norm, own_module: bool) -> tuple[Node, Norm]:
     """Take in the gain and the bias that follow, but not a scale that belongs to the block."""
     has_gain = bool(norm.parameters) and norm.label not in ("DyT", "RunningNorm")
-    last, module = node, node.calls
+    last, module = node, node.scopes
     while len(node.users) == 1 and len((user := node.users[0]).live_inputs) == 1:
-        same_call = user.calls == module
+        same_scope = user.scopes == module
         is_vector = any(each.parameters and each.size > 1 for each in user.inputs)
         inline_gain = is_vector and (user.name == "add" or (user.name == "mul" and not has_gain))
-        if user.name in ("mul", "div", "add") and same_call and (own_module or inline_gain):
+        if user.name in ("mul", "div", "add") and same_scope and (own_module or inline_gain):
             has_gain = has_gain or user.name == "mul"
             last, norm = user, replace(norm, parameters=norm.parameters | user.weights)
         elif user.role is not Role.MOVE or user.size != node.size or user.name == "detach":
             break
         node = user
     return last, norm
-
-
-def _weights(nodes: Sequence[Node]) -> frozenset[str]:
-    return frozenset().union(*(node.weights for node in nodes))
 
 
 def _recombinations(nodes: Sequence[Node]) -> set[Node]:
@@ -166,6 +162,68 @@ def _recombinations(nodes: Sequence[Node]) -> set[Node]:
 
 
 def _has_foreign_input(node: Node) -> bool:
-    """A number or more for each token, from outside torch. Anything smaller is only a constant."""
+    """True if a number or more for each token comes from outside torch. Fewer are a constant."""
     tokens = math.prod(node.shape[:-1])
     return any(each.foreign and each.size >= max(2, tokens) for each in node.inputs)
+
+
+def _behaviour(function: Piece) -> _Behaviour | None:
+    """A norm ignores the scale of its input, by taking a statistic over a group of entries."""
+    shape = function.entry.shape
+    samples = [_sample(shape, seed) for seed in range(4)]
+    results = [function(x).reshape(shape) for x in samples]
+    x, y = samples[0], results[0]
+    if _close(y, results[1]) or not _close(function(3 * x).reshape(shape), y):
+        return None
+    nudged = x.clone()
+    nudged.view(-1)[0] += 30 * _SCALE
+    group = (function(nudged).reshape(shape) - y).abs() > 1e-6 * y.abs().mean()
+    if int(group.sum()) < 2:
+        return None
+    axes = [axis for axis in range(len(shape)) if int(group.movedim(axis, 0)[1:].sum())]
+    kinds: tuple[NormKind, NormKind] = ("layernorm", "rmsnorm")
+    for kind in kinds:
+        plain = [_standardized(x, axes, centred=kind == "layernorm") for x in samples]
+        if _is_affine(torch.stack(plain), torch.stack(results)):
+            return kind, group
+    return "other", group
+
+
+def growth(function: Piece) -> float:
+    """By what factor the output's spread grows when the input is tripled. A norm gives 1."""
+    x, y = _sample(function.entry.shape, 0), _sample(function.entry.shape, 1)
+    small, large = ((function(k * x) - function(k * y)).norm() for k in (1, 3))
+    return float(large / small)
+
+
+def _squashes(function: Piece) -> bool:
+    """True if it levels off on both sides, evenly about its value at zero."""
+    levels = (torch.full(function.entry.shape, level) for level in (-1e5, -1e4, 0.0, 1e4, 1e5))
+    far_below, below, zero, above, far_above = map(function, levels)
+    rises = (far_above - zero, zero - far_below, zero - below)
+    return all(_close(rise, above - zero) for rise in rises)
+
+
+def _sample(shape: tuple[int, ...], seed: int) -> Tensor:
+    """Random rows of unlike means and spreads, so that unlike norms give unlike results."""
+    generator = torch.Generator().manual_seed(seed)
+    rows = (*shape[:-1], 1)
+    spread = 1 + 2 * torch.rand(rows, generator=generator)
+    mean = torch.randn(rows, generator=generator)
+    return _SCALE * (torch.randn(shape, generator=generator) * spread + 2 * mean + seed - 1.5)
+
+
+def _standardized(x: Tensor, axes: list[int], centred: bool) -> Tensor:
+    x = x - x.mean(axes, keepdim=True) if centred else x
+    return x / x.square().mean(axes, keepdim=True).sqrt()
+
+
+def _is_affine(inputs: Tensor, outputs: Tensor) -> bool:
+    """Whether each entry's outputs, over the samples on axis 0, lie on a line in its inputs."""
+    inputs, outputs = inputs - inputs.mean(0), outputs - outputs.mean(0)
+    slope = (inputs * outputs).sum(0) / inputs.square().sum(0).clamp_min(1e-12)
+    return _close(slope * inputs, outputs, _TOLERANCE / 4)
+
+
+def _close(got: Tensor, expected: Tensor, tolerance: float = _TOLERANCE) -> bool:
+    return bool((got - expected).norm() < tolerance * expected.norm())

@@ -1,4 +1,4 @@
-"""Trace a model on its inputs, and read its structure and faults."""
+"""Traces a model on its inputs, and reads its structure and faults."""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,32 +9,22 @@ from torch import Tensor, nn
 
 from normlab.core.records import Issue
 from normlab.core.text import count
-from normlab.inspection.axes import mark_mixing_norms
-from normlab.inspection.faults import numerics
-from normlab.inspection.faults.batch import batch_findings
-from normlab.inspection.faults.mask import mask_leaks
-from normlab.inspection.faults.norms import broken_norms, is_drawn_around_zero, mark_broken_norms
-from normlab.inspection.faults.reruns import Reruns
-from normlab.inspection.faults.skips import skip_faults
-from normlab.inspection.faults.wiring import (
-    cloned_layers,
-    gradient_findings,
-    shared_weights,
-    wiring_findings,
-)
+from normlab.inspection.attention import promote_learned_tokens
+from normlab.inspection.faults import leaks, numerics, wiring
 from normlab.inspection.graph import BROKEN, Node, Role, link, upstream
 from normlab.inspection.joins import find_joins, mixed_streams
-from normlab.inspection.learned_tokens import promote_learned_tokens
-from normlab.inspection.lines import Definitions
 from normlab.inspection.norms import find_norms
-from normlab.inspection.probe import Probe, probe
-from normlab.inspection.records import Family, NormKind, Reading, Sublayer, Weights
-from normlab.inspection.stacks import Stack, find_stacks
+from normlab.inspection.passes import Trace, describe_inputs, trace_model
+from normlab.inspection.records import Analysis, Family, NormKind, Sublayer, Weights
+from normlab.inspection.stacks import Stack, find_stacks, mark_mixing_norms
 from normlab.inspection.sublayers import describe_sublayers, unexplained_layers
+from normlab.inspection.tracing import definition_line
 
 
 @dataclass(frozen=True)
 class Subject:
+    """A model to read, with its inputs and what is known of it."""
+
     model: nn.Module
     inputs: Any
     mode: Literal["real", "meta", "shrunken"] = "real"
@@ -45,23 +35,24 @@ class Subject:
     made_at: dict[nn.Module, str] = field(default_factory=dict)  # the user's line for a module
 
 
-def read(subject: Subject) -> Reading:
+def read(subject: Subject) -> Analysis:
+    """Trace the model, find its norms, sums and stacks in that order, and then its faults."""
     real = subject.mode == "real"
-    probed = probe(subject.model, subject.inputs, differentiate=real)
-    definitions = Definitions(subject.model, subject.made_at)
-    line_of = functools.cache(definitions.line)
-    traced = upstream(probed.outputs, lambda node: node.inputs)
-    for node in traced:
+    trace = trace_model(subject.model, subject.inputs, differentiate=real)
+    modules = dict(subject.model.named_modules())
+    line_of = functools.cache(functools.partial(definition_line, modules, subject.made_at))
+    for node in trace.nodes:
         node.own_line = node.own_line or line_of(node.module)
-    promote_learned_tokens(traced)
-    operations = link(probed.outputs)
+    promote_learned_tokens(trace.nodes)
+    operations = link(trace.outputs)
     find_norms(operations)
-    nodes = link(probed.outputs)
+    nodes = link(trace.outputs)
     joins = find_joins(nodes)
-    mark_broken_norms(nodes, joins)
+    numerics.mark_broken_norms(nodes, joins)
     stacks = find_stacks(joins, nodes)
+    units = [unit for stack in stacks for unit in stack.units]
     mixing = mark_mixing_norms(stacks)
-    sublayers = describe_sublayers(stacks, probed.backward.gradients, measured=real)
+    sublayers = describe_sublayers(stacks, trace.backward.gradients, measured=real)
     sublayers += unexplained_layers(nodes, stacks)
     placement = _placement(stacks, sublayers)
     main = [stack for stack in stacks if stack.counted] or stacks
@@ -69,32 +60,33 @@ def read(subject: Subject) -> Reading:
     weights: Weights = subject.weights or "none"
     guess = ""
     if real and not subject.weights:
-        weights, guess = _WEIGHT_GUESSES[_gains(nodes, probed.parameters)]
+        weights, guess = _guess_weights(nodes, trace.parameters)
     may_be_fresh = weights in ("fresh", "unknown")
-    notes = [*subject.notes, probed.backward.note, guess, *shared_weights(stacks, definitions)]
+    notes = list(subject.notes)
+    if subject.has_made_up_inputs:
+        notes.append(f"The inputs were made up: {describe_inputs(subject.inputs)}.")
+    notes += [trace.backward.note, guess, *wiring.shared_weights(units, line_of)]
 
     findings = [
-        *numerics.non_finite(probed),
-        *numerics.backward_fails(probed),
-        *numerics.unregistered_weights(probed),
-        *broken_norms(nodes, stacks, probed.parameters if may_be_fresh else None),
-        *(_leaks(subject, probed, nodes, notes, definitions) if real else []),
-        *numerics.output_is_softmax(probed, operations),
-        *(numerics.logits_too_large(probed, nodes) if may_be_fresh else []),
-        *skip_faults(stacks),
-        *wiring_findings(stacks, mixing),
-        *(cloned_layers(stacks, probed.parameters, definitions) if real else []),
+        *numerics.non_finite(trace),
+        *numerics.backward_fails(trace),
+        *numerics.unregistered_weights(trace),
+        *numerics.broken_norms(nodes, stacks, trace.parameters if may_be_fresh else None),
+        *(_leaks(subject, trace, nodes, notes, line_of("")) if real else []),
+        *numerics.output_is_softmax(trace, operations),
+        *(numerics.logits_too_large(trace, nodes) if may_be_fresh else []),
+        *wiring.wiring_faults(stacks, mixing),
+        *(wiring.cloned_layers(trace, units, line_of) if real else []),
         *_unknowns(nodes, sublayers),
-        *_without_gradient(probed, frozen, sublayers, definitions),
+        *wiring.gradient_findings(trace, units, set(frozen), line_of),
     ]
     has_experts = any("MoE" in each.kind for each in sublayers)  # few tokens reach few of them
-    sizes = {name: parameter.numel() for name, parameter in probed.parameters.items()}
-    unread = sum(size for name, size in sizes.items() if name not in probed.reached)
+    sizes = {name: parameter.numel() for name, parameter in trace.parameters.items()}
+    unread = sum(size for name, size in sizes.items() if name not in trace.reached)
     if frozen:
-        notes.append(
-            f"Frozen, and so never trained: {count(len(frozen), 'parameter')}, such as {frozen[0]}."
-        )
-    return Reading(
+        amount = count(len(frozen), "parameter")
+        notes.append(f"Frozen, and so never trained: {amount}, such as {frozen[0]}.")
+    return Analysis(
         placement=placement,
         norm=_norm_kind(nodes, main, placement),
         qk_norm=any(sublayer.qk_norm for sublayer in sublayers),
@@ -111,30 +103,18 @@ def read(subject: Subject) -> Reading:
 
 
 def _leaks(
-    subject: Subject,
-    probed: Probe,
-    nodes: Sequence[Node],
-    notes: list[str],
-    definitions: Definitions,
+    subject: Subject, trace: Trace, nodes: Sequence[Node], notes: list[str], model_line: str
 ) -> Iterator[Issue]:
-    line = next((node.own_line for node in nodes if node.own_line), definitions.line(""))
-    reruns = Reruns(subject.model, subject.inputs, line)
-    if probed.changes_state or not reruns.are_complete or probed.prediction is None:
+    line = next((node.own_line for node in nodes if node.own_line), model_line)
+    reruns = leaks.Reruns(subject.model, subject.inputs, line)
+    if trace.changes_state or not reruns.are_complete or trace.prediction is None:
         notes.append(
             "Leaks between examples and through masks were not looked for. That needs plain "
             "tensors as inputs, more than a loss as output, and a model that keeps no state."
         )
-    elif not probed.non_finite_output:
-        yield from batch_findings(reruns, probed.is_random, subject.has_made_up_inputs, notes)
-        yield from mask_leaks(reruns, nodes, probed.inputs)
-
-
-_WEIGHT_GUESSES: dict[str, tuple[Weights, str]] = {
-    "uniform": ("fresh", "The weights look fresh: every norm's gain and bias is still uniform."),
-    "drawn": ("fresh", "The weights look fresh: the norms' gains were drawn around zero."),
-    "moved": ("trained", "The weights look trained: the norms' gains or biases are not uniform."),
-    "absent": ("unknown", "No norm has a gain, so fresh weights cannot be told from trained ones."),
-}
+    elif not trace.non_finite_output:
+        yield from leaks.mixes_batch(reruns, trace, subject.has_made_up_inputs, notes)
+        yield from leaks.mask_leaks(reruns, nodes, trace.inputs)
 
 
 def _placement(stacks: Sequence[Stack], sublayers: Sequence[Sublayer]) -> Family:
@@ -147,10 +127,8 @@ def _placement(stacks: Sequence[Stack], sublayers: Sequence[Sublayer]) -> Family
 
 
 def _norm_kind(nodes: Sequence[Node], stacks: Sequence[Stack], placement: Family) -> NormKind:
-    units = [unit for stack in stacks for unit in stack.counted]
-    placed = [
-        n for u in units for b in u.branches for n in (*b.opening, *b.closing, *u.stream_norms)
-    ]
+    branches = [(u, branch) for stack in stacks for u in stack.counted for branch in u.branches]
+    placed = [norm for u, b in branches for norm in (*b.opening, *b.closing, *u.stream_norms)]
     at_ends = [n for stack in stacks for n in (*stack.units[0].before, *stack.final_norms)]
     for group in (placed, at_ends, nodes if placement == "unknown" else []):
         if kinds := {node.norm.kind for node in group if node.norm}:
@@ -182,7 +160,7 @@ def _unknowns(nodes: Sequence[Node], sublayers: Sequence[Sublayer]) -> Iterator[
     if not sublayers:
         opaque = next((node for node in nodes if node.role is Role.OPAQUE), None)
         cause = f" It may be hidden in {opaque}." if opaque else ""
-        if not nodes or not any(node.name == "input" or node.role is Role.SOURCE for node in nodes):
+        if not any(node.name == "input" or node.role is Role.SOURCE for node in nodes):
             cause = " The output could not be traced back to the inputs."
         yield Issue(
             "no-residual-path",
@@ -203,30 +181,14 @@ def _unknowns(nodes: Sequence[Node], sublayers: Sequence[Sublayer]) -> Iterator[
         )
 
 
-def _without_gradient(
-    probed: Probe, frozen: Sequence[str], sublayers: Sequence[Sublayer], definitions: Definitions
-) -> Iterator[Issue]:
-    trainable = [name for name in probed.parameters if name not in set(frozen)]
-    # A few tokens reach only a few experts.
-    routed = tuple(f"{each.module}." for each in sublayers if "MoE" in each.kind)
-    trainable = [name for name in trainable if not name.startswith(routed)]
-    gradients = probed.backward.gradients
-    reached = probed.reached if gradients is None else gradients
-    all_zero = [
-        name
-        for name in trainable
-        if gradients and gradients.get(name) == 0 and probed.parameters[name].ndim > 1
-    ]
-    return gradient_findings(
-        [name for name in trainable if name not in reached], all_zero, definitions
-    )
-
-
-def _gains(nodes: Sequence[Node], parameters: Mapping[str, Tensor]) -> str:
+def _guess_weights(nodes: Sequence[Node], parameters: Mapping[str, Tensor]) -> tuple[Weights, str]:
+    """Whether the weights are fresh or trained, and a note that says why."""
     affine = [parameters[name] for node in nodes if node.norm for name in node.norm.parameters]
     vectors = [tensor.detach() for tensor in affine if tensor.numel() > 1]
     if not vectors:
-        return "absent"
+        return "unknown", "No norm has a gain, so fresh weights cannot be told from trained ones."
     if all(vector.min() == vector.max() for vector in vectors):
-        return "uniform"
-    return "drawn" if all(not v.any() or is_drawn_around_zero(v) for v in vectors) else "moved"
+        return "fresh", "The weights look fresh: every norm's gain and bias is still uniform."
+    if all(not vector.any() or numerics.is_drawn_around_zero(vector) for vector in vectors):
+        return "fresh", "The weights look fresh: the norms' gains were drawn around zero."
+    return "trained", "The weights look trained: the norms' gains or biases are not uniform."

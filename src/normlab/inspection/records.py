@@ -51,7 +51,9 @@ class Sublayer:
 
 
 @dataclass(frozen=True)
-class Reading:
+class Analysis:
+    """The structure and the faults of one model."""
+
     placement: Family
     norm: NormKind
     qk_norm: bool
@@ -71,10 +73,10 @@ class Reading:
 
 
 class Inspection(Record):
-    """A reading with what was asked of it: all that its page is drawn from."""
+    """An analysis with what was asked of it: all that its page is drawn from."""
 
     target: str
     command: list[str]
-    reading: Reading
+    reading: Analysis
     matches: list[str]
     mismatches: list[str]

@@ -1,18 +1,20 @@
-"""The result and figures of an inspected model."""
+"""An inspected model as a result: its sentences, tables and figures, and how two differ."""
 
 import itertools
+import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from normlab.core.errors import DamagedFileError, InputError
 from normlab.core.paths import command_line
+from normlab.core.records import Issue
 from normlab.core.store.files import read_document, write_document
 from normlab.core.store.folder import Store
-from normlab.core.text import number
+from normlab.core.text import count, listing, number
 from normlab.core.wiring import Wiring
-from normlab.inspection.records import Family, Inspection, NormKind, Reading, Sublayer
-from normlab.inspection.structure import alert, describe, folded, module_pattern
+from normlab.inspection.records import Analysis, Family, Inspection, NormKind, Sublayer
 from normlab.reporting.diagram import wiring_figure
 from normlab.reporting.figure import (
     DASHES,
@@ -51,6 +53,18 @@ _MEASURES = {
         "below 1, a block barely changes the stream; above 1, it overwrites it.",
     ),
 }
+_MEANINGS = {
+    "pre": "a norm opens each branch, and the main road is clear",
+    "post": "the norms sit on the main road, after each sum",
+    "sandwich": "a norm opens each branch and another closes it",
+    "branch-post": "a norm closes each branch, and the main road is clear",
+    "parallel": "attention and the MLP run side by side behind a norm",
+    "none": "the blocks have no norms",
+}
+_NORMS = {"layernorm": "LayerNorm", "rmsnorm": "RMSNorm", "other": "other or unrecognised"}
+_COMPARED = ("placement", "norm", "qk_norm", "embedding_norm", "final_norm")
+_MOST_DIFFERENCES = 6
+_NO_FAULT = "No known wiring fault was found."
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -75,33 +89,40 @@ class InspectResult(Result):
 
 
 def inspect_result(inspection: Inspection) -> InspectResult:
-    target, reading, mismatches = inspection.target, inspection.reading, inspection.mismatches
-    described, faults = describe(reading), alert(reading)
+    target, analysis, mismatches = inspection.target, inspection.reading, inspection.mismatches
+    faults = [_worded(issue) for issue in analysis.findings if issue.fault]
+    alert = Finding(f"{count(len(faults), 'fault')} found.", faults) if faults else None
+    described = _describe(analysis)
     checks = [*inspection.matches, *(f"Mismatch: {mismatch}." for mismatch in mismatches)]
     finding = Finding(described.headline, [*described.details, *checks])
     notes = [
-        f"{_MODES[reading.mode]} The model has {reading.parameters:,} parameters.",
-        *reading.notes,
+        f"{_MODES[analysis.mode]} The model has {analysis.parameters:,} parameters.",
+        *analysis.notes,
     ]
-    tables = [_sublayer_table(reading.sublayers)] if reading.sublayers else []
-    if any(each.stream is not None for each in reading.sublayers):
-        tables.append(_measurement_table(reading))
-    fields: dict[str, Any] = asdict(reading) | {"notes": list(notes), "mismatches": mismatches}
+    tables = [_sublayer_table(analysis.sublayers)] if analysis.sublayers else []
+    if any(each.stream is not None for each in analysis.sublayers):
+        tables.append(_measurement_table(analysis))
+    fields: dict[str, Any] = asdict(analysis) | {"notes": list(notes), "mismatches": mismatches}
     for sublayer in fields["sublayers"]:
         del sublayer["residual"], sublayer["structure"]
     title = f"Where the norms sit in {target}"
     return InspectResult(
-        _summary=Summary(title, finding, tables, notes, inspection.command, alert=faults),
+        _summary=Summary(title, finding, tables, notes, inspection.command, alert=alert),
         target=target,
         command=command_line(inspection.command),
-        finding=" ".join([str(finding), *(faults.details if faults else [])]),
-        faults=reading.faults,
+        finding=" ".join([str(finding), *faults]),
+        faults=analysis.faults,
         **fields,
     )
 
 
 def save_inspection(store: Store, inspection: Inspection) -> InspectResult:
-    result, figures = inspect_result(inspection), inspect_figures(inspection.reading)
+    result, analysis = inspect_result(inspection), inspection.reading
+    wirings = _wirings(analysis.sublayers)
+    figures = [wiring_figure(wirings)] if wirings else []
+    for name in _MEASURES:
+        if any(getattr(each, name) is not None for each in analysis.sublayers):
+            figures.append(_profile(analysis, name))
     write_document(store.inspection_path, inspection.model_dump(mode="json"))
     return write_report(store, result, figures, result._summary.notes.append)
 
@@ -113,47 +134,40 @@ def stored_inspection(store: Store) -> Inspection:
         raise InputError(f"{error}. Run `normlab inspect` again.") from error
 
 
-def inspect_figures(reading: Reading) -> list[Figure]:
-    wirings = _wirings(reading.sublayers)
-    figures = [wiring_figure(wirings)] if wirings else []
-    for name in _MEASURES:
-        if any(getattr(each, name) is not None for each in reading.sublayers):
-            figures.append(_profile(reading, name))
-    return figures
-
-
 def _blocks(numbers: Sequence[int]) -> str:
-    """Such as "1-3, 7"."""
+    """Block numbers as ranges, such as "1-3, 7"."""
     distinct = sorted(set(filter(None, numbers)))
-    runs = [
-        [n for _, n in run]
-        for _, run in itertools.groupby(enumerate(distinct), lambda p: p[1] - p[0])
-    ]
+    consecutive = itertools.groupby(enumerate(distinct), lambda pair: pair[1] - pair[0])
+    runs = [[n for _, n in run] for _, run in consecutive]
     texts = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
     return ", ".join(texts if len(texts) <= 4 else [*texts[:3], "...", texts[-1]])
 
 
 def _sublayer_table(sublayers: Sequence[Sublayer]) -> Table:
-    groups = folded(sublayers)
+    """One row for the sublayers that are written alike, in the order of their first appearance."""
+    alike: dict[tuple[object, ...], list[Sublayer]] = {}
+    for each in sublayers:
+        key = (each.formula, _module_pattern(each.module), each.source, each.qk_norm, each.remark)
+        alike.setdefault(key, []).append(each)
     rows = []
-    for first, *others in groups:
+    for first, *others in alike.values():
         is_repeated = any(other.module != first.module for other in others)
-        module = module_pattern(first.module) if is_repeated else first.module
+        module = _module_pattern(first.module) if is_repeated else first.module
         remarks = ["with QK-norm"] * first.qk_norm + [first.remark] * bool(first.remark)
         blocks = _blocks([each.block for each in (first, *others)])
         where = f"{module}\n{first.source}".strip()
         rows.append([blocks, "\n".join([first.formula, *remarks]), first.placement, where])
-    unusual = frozenset(i for i, group in enumerate(groups) if group[0].placement == "unknown")
+    unusual = frozenset(i for i, (s, *_) in enumerate(alike.values()) if s.placement == "unknown")
     headers = ["Blocks", "Formula", "Placement", "Module, and the line of its sum"]
     return Table("Sublayers", headers, rows, alarming=unusual)
 
 
-def _measurement_table(reading: Reading) -> Table:
-    blocks = [
-        list(group)
-        for block, group in itertools.groupby(reading.sublayers, lambda s: s.block)
-        if block
-    ]
+def _by_block(sublayers: Sequence[Sublayer]) -> list[list[Sublayer]]:
+    return [list(group) for _, group in itertools.groupby(sublayers, lambda each: each.block)]
+
+
+def _measurement_table(analysis: Analysis) -> Table:
+    blocks = [block for block in _by_block(analysis.sublayers) if block[0].block]
     stride = -(-len(blocks) // _MOST_BLOCKS_LISTED)
     rows = [
         [
@@ -163,15 +177,14 @@ def _measurement_table(reading: Reading) -> Table:
         for block in blocks
         if (block[0].block - 1) % stride == 0 or block is blocks[-1]
     ]
-    title = f"Measurements ({reading.weights} weights)"
+    title = f"Measurements ({analysis.weights} weights)"
     note = "One value for each sublayer of a block." + " Some blocks are left out." * (stride > 1)
     return Table(title, ["Block", "Gradient norm", "Stream size", "Branch / skip"], rows, note)
 
 
 def _wirings(sublayers: Sequence[Sublayer]) -> list[Wiring]:
     alike: dict[tuple[str, ...], list[list[Sublayer]]] = {}
-    for _, group in itertools.groupby((s for s in sublayers if s.residual), lambda s: s.block):
-        block = list(group)
+    for block in _by_block([each for each in sublayers if each.residual]):
         alike.setdefault(tuple(each.formula for each in block), []).append(block)
     wirings = []
     for formulas, blocks in alike.items():
@@ -184,14 +197,12 @@ def _wirings(sublayers: Sequence[Sublayer]) -> list[Wiring]:
                 stretches=tuple(each.residual for each in blocks[0] if each.residual),
             )
         )
-    return (
-        wirings if len(wirings) <= _MOST_DIAGRAMS else [*wirings[: _MOST_DIAGRAMS - 1], wirings[-1]]
-    )
+    return [*wirings[:-1][: _MOST_DIAGRAMS - 1], *wirings[-1:]]  # the last is always drawn
 
 
-def _profile(reading: Reading, name: str) -> Figure:
+def _profile(analysis: Analysis, name: str) -> Figure:
     title, unit, how_to_read, _ = _MEASURES[name]
-    measured = [each for each in reading.sublayers if getattr(each, name) is not None]
+    measured = [each for each in analysis.sublayers if getattr(each, name) is not None]
     kinds = dict.fromkeys(each.kind for each in measured)
     lines = [
         Line(kind, PALETTE[i % len(PALETTE)], DASHES[i % len(DASHES)])
@@ -205,5 +216,62 @@ def _profile(reading: Reading, name: str) -> Figure:
     y, tips = quantity("value", unit), tooltip(module="module", block="block", value=unit)
     panel = {"height": 220, **line_layers(lines, rows, block_axis(), y, tips, "stack", dots=True)}
     return Figure(
-        name.replace("_", "-"), f"{title} ({reading.weights} weights)", how_to_read, [panel], lines
+        name.replace("_", "-"), f"{title} ({analysis.weights} weights)", how_to_read, [panel], lines
     )
+
+
+def _describe(analysis: Analysis) -> Finding:
+    families = Counter(each.placement for each in analysis.sublayers if each.counted)
+    shares = listing([f"{amount} {family}" for family, amount in families.most_common()])
+    meaning = _MEANINGS.get(analysis.placement, f"of its sublayers, {shares}")
+    remarks = [_worded(issue) for issue in analysis.findings if not issue.fault]
+    if not analysis.sublayers:
+        return Finding("Placement: unknown. No residual path was found.", remarks)
+    answers = {True: "yes", False: "no", None: "unknown"}
+    facts = (
+        f"Norm: {_NORMS.get(analysis.norm, 'none')}. Embedding norm: "
+        f"{answers[analysis.embedding_norm]}. QK-norm: {answers[analysis.qk_norm]}. Final norm: "
+        f"{answers[analysis.final_norm]}."
+    )
+    headline = f"Placement: {analysis.placement} ({meaning})."
+    if analysis.unread_share > 0.05:
+        headline += (
+            f" These inputs left {analysis.unread_share:.0%} of the weights unused and unread."
+        )
+    verdict = f"Faults: {', '.join(analysis.faults)}." if analysis.faults else _NO_FAULT
+    return Finding(headline, [facts, *remarks, verdict])
+
+
+def _module_pattern(path: str) -> str:
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", path, count=1)
+
+
+def differences(ours: Analysis, theirs: Analysis) -> list[str]:
+    """How two models differ in structure. Widths, names and weights do not count."""
+    found = [
+        f"{name} is {getattr(ours, name)} here and {getattr(theirs, name)} there"
+        for name in _COMPARED
+        if getattr(ours, name) != getattr(theirs, name)
+    ]
+    if not found and "unknown" in (ours.placement, theirs.placement):
+        found.append("neither model could be read in full, so a match cannot be confirmed")
+    if len(ours.sublayers) != len(theirs.sublayers):
+        found.append(
+            f"{count(len(ours.sublayers), 'sublayer')} here and {len(theirs.sublayers)} there"
+        )
+    unlike: dict[tuple[str, str], int] = {}
+    for place, pair in enumerate(zip(ours.sublayers, theirs.sublayers, strict=False), start=1):
+        here, there = (each.structure + " with QK-norm" * each.qk_norm for each in pair)
+        if here != there:
+            unlike.setdefault((here, there), place)
+    found += [
+        f"sublayer {n} is {here} here and {there} there" for (here, there), n in unlike.items()
+    ][:_MOST_DIFFERENCES]
+    leaks = ["norm-mixes-positions" in {issue.code for issue in r.findings} for r in (ours, theirs)]
+    if leaks[0] != leaks[1]:
+        found.append(f"a norm mixes positions {'here' if leaks[0] else 'there'} only")
+    return found
+
+
+def _worded(issue: Issue) -> str:
+    return f"{issue.code}: {issue.message} {issue.remedy}"

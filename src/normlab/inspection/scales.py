@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from normlab.inspection.graph import Node, Role
+from normlab.inspection.graph import SIMPLE, Node, Role
 
 _GATES = ("sigmoid", "softmax", "tanh", "hardsigmoid")
 
@@ -31,7 +31,7 @@ class Scale:
         )
 
     def text(self, anonymous: bool = False) -> str:
-        """Empty for a factor of one."""
+        """The factor as a formula writes it, which is empty for a factor of one."""
         number = f"{self.number:.3g}"
         names = ["learned"] if anonymous and self.names else self.names
         return " * ".join([*([number] if number != "1" else []), *names])
@@ -65,12 +65,8 @@ def step_back(node: Node) -> tuple[Node, Scale] | None:
         return None
     first, second = node.arguments[:2]
     if node.name == "add":
-        twice = first is second
-        return (
-            (sources[0], Scale(2.0, (), 2.0, is_repeated=True) if twice else Scale())
-            if len(sources) == 1
-            else None
-        )
+        kept = Scale(2.0, (), 2.0, is_repeated=True) if first is second else Scale()
+        return (sources[0], kept) if len(sources) == 1 else None
     orders = [(first, second)] if node.name == "div" else [(first, second), (second, first)]
     for carried, factor in orders:
         if isinstance(carried, Node) and carried.live and (scale := _factor(factor, carried)):
@@ -86,6 +82,15 @@ def chain(node: Node) -> list[tuple[Node, Scale]]:
     return steps
 
 
+def unscaled(node: Node) -> Node:
+    """The earliest value that `node` is a moved or scaled copy of."""
+    return chain(node)[-1][0]
+
+
+def is_nonlinear(node: Node) -> bool:
+    return node.role is Role.POINTWISE and node.name != "add" and not step_back(node)
+
+
 def _factor(factor: Node | float, carried: Node) -> Scale | None:
     if not isinstance(factor, Node):
         return Scale(float(factor), (), float(factor)) if isinstance(factor, int | float) else None
@@ -95,11 +100,8 @@ def _factor(factor: Node | float, carried: Node) -> Scale | None:
         # x * sigmoid(x) is an activation, not a gated x.
         if factor.size > carried.size or _is_pointwise_in(factor, carried):
             return None
-        return Scale(
-            1.0,
-            ("gate",) if factor.ancestry != factor.bit and factor.name != "unsqueeze" else (),
-            None,
-        )
+        is_computed = factor.ancestry != factor.bit and factor.name != "unsqueeze"
+        return Scale(1.0, ("gate",) if is_computed else (), None)
     value = _uniform_value(factor)
     if factor.parameters:
         name = _own_name(min(factor.parameters))
@@ -120,9 +122,8 @@ def _own_name(path: str) -> str:
 def _inverse(scale: Scale) -> Scale:
     value = 1 / scale.value if scale.value else None
     number = 1 / scale.number if scale.number else math.inf
-    return Scale(
-        number, tuple(f"(1 / {name})" for name in scale.names), value, parameters=scale.parameters
-    )
+    names = tuple(f"(1 / {name})" for name in scale.names)
+    return Scale(number, names, value, parameters=scale.parameters)
 
 
 def _uniform_value(constant: Node) -> float | None:
@@ -133,11 +134,7 @@ def _uniform_value(constant: Node) -> float | None:
 
 
 def _is_gate(node: Node) -> bool:
-    while (
-        node.name not in _GATES
-        and node.role in (Role.MOVE, Role.POINTWISE)
-        and len(node.sources) == 1
-    ):
+    while node.name not in _GATES and node.role in SIMPLE and len(node.sources) == 1:
         node = node.sources[0]
     return node.name in _GATES
 
@@ -146,6 +143,6 @@ def _is_pointwise_in(node: Node, origin: Node) -> bool:
     """Whether `node` is computed from `origin` with no layer between them."""
     return node is origin or (
         node.comes_from(origin)
-        and node.role in (Role.MOVE, Role.POINTWISE)
+        and node.role in SIMPLE
         and any(_is_pointwise_in(source, origin) for source in node.sources)
     )

@@ -1,13 +1,16 @@
-"""Group consecutive residual additions into stacks, and assign each norm to a sublayer."""
+"""Groups residual sums into stacks, gives each norm to a sublayer, and sees what it covers."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
-from normlab.inspection.branches import Branch, is_nonlinear, read_branches
-from normlab.inspection.graph import PASSABLE, Node, Role, upstream
-from normlab.inspection.joins import Join, Term, stream_before
+import torch
+
+from normlab.inspection.graph import PASSABLE, Node, Piece, Role, between, upstream
+from normlab.inspection.joins import Branch, Join, Joins, Term, read_branches, stream_before
 from normlab.inspection.records import Family
-from normlab.inspection.scales import chain, step_back
+from normlab.inspection.scales import chain, is_nonlinear, step_back, unscaled
 
 
 @dataclass(eq=False)
@@ -26,12 +29,19 @@ class Unit:
         return " + ".join(branch.kind for branch in self.branches)
 
     @property
+    def module(self) -> str:
+        """The module that holds all of the sublayer's layers."""
+        paths = (node.module.split(".") for node in self.join.weighted_layers or [self.join.node])
+        shared = takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
+        return ".".join(parts[0] for parts in shared)
+
+    @property
     def stream_norms(self) -> list[Node]:
         return [node for node in self.after if node.norm]
 
     @property
     def has_branch_norm(self) -> bool:
-        return any(branch.has_norm for branch in self.branches)
+        return any(branch.opening or branch.closing for branch in self.branches)
 
     @property
     def forks_from_a_norm(self) -> bool:
@@ -41,9 +51,8 @@ class Unit:
     def remark(self) -> str:
         doubts = [self.doubt, *(branch.doubt for branch in self.branches)]
         if not self.has_branch_norm and not self.stream_norms:
-            doubts += [
-                f"{n} follows the sum, and is no known norm" for n in self.after if is_nonlinear(n)
-            ]
+            bends = filter(is_nonlinear, self.after)
+            doubts += [f"{node} follows the sum, and is no known norm" for node in bends]
         if len({(bool(b.opening), bool(b.closing)) for b in self.branches}) > 1:
             doubts.append("its parallel branches have their norms in different places")
         return next(filter(None, doubts), "")
@@ -99,7 +108,7 @@ def find_stacks(joins: Sequence[Join], nodes: Sequence[Node]) -> list[Stack]:
         later = [other.units[0].join.fork for other in stacks if other.counted]
         merged = (node for other in stacks for unit in other.counted for node in unit.before)
         stack.leads_on = any(fork.comes_from(end) for fork in later) or any(
-            chain(part)[-1][0] is end for node in merged for part in node.sources
+            unscaled(part) is end for node in merged for part in node.sources
         )
         stack.skips_from_normalized = [u for u in stack.units if _norm_opens_its_block(u, stack)]
         _read_tail(stack)
@@ -107,16 +116,14 @@ def find_stacks(joins: Sequence[Join], nodes: Sequence[Node]) -> list[Stack]:
     return stacks
 
 
-def _side_by_side(
-    nodes: Sequence[Node], joins: Mapping[Node, Join]
-) -> dict[Node, tuple[Node, list[Node]]]:
-    """Sums that leave one fork and are then added: the later, with the earlier and its road."""
+def _side_by_side(nodes: Sequence[Node], joins: Joins) -> dict[Node, tuple[Node, list[Node]]]:
+    """Of two sums that leave one fork and are added, map the later to the earlier and its path."""
     found = {}
     for total in (n for n in nodes if n.name == "add" and len(n.sources) == 2 and n not in joins):
         roads = (stream_before(source, joins)[::-1] for source in total.sources)
         [first, *road], [second, *_] = sorted(roads, key=lambda each: each[0].index)
         is_pair = first is not second and first in joins and second in joins
-        if is_pair and chain(joins[first].fork)[-1][0] is chain(joins[second].fork)[-1][0]:
+        if is_pair and unscaled(joins[first].fork) is unscaled(joins[second].fork):
             found[second] = (first, road)
     return found
 
@@ -129,7 +136,7 @@ def _mark_second_streams(units: Sequence[Unit]) -> None:
 
 
 def _is_summed_twice(branch: Term) -> bool:
-    output = chain(branch.node)[-1][0]
+    output = unscaled(branch.node)
     copies = upstream([output], lambda node: [user for user in node.users if step_back(user)])
     sums = {user for node in copies for user in node.users if user.name in ("add", "stack")}
     return sum(len(each.sources) > 1 and each.size >= output.size for each in sums) > 1
@@ -147,12 +154,12 @@ def _mark_strays(stacks: Sequence[Stack]) -> None:
 def _norm_opens_its_block(unit: Unit, stack: Stack) -> bool:
     """Whether a module takes the stream, normalizes it, and returns a sum that is not."""
     norms = [node for node in unit.before if node.norm]
-    for call in unit.join.node.calls if norms and not unit.has_branch_norm else ():
-        inside = [each for each in stack.units if call in each.join.node.calls]
-        opening = [node for node in inside[0].before if node.norm and call in node.calls]
+    for scope in unit.join.node.scopes if norms and not unit.has_branch_norm else ():
+        inside = [each for each in stack.units if scope in each.join.node.scopes]
+        opening = [node for node in inside[0].before if node.norm and scope in node.scopes]
         entries = {node for norm in opening for node, _ in chain(norm.sources[0])}
-        returns_sum = any(inside[-1].join.node in dict(chain(node)) for node in call.outputs)
-        if entries & set(call.inputs) and returns_sum and all(u.forks_from_a_norm for u in inside):
+        returns_sum = any(inside[-1].join.node in dict(chain(node)) for node in scope.outputs)
+        if entries & set(scope.inputs) and returns_sum and all(u.forks_from_a_norm for u in inside):
             return True
     return False
 
@@ -213,17 +220,87 @@ def _mark_ends(stack: Stack) -> None:
             unit.exception = "a convolution without a norm, such as a position encoding"
     if first.exception:
         return
+    borrows_norm = [unit for unit in units if unit.family == "none" and unit.forks_from_a_norm]
     if first.kind == "Conv" and all(unit.kind != "Conv" for unit in units[1:]):
         first.exception = "a convolution before the blocks, such as a position encoding"
-    elif (
-        first.family == "none"
-        and first.forks_from_a_norm
-        and units[1].family in ("pre", "parallel")
-    ):
+    elif first in borrows_norm and units[1].family in ("pre", "parallel"):
         first.exception = "the embedding norm serves as its norm"
-    elif (
-        last.family == "none"
-        and last.forks_from_a_norm
-        and all(u.family == "post" for u in units[:-1])
-    ):
+    elif last in borrows_norm and all(unit.family == "post" for unit in units[:-1]):
         last.exception = last.exception or "no norm follows the last sum"
+
+
+def mark_mixing_norms(stacks: Sequence[Stack]) -> list[Node]:
+    """The norms that mix tokens. One that is no LayerNorm over them either becomes `other`."""
+    has_attention = any("Attention" in unit.kind for stack in stacks for unit in stack.units)
+    mixing = []
+    for unit, stream, node in _placed_norms(stacks):
+        norm = node.norm
+        assert norm
+        if norm.label == "BatchNorm" and has_attention:  # in a convolutional net it is the custom
+            mixing.append(node)
+        elif norm.group is not None and (tokens := _tokens_covered(unit, stream, node)) > 1:
+            mixing.append(node)
+            if norm.label == "GroupNorm":
+                node.norm = replace(norm, kind="other")
+            elif tokens == int(norm.group.sum()):  # each feature is normalized on its own
+                node.norm = replace(norm, kind="other", label="Norm")
+    return mixing
+
+
+def _placed_norms(stacks: Sequence[Stack]) -> Iterator[tuple[Unit, Node, Node]]:
+    """Each norm at the edge of a branch or on a residual stream, with the stream that it reads."""
+    forks = [stack.units[0].join.fork for stack in stacks]
+    for stack in stacks:
+        leads_on = any(fork.comes_from(stack.units[-1].join.node) for fork in forks)
+        for unit in stack.units:
+            for branch in unit.branches:
+                yield from ((unit, unit.join.fork, norm) for norm in branch.opening)
+                yield from ((unit, unscaled(n.sources[0]), n) for n in branch.closing)
+            # Between two stages, tokens are merged into one before their norm.
+            is_last = unit is stack.units[-1] and not leads_on
+            following = unit.stream_norms + (stack.final_norms if is_last else [])
+            yield from ((unit, unit.join.node, norm) for norm in dict.fromkeys(following))
+
+
+def _tokens_covered(unit: Unit, stream: Node, node: Node) -> int:
+    """Send each token's number through the reshapes before a norm, and see what it groups."""
+    assert node.norm and node.norm.group is not None
+    entry, group = node.norm.entry, node.norm.group
+    axes = _feature_axes(unit, stream)
+    moves = [] if entry is stream else between(stream, [entry])
+    if not axes or any(each.role is not Role.MOVE or len(each.sources) > 1 for each in moves):
+        return 1  # the layout cannot be followed, so nothing is claimed
+
+    def covered(features: int) -> int:
+        shape = [1 if axis == features else length for axis, length in enumerate(stream.shape)]
+        tokens = torch.arange(math.prod(shape), dtype=torch.float32).reshape(shape)
+        return len(Piece(stream, moves)(tokens.expand(stream.shape))[group].unique())
+
+    try:
+        return min(map(covered, axes))
+    except Exception:  # a selection that needs the real indices
+        return 1
+
+
+def _feature_axes(unit: Unit, stream: Node) -> list[int]:
+    """The axes that may hold the stream's features, as told by the layer that writes to it."""
+    shape, layers = unit.join.node.shape, unit.join.weighted_layers
+    if stream.size != unit.join.node.size:  # the skip is projected, or the token is learned
+        return []
+    is_convolution = bool(layers) and layers[-1].name == "convolution"
+    if is_convolution:
+        widths = {layers[-1].shape[1]}
+    # An MLP across tokens, as in MLP-Mixer, tells the length instead.
+    elif layers and (unit.kind not in ("MLP", "Linear") or layers[-1].shape[-1] == shape[-1]):
+        widths = {layers[-1].shape[-1]}
+    else:
+        widths = {shape[-1], shape[1]} if len(shape) == 4 else {shape[-1]}
+    axes = [axis for axis, length in enumerate(stream.shape) if length in widths]
+    written = 1 if is_convolution else len(stream.shape) - 1
+    if layers and written in axes and not is_transposed(between(layers[-1], [unit.join.node])):
+        return [written]
+    return axes
+
+
+def is_transposed(path: Sequence[Node]) -> bool:
+    return any(node.name in ("permute", "transpose", "t") for node in path)

@@ -2,17 +2,14 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import takewhile
 
 from normlab.core.wiring import Operation, Residual
 from normlab.inspection.attention import is_attention
-from normlab.inspection.axes import is_transposed
-from normlab.inspection.branches import FEED_FORWARD, Branch, is_nonlinear
-from normlab.inspection.graph import Node, between
-from normlab.inspection.joins import Term
+from normlab.inspection.graph import Node, between, weights_of
+from normlab.inspection.joins import FEED_FORWARD, Branch, Term
 from normlab.inspection.records import Sublayer
-from normlab.inspection.scales import Scale, step_back
-from normlab.inspection.stacks import Stack, Unit
+from normlab.inspection.scales import Scale, is_nonlinear, step_back
+from normlab.inspection.stacks import Stack, Unit, is_transposed
 
 _MORE = Operation("other", "+ ...")  # something else joins the stream, such as a long skip
 
@@ -27,9 +24,8 @@ def describe_sublayers(
         for unit in stack.units:
             block += starts_block
             # A block ends at the first feed-forward after something that mixes tokens.
-            starts_block = (
-                not feed_forward or "+" in unit.kind or (mixed_yet and unit in feed_forward)
-            )
+            ends_block = mixed_yet and unit in feed_forward
+            starts_block = not feed_forward or "+" in unit.kind or ends_block
             mixed_yet = not starts_block and (mixed_yet or unit not in feed_forward)
             sublayers.append(_describe(unit, number, block, gradients, measured))
     return sublayers
@@ -39,28 +35,26 @@ def _feed_forward(units: Sequence[Unit]) -> set[Unit]:
     """The sublayers that end blocks. None do in a stack with only one kind."""
     mlps = {unit for unit in units if unit.kind in FEED_FORWARD}
     if len(mlps) == len(units):  # in an MLP-Mixer, every other one runs across the tokens
-        mlps = {unit for unit in units if _is_across(unit) == _is_across(units[-1])}
+        across = {u: is_transposed(between(u.join.fork, u.join.layers[:1])) for u in units}
+        mlps = {unit for unit in units if across[unit] == across[units[-1]]}
     elif not mlps:
         mlps = set(filter(_is_convolutional_mlp, units))
     return mlps if len(mlps) < len(units) else set()
 
 
 def _is_convolutional_mlp(unit: Unit) -> bool:
-    """Several layers, of which none mixes tokens by their content."""
+    """True for several layers, of which none mixes tokens by their content."""
     layers = unit.join.layers
     has_fixed_weights = all(node.weights and not is_attention(node) for node in layers)
     is_weighted_sum = any("softmax" in node.name for node in unit.join.branch_nodes)
     return len(layers) > 1 and has_fixed_weights and not is_weighted_sum
 
 
-def _is_across(unit: Unit) -> bool:
-    return is_transposed(between(unit.join.fork, unit.join.layers[:1]))
-
-
 def unexplained_layers(nodes: Sequence[Node], stacks: Sequence[Stack]) -> Iterator[Sublayer]:
     """Attention or an MLP that transforms the stream itself, with no recognised skip."""
     main = [stack for stack in stacks if stack.counted]
     covered = {node for stack in stacks for unit in stack.units for node in unit.join.branch_nodes}
+    attentions = [node for node in nodes if node not in covered and is_attention(node)]
     for number, stack in enumerate(stacks, start=1):
         fork = stack.units[0].join.fork
         ends = [end for other in main if fork.comes_from(end := other.units[-1].join.node)]
@@ -68,9 +62,7 @@ def unexplained_layers(nodes: Sequence[Node], stacks: Sequence[Stack]) -> Iterat
         if stack in main and ends and ends[-1].shape == fork.shape:
             stray = [node for node in between(ends[-1], [fork]) if node.is_weighted_layer][1:]
         elif stack in main and not ends:
-            stray = [
-                n for n in nodes if fork.comes_from(n) and n not in covered and is_attention(n)
-            ]
+            stray = [node for node in attentions if fork.comes_from(node)]
         for node in stray[:1]:
             yield Sublayer(
                 stack=number,
@@ -89,24 +81,13 @@ def unexplained_layers(nodes: Sequence[Node], stacks: Sequence[Stack]) -> Iterat
             )
 
 
-def unit_parameters(unit: Unit) -> frozenset[str]:
-    nodes = [*unit.join.branch_nodes, *unit.stream_norms]
-    scales = [unit.join.skip.scale, *(term.scale for term in unit.join.branches)]
-    return frozenset().union(*(n.weights for n in nodes), *(scale.parameters for scale in scales))
-
-
-def module_of(unit: Unit) -> str:
-    """The module that holds all of the sublayer's layers."""
-    layers = [node for node in unit.join.branch_nodes if node.is_weighted_layer] or [unit.join.node]
-    columns = zip(*(node.module.split(".") for node in layers), strict=False)
-    return ".".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, columns))
-
-
 def _describe(
     unit: Unit, stack: int, block: int, gradients: Mapping[str, float] | None, measured: bool
 ) -> Sublayer:
     skip, branch = _size([unit.join.skip]), _size(unit.join.branches)
-    squares = [gradients.get(name, 0) ** 2 for name in unit_parameters(unit)] if gradients else []
+    scaling = (term.scale.parameters for term in (unit.join.skip, *unit.join.branches))
+    parameters = weights_of([*unit.join.branch_nodes, *unit.stream_norms]).union(*scaling)
+    squares = [gradients.get(name, 0) ** 2 for name in sorted(parameters)] if gradients else []
     return Sublayer(
         stack=stack,
         block=block,
@@ -114,7 +95,7 @@ def _describe(
         placement=unit.family,
         formula=_formula(unit, anonymous=False),
         structure=_formula(unit, anonymous=True),
-        module=module_of(unit),
+        module=unit.module,
         source=unit.join.node.source,
         skip_scale=unit.join.skip.scale.value,
         branch_scale=unit.branches[0].scale.value,
@@ -182,10 +163,10 @@ def _applied(operations: Sequence[Operation], text: str, is_sum: bool = False) -
     for operation in operations:
         if operation.kind == "scale":
             text = f"{operation.label.removeprefix('× ')} * {f'({text})' if is_sum else text}"
+        elif operation is _MORE:
+            text = f"{text} {operation.label}"
         else:
-            text = (
-                f"{text} {operation.label}" if operation is _MORE else f"{operation.label}({text})"
-            )
+            text = f"{operation.label}({text})"
         is_sum = operation is _MORE
     return text
 

@@ -1,7 +1,8 @@
-"""Faults in the numbers that a model gives, and in its backward pass."""
+"""Faults in the numbers that a model gives, in its backward pass, and inside its norms."""
 
+import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -10,18 +11,31 @@ from normlab.core.errors import describe_exception
 from normlab.core.records import Issue
 from normlab.core.text import count
 from normlab.inspection.graph import Node, Role, upstream
-from normlab.inspection.probe import Probe
-from normlab.inspection.scales import chain
+from normlab.inspection.joins import Join
+from normlab.inspection.norms import growth, piece_ending_at
+from normlab.inspection.passes import Trace
+from normlab.inspection.scales import chain, unscaled
+from normlab.inspection.stacks import Stack
 
 _MASKED = -5e3  # a logit under this has been ruled out on purpose
 _FEWEST_CLASSES = 5  # a narrower output may as well be a regression's
 _LEAST_EXCESS = 4.0  # nats over a uniform guess
+_FUSED = ("layer_norm", "group_norm", "rms_norm")
+_SPREADS = ("var", "std", "var_mean", "std_mean", "norm", "linalg_vector_norm")
+_NEAR_ZERO = 0.1
+_ONE_FEATURE = "takes its statistics over a single number, so its output has lost its input"
+_NOT_NORMALIZING = "takes statistics, and does not normalize"
+_REMEDIES = {
+    _ONE_FEATURE: "Project the input to a wider stream first, or drop this norm.",
+    _NOT_NORMALIZING: "It should be (x - mean) / sqrt(var + eps), or x / sqrt(mean(x * x) + eps), "
+    "with an eps near 1e-5.",
+}
 
 
-def non_finite(probed: Probe) -> Iterator[Issue]:
-    if probed.non_finite_output:
-        yield _forward_origin(probed.non_finite_output)
-    elif (culprit := probed.backward.culprit) and not probed.backward.error:
+def non_finite(trace: Trace) -> Iterator[Issue]:
+    if trace.non_finite_output:
+        yield _forward_origin(trace.non_finite_output)
+    elif (culprit := trace.backward.culprit) and not trace.backward.error:
         yield Issue(
             "non-finite",
             f"The output is finite, but the gradient is not. That first arises going back through "
@@ -80,10 +94,10 @@ def _overflows(node: Node) -> bool:
     return node.live and not is_filled and all(map(_is_finite, node.inputs))
 
 
-def backward_fails(probed: Probe) -> Iterator[Issue]:
-    error, culprit = probed.backward.error, probed.backward.culprit
+def backward_fails(trace: Trace) -> Iterator[Issue]:
+    error, culprit = trace.backward.error, trace.backward.culprit
     if error and "inplace" in str(error) and culprit:
-        writer = probed.backward.overwriter
+        writer = trace.backward.overwriter
         yield Issue(
             "backward-fails",
             f"The backward pass raises: `{culprit.name}` in {culprit.place} needs a tensor that "
@@ -101,22 +115,22 @@ def backward_fails(probed: Probe) -> Iterator[Issue]:
         where = f" at `{culprit.name}` in {culprit.place}" if culprit else ""
         message = f"The backward pass raises{where}. {describe_exception(error)}."
         yield Issue("backward-fails", message, "Give that step a backward pass that works.")
-    elif probed.prediction and not probed.has_gradient:
-        behind = upstream([probed.prediction], lambda node: node.inputs)
+    elif trace.prediction and not trace.has_gradient:
+        behind = upstream([trace.prediction], lambda node: node.inputs)
         # A model that runs wholly under no_grad is meant for inference.
         if any(node.live and node.has_gradient for node in behind):
             cut = (n for n in behind[::-1] if n.name == "detach" or not n.grad_mode)
             yield Issue(
                 "backward-fails",
                 "The output carries no gradient, so loss.backward() will raise. It is cut at "
-                f"{next(cut, probed.prediction).line}.",
+                f"{next(cut, trace.prediction).line}.",
                 "Remove the detach(), .data, no_grad or torch.tensor(...) on the way to it.",
             )
 
 
-def unregistered_weights(probed: Probe) -> Iterator[Issue]:
-    if readers := [node for node in probed.unregistered.values() if node]:
-        size = sum(weight.numel() for weight in probed.unregistered)
+def unregistered_weights(trace: Trace) -> Iterator[Issue]:
+    if readers := [node for node in trace.unregistered.values() if node]:
+        size = sum(weight.numel() for weight in trace.unregistered)
         yield Issue(
             "unregistered-weights",
             f"The model uses {count(len(readers), 'trainable tensor')} ({count(size, 'weight')}) "
@@ -127,18 +141,17 @@ def unregistered_weights(probed: Probe) -> Iterator[Issue]:
         )
 
 
-def output_is_softmax(probed: Probe, nodes: Sequence[Node]) -> Iterator[Issue]:
+def output_is_softmax(trace: Trace, nodes: Sequence[Node]) -> Iterator[Issue]:
     remedy = "Cross-entropy takes its own softmax, so give it the logits."
     for loss in (node for node in nodes if node.name == "log_softmax"):
-        if (origin := chain(loss.sources[0])[-1][0]).name.endswith("softmax") and (
-            origin.name != "log_softmax"
-        ):
+        origin = unscaled(loss.sources[0])
+        if origin.name.endswith("softmax") and origin.name != "log_softmax":
             message = f"The softmax at {origin.line} goes into another, at {loss.line}."
             yield Issue("output-is-softmax", message, remedy)
             return
-    if (output := probed.prediction) is None or not output.live:
+    if (output := trace.prediction) is None or not output.live:
         return
-    origin = chain(output)[-1][0]
+    origin = unscaled(output)
     if origin.name == "softmax" if output.value is None else _are_probabilities(output.value):
         yield Issue(
             "output-is-softmax",
@@ -150,23 +163,23 @@ def output_is_softmax(probed: Probe, nodes: Sequence[Node]) -> Iterator[Issue]:
 
 
 def _are_probabilities(output: Tensor) -> bool:
-    """A sum of 1 could be chance in a row or two, were the tolerance any wider."""
+    """True if all rows sum to 1. With a wider tolerance, a row or two might do so by chance."""
     tolerance = 4 * torch.finfo(output.dtype).eps + 1e-5
     sums = (output.double().sum(axis) for axis in range(output.ndim) if output.shape[axis] > 1)
     return bool(output.min() >= 0) and any((each - 1).abs().max() < tolerance for each in sums)
 
 
-def logits_too_large(probed: Probe, nodes: Sequence[Node]) -> Iterator[Issue]:
-    """Only for fresh weights. A trained model is right to be sure."""
-    output = probed.prediction
-    if output is None or output.value is None or probed.non_finite_output:
+def logits_too_large(trace: Trace, nodes: Sequence[Node]) -> Iterator[Issue]:
+    """Find logits that start far too sure. It is for fresh weights: a trained model may be."""
+    output = trace.prediction
+    if output is None or output.value is None or trace.non_finite_output:
         return
     if any(node.norm and node.norm.label in ("BatchNorm", "RunningNorm") for node in nodes):
         return  # fresh running statistics normalize nothing, unlike those of a training batch
-    classes, head = output.shape[-1], chain(output)[-1][0]
+    classes, head = output.shape[-1], unscaled(output)
     tables = {node.inputs[0].shape[0] for node in nodes if node.name == "embedding"}
     is_classifier = len(output.shape) == 2 and classes >= _FEWEST_CLASSES
-    is_sure = probed.has_named_logits or (classes in tables and head.is_weighted_layer)
+    is_sure = trace.has_named_logits or (classes in tables and head.is_weighted_layer)
     if classes < 2 or not (is_sure or (is_classifier and head.is_weighted_layer)):
         return
     logits = output.value.double()
@@ -181,3 +194,90 @@ def logits_too_large(probed: Probe, nodes: Sequence[Node]) -> Iterator[Issue]:
             "Start the output layer with a standard deviation of 0.02. If it is tied to an "
             "nn.Embedding, whose default is 1, do so for that.",
         )
+
+
+def mark_broken_norms(nodes: Sequence[Node], joins: Sequence[Join]) -> None:
+    """Mark failed norms where a norm would sit. In a branch, a statistic may serve a gate."""
+    stream = {node for join in joins for end in (join.fork, join.node) for node, _ in chain(end)}
+    for node in nodes:
+        is_fused = node.name.endswith(_FUSED)
+        if is_fused and _group_size(node) == 1:
+            node.flaw = _ONE_FEATURE
+        elif node.role is Role.OPAQUE and (piece := piece_ending_at(node)):
+            spreads = [each for each in piece.nodes if _is_spread(each)]
+            if any(each.size == each.live_inputs[0].size for each in spreads):
+                node.flaw = _ONE_FEATURE
+            elif is_fused or (spreads and unscaled(piece.entry) in stream):
+                with contextlib.suppress(Exception):  # someone else's kernel may refuse to run
+                    factor = growth(piece)
+                    evidence = f"3 times the input gives {factor:.2g} times the output"
+                    node.flaw = f"{_NOT_NORMALIZING}: {evidence}" * (abs(factor - 1) > 0.05)
+
+
+def broken_norms(
+    nodes: Sequence[Node], stacks: Sequence[Stack], parameters: Mapping[str, Tensor] | None
+) -> Iterator[Issue]:
+    """Norms that do not do a norm's work. `parameters` are given if they may be fresh."""
+    if flawed := [node for node in nodes if node.flaw]:
+        flaw = flawed[0].flaw
+        yield _broken_norm(flawed, flaw, _REMEDIES[flaw.partition(":")[0]])
+    if overflowing := [node for node in nodes if node.norm and _statistics_overflow(node)]:
+        yield _broken_norm(
+            overflowing,
+            "overflows while it takes its statistics, so its output is zero or NaN",
+            "Take them in float32: x.float(), and cast the result back.",
+        )
+    # A small gain at a branch's end is a known way to start, as in Swin V2.
+    units = [unit for stack in stacks for unit in stack.units]
+    placed = [n for u in units for b in u.branches for n in (*b.opening, *u.stream_norms)]
+    placed += [node for stack in stacks for node in stack.final_norms]
+    if parameters and (faint := [n for n in dict.fromkeys(placed) if _is_faint(n, parameters)]):
+        yield _broken_norm(
+            faint,
+            f"starts with gains near zero, so its output has a size of {faint[0].rms:.2g}, not 1",
+            "Leave the norms' gains at 1: draw only the matrices (p.ndim > 1) at random.",
+        )
+
+
+def is_drawn_around_zero(gain: Tensor) -> bool:
+    """True for gains that an init drew as it draws matrices. Trained ones are mostly positive."""
+    gain = gain.detach().float()
+    return gain.numel() > 1 and bool(gain.mean().abs() < 0.75 * gain.std() < _NEAR_ZERO)
+
+
+def _broken_norm(norms: Sequence[Node], flaw: str, remedy: str) -> Issue:
+    more = f" ({count(len(norms), 'such norm')})" if len(norms) > 1 else ""
+    return Issue("broken-norm", f"The norm in {norms[0].place} {flaw}{more}.", remedy)
+
+
+def _group_size(fused: Node) -> int:
+    if "group" in fused.name:
+        channels, places, groups = fused.arguments[4:7]
+        return int(channels * places // groups)
+    return int(math.prod(fused.arguments[1]))
+
+
+def _is_spread(node: Node) -> bool:
+    if node.name not in ("mean", "sum"):
+        return node.name in _SPREADS
+    summed = node.live_inputs[0]
+    is_square = summed.name == "mul" and summed.arguments[0] is summed.arguments[1]
+    return is_square or summed.name in ("pow", "abs")
+
+
+def _statistics_overflow(last: Node) -> bool:
+    assert last.norm
+    entry = last.norm.entry
+    inside = upstream([last], lambda node: [] if node is entry else node.live_inputs)
+    is_infinite = any(math.isinf(node.rms or 0) and node.name != "rsqrt" for node in inside)
+    return last.dtype != torch.float64 and math.isfinite(entry.rms or 0) and is_infinite
+
+
+def _is_faint(node: Node, parameters: Mapping[str, Tensor]) -> bool:
+    assert node.norm
+    if node.rms is None or not node.rms < _NEAR_ZERO or not node.norm.parameters:
+        return False
+    return all(
+        is_drawn_around_zero(weight) or -_NEAR_ZERO < weight.min() == weight.max() < _NEAR_ZERO
+        for weight in map(parameters.__getitem__, node.norm.parameters)
+    )

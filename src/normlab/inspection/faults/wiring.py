@@ -1,8 +1,9 @@
-"""Faults in where the norms sit, and in which weights learn."""
+"""Faults in where the norms sit, where the skips are taken, and which weights learn."""
 
 import hashlib
+import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -10,22 +11,40 @@ from torch import Tensor
 from normlab.core.records import Issue
 from normlab.core.text import count
 from normlab.inspection.attention import is_attention
-from normlab.inspection.graph import Node, Role
-from normlab.inspection.lines import Definitions
-from normlab.inspection.scales import chain
+from normlab.inspection.graph import Node, Role, between, upstream, weights_of
+from normlab.inspection.passes import Trace
+from normlab.inspection.scales import chain, unscaled
 from normlab.inspection.stacks import Stack, Unit
-from normlab.inspection.sublayers import module_of
 
 _NEEDS_FINAL_NORM = ("pre", "parallel", "sandwich", "branch-post")
 _NAMED = 4
+LineOf = Callable[[str], str]  # the user's line that defines a module or a parameter
 
 
-def wiring_findings(stacks: Sequence[Stack], mixing: Sequence[Node]) -> Iterator[Issue]:
+def wiring_faults(stacks: Sequence[Stack], mixing: Sequence[Node]) -> Iterator[Issue]:
     units = [unit for stack in stacks for unit in stack.units]
+    if bypassing := [unit for unit in units if _bypasses(unit)]:
+        yield Issue(
+            "skip-bypasses-sublayer",
+            f"In {_where(bypassing)}, the skip is taken from before the previous sublayer, whose "
+            "result therefore never joins the main road.",
+            "Take each skip from the sum before it: x = x + attention(x), then x = x + mlp(x).",
+        )
+    remedy = "Add the stream once. If a layer returns x + f(x), call it as x = layer(x)."
+    if doubling := [unit for unit in units if _doubles(unit)]:
+        message = f"In {_where(doubling)}, the sum takes in the stream twice."
+        yield Issue("skip-counted-twice", message, remedy)
+    elif sums := [node for stack in stacks for node in _skips_around_blocks(stack)]:
+        yield Issue(
+            "skip-counted-twice",
+            f"The sum at {sums[0].line} adds a block's input to its output, which holds it "
+            f"already. The stream doubles in each of {len(sums)} blocks.",
+            remedy,
+        )
     if shifted := [unit for stack in stacks for unit in stack.skips_from_normalized]:
         yield Issue(
             "skip-from-normalized",
-            f"In {where(shifted)}, the block begins with a norm and the skip is taken after it. "
+            f"In {_where(shifted)}, the block begins with a norm and the skip is taken after it. "
             "It is laid out like pre-norm, but unrolled it is post-norm.",
             "For pre-norm, take the skip before the norm: x = x + f(norm(x)).",
         )
@@ -36,7 +55,7 @@ def wiring_findings(stacks: Sequence[Stack], mixing: Sequence[Node]) -> Iterator
         if ends_bare and last.family in _NEEDS_FINAL_NORM and not is_resnet:
             yield Issue(
                 "missing-final-norm",
-                f"No norm follows the last sum, in {where([last])}, so the stream leaves at "
+                f"No norm follows the last sum, in {_where([last])}, so the stream leaves at "
                 "whatever size it has grown to.",
                 "Add a norm after the last block (nn.TransformerEncoder takes norm=), unless this "
                 "is part of a model that applies it later.",
@@ -61,80 +80,84 @@ def wiring_findings(stacks: Sequence[Stack], mixing: Sequence[Node]) -> Iterator
     if detached := [unit for unit in units if unit.join.skip.scale.detached]:
         yield Issue(
             "detached-skip",
-            f"In {where(detached)}, the skip is detached: values pass along the main road, but "
+            f"In {_where(detached)}, the skip is detached: values pass along the main road, but "
             "no gradient comes back along it.",
             "Remove the detach(), .data or no_grad from the skip.",
         )
 
 
-def cloned_layers(
-    stacks: Sequence[Stack], parameters: Mapping[str, Tensor], definitions: Definitions
-) -> Iterator[Issue]:
+def cloned_layers(trace: Trace, units: Sequence[Unit], line_of: LineOf) -> Iterator[Issue]:
     """Sublayers whose matrices are equal without being shared."""
     twins: dict[tuple[str, ...], dict[frozenset[str], Unit]] = {}
-    for unit in (unit for stack in stacks for unit in stack.units):
-        layers = unit.join.layers
-        names = frozenset(n for layer in layers for n in layer.weights if _is_drawn(parameters[n]))
-        if names:
-            key = tuple(sorted(_fingerprint(parameters[name]) for name in names))
+    for unit in units:
+        weights = {name: trace.parameters[name] for name in weights_of(unit.join.layers)}
+        if names := frozenset(name for name in weights if _is_drawn(weights[name])):
+            key = tuple(sorted(_fingerprint(weights[name]) for name in names))
             twins.setdefault(key, {}).setdefault(names, unit)
-    if groups := [list(units.values()) for units in twins.values() if len(units) > 1]:
-        first, second = map(module_of, groups[0][:2])
-        line = definitions.line(second) or groups[0][1].join.node.line
+    if groups := [list(alike.values()) for alike in twins.values() if len(alike) > 1]:
+        first, second = groups[0][:2]
+        line = line_of(second.module) or second.join.node.line
         yield Issue(
             "cloned-layers",
-            f"{first} and {second} ({line}) have identical matrices without sharing them "
-            f"({count(sum(map(len, groups)), 'such sublayer')}), as when one layer is deep-copied.",
+            f"{first.module} and {second.module} ({line}) have identical matrices without sharing "
+            f"them ({count(sum(map(len, groups)), 'such sublayer')}), as when one layer is "
+            "deep-copied.",
             "Initialize each layer afresh: nn.TransformerEncoder does not.",
         )
 
 
 def gradient_findings(
-    unreached: Sequence[str], all_zero: Sequence[str], definitions: Definitions
+    trace: Trace, units: Sequence[Unit], frozen: Container[str], line_of: LineOf
 ) -> Iterator[Issue]:
-    if unreached:
+    gradients = trace.backward.gradients
+    reached = trace.reached if gradients is None else gradients
+    # A few tokens reach only a few experts.
+    routed = tuple(f"{unit.module}." for unit in units if "MoE" in unit.kind)
+    judged = [n for n in trace.parameters if n not in frozen and not n.startswith(routed)]
+    if unreached := [name for name in judged if name not in reached]:
         yield Issue(
             "no-gradient",
-            f"With these inputs, no gradient reaches {_listed(unreached, definitions)}.",
+            f"With these inputs, no gradient reaches {_listed(unreached, line_of)}.",
             "Look for a module that is never called, a result that is dropped, or a detach(). "
             "It is no fault if other inputs use them.",
             fault=False,
         )
-    if all_zero:
+    matrices = (name for name in judged if trace.parameters[name].ndim > 1)
+    if all_zero := [name for name in matrices if gradients and gradients.get(name) == 0]:
         yield Issue(
             "zero-gradient",
-            f"The gradient is exactly zero for {_listed(all_zero, definitions)}.",
+            f"The gradient is exactly zero for {_listed(all_zero, line_of)}.",
             "This is expected behind a gate or a matrix that starts at zero, as in ReZero and "
             "LoRA. Otherwise look for a factor of zero or a dead activation.",
             fault=False,
         )
 
 
-def shared_weights(stacks: Sequence[Stack], definitions: Definitions) -> Iterator[str]:
-    """A note and no finding, since ALBERT means it."""
+def shared_weights(units: Sequence[Unit], line_of: LineOf) -> Iterator[str]:
+    """Weights that several sublayers use. It is a note and no finding, since ALBERT means it."""
     uses: Counter[str] = Counter()
-    for unit in (unit for stack in stacks for unit in stack.units):
+    for unit in units:
         nodes = (*unit.join.branch_nodes, *unit.stream_norms)
         # A table of relative positions is shared in most models that have one.
         own = (n for n in nodes if n.norm or (n.role is Role.LAYER and not is_attention(n)))
-        uses.update(frozenset().union(*(node.weights for node in own)))
+        uses.update(weights_of(own))
     if shared := sorted(name for name, number in uses.items() if number > 1):
         yield (
-            f"Several sublayers share {_listed(shared, definitions)}. ALBERT does so on purpose. "
+            f"Several sublayers share {_listed(shared, line_of)}. ALBERT does so on purpose. "
             "Otherwise, give each its own module."
         )
 
 
-def _listed(names: Sequence[str], definitions: Definitions) -> str:
-    line = definitions.line(names[0])
+def _listed(names: Sequence[str], line_of: LineOf) -> str:
+    line = line_of(names[0])
     names = [f"{names[0]} ({line})" if line else names[0], *names[1:]]
     more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
     return f"{count(len(names), 'parameter')}: {', '.join(names[:_NAMED])}{more}"
 
 
-def where(units: Sequence[Unit]) -> str:
+def _where(units: Sequence[Unit]) -> str:
     more = f" and {count(len(units) - 1, 'more sublayer')}" if len(units) > 1 else ""
-    return f"{module_of(units[0]) or 'the model'} ({units[0].join.node.line}){more}"
+    return f"{units[0].module or 'the model'} ({units[0].join.node.line}){more}"
 
 
 def _name(norm: Node) -> str:
@@ -153,7 +176,7 @@ def _doubled_norms(stack: Stack) -> Iterator[tuple[Node, Node]]:
 
 
 def _is_drawn(weight: Tensor) -> bool:
-    """Ones, zeros and identity matrices are equal in any model."""
+    """True for a random matrix. Ones, zeros and identity matrices are equal in any model."""
     sample = weight.detach().flatten()[:256].float()
     return weight.ndim >= 2 and len(sample.unique()) > min(8, sample.numel() // 2)
 
@@ -161,3 +184,54 @@ def _is_drawn(weight: Tensor) -> bool:
 def _fingerprint(weight: Tensor) -> str:
     content = weight.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
     return hashlib.sha1(content.data, usedforsecurity=False).hexdigest()
+
+
+def _bypasses(unit: Unit) -> bool:
+    """True if its branch begins with a whole sublayer, which starts where its own skip does."""
+    join = unit.join
+    origin, ends = unscaled(join.fork), [term.node for term in join.branches]
+    return any(
+        unscaled(inner.fork) is origin
+        and all(user in join.branch_nodes for user in inner.node.users)  # unlike a reversible block
+        and inner.node.size == join.node.size
+        and any(is_attention(node) or "mm" in node.name for node in inner.branch_nodes)
+        and all(end.comes_from(inner.node) for end in ends)
+        and any(node.is_weighted_layer for node in between(inner.node, ends))
+        for inner in join.inner
+    )
+
+
+def _doubles(unit: Unit) -> bool:
+    """True if the skip counts twice or more. DeepNorm means it, and its norm undoes the growth."""
+    scale = unit.join.skip.scale
+    is_unchecked = not unit.stream_norms and not scale.names
+    return scale.value is not None and scale.value >= 2 and (scale.is_repeated or is_unchecked)
+
+
+def _skips_around_blocks(stack: Stack) -> list[Node]:
+    """Sums that add a block's input again, block after block. A U-Net's long skips nest."""
+    starts = {
+        node: number
+        for number, unit in enumerate(stack.units)
+        for node, scale in chain(unit.join.fork)
+        if scale.value == 1
+    }
+    spans = [
+        (starts[node], last, total)
+        for last, unit in enumerate(stack.units)
+        for total, added in _also_added(unit)
+        for node, scale in chain(added)[-1:]
+        if scale.value == 1 and starts.get(node, last + 1) <= last
+        if not any(each.stream_norms for each in stack.units[starts[node] : last])
+    ]
+    follows = any(b[0] == a[1] + 1 for a, b in itertools.pairwise(spans))
+    return [total for *_, total in spans] if follows else []
+
+
+def _also_added(unit: Unit) -> Iterator[tuple[Node, Node]]:
+    """What joins the stream in the unit's own sum, or in the next, without being a branch."""
+    end = unit.join.node
+    yield from ((end, term.node) for term in unit.join.extras if term.scale.value == 1)
+    moved = upstream([end], lambda node: [u for u in node.users if u.role is Role.MOVE])
+    for total in (user for node in moved for user in node.users if user.name == "add"):
+        yield from ((total, source) for source in total.sources if end.comes_from(source))
