@@ -7,9 +7,9 @@ from normlab.probe.outcome import Course, Score
 from normlab.reporting.cells import gather
 from normlab.studies.check.plan import Check
 from normlab.studies.check.report import check_report
-from normlab.studies.check.start import split_looks
 from normlab.studies.check.verdict import CheckRecord, assess
 from normlab.studies.design.grid import Study
+from normlab.studies.search import split_looks
 
 PLATEAU = 380
 SLOW = 365  # not under the baseline, with a healthy signal

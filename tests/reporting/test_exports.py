@@ -13,9 +13,8 @@ import normlab
 from normlab import InputError
 from normlab.model.placements.built_in import BUILT_IN
 from normlab.reporting.figure import svg_of
-from normlab.reporting.latex import to_tex
 from normlab.reporting.lines import loss_figure
-from normlab.reporting.paper import _in_a_column, _size
+from normlab.reporting.paper import _in_a_column, _size, to_tex
 from normlab.reporting.summary import Table
 
 

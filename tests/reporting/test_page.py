@@ -18,8 +18,7 @@ from normlab.reporting import page as report_page
 from normlab.reporting.figure import PALETTE
 from normlab.reporting.heatmaps import depth_figures
 from normlab.reporting.lines import schedule_figure
-from normlab.studies.protocol import experiment_named
-from normlab.studies.publish import output_names, publish
+from normlab.studies.driver import experiment_named, output_names, publish
 
 HOSTILE = '=1+1</script><img src="http://127.0.0.1:9/x" onerror="alert(1)">\x1b[2J & \'é\''
 CUT_OFF = """() => [...document.querySelectorAll(".chart text, td, .block b, .legend > *")]

@@ -5,9 +5,9 @@ from helpers import made_up_study, write_tiny_study
 from made_up_checks import PLATEAU, checked, two_arms
 
 from normlab.core.errors import InputError
-from normlab.reporting.auto_warmup import auto_table
 from normlab.reporting.cells import gather
-from normlab.studies.grid.finding import find
+from normlab.studies.grid.report import find
+from normlab.studies.grid.warmup import auto_table
 from normlab.train.settings import checked_value
 
 OFFER = "--set train.warmup=auto"

@@ -5,9 +5,10 @@ import pytest
 from helpers import TWO_BY_TWO, made_up_cells, the_usual_result
 from scipy import stats
 
-from normlab.reporting.intervals import estimate
-from normlab.studies.grid.finding import find
-from normlab.studies.grid.verdict import interactions, rate_sweeps, windows
+from normlab.reporting.cells import estimate
+from normlab.studies.grid.rates import rate_sweeps, windows
+from normlab.studies.grid.report import find
+from normlab.studies.grid.warmup import interactions
 
 
 def test_an_interval_is_scipys():

@@ -7,7 +7,7 @@ import pytest
 from helpers import simulated_why
 
 from normlab.reporting.cells import gather
-from normlab.studies.why.finding import why_finding
+from normlab.studies.why.report import why_finding
 from normlab.studies.why.verdict import Arms, WhyRecord, explain, judge_change, margin_for
 
 

@@ -9,8 +9,7 @@ from normlab.core.paths import user_path
 from normlab.core.spec import ModelSpec
 from normlab.model.placements.built_in import BUILT_IN
 from normlab.model.placements.describe import wirings
-from normlab.studies.design.files import bundled_studies, load_study
-from normlab.studies.design.writing import to_toml
+from normlab.studies.design.files import bundled_studies, load_study, to_toml
 from normlab.train.data.builtin import CORPORA
 
 _OPENING = """\

@@ -15,7 +15,7 @@ from normlab.inspection.records import Family, Fault, Inspection
 from normlab.inspection.report import InspectResult, inspect_result, save_inspection
 from normlab.inspection.structure import differences
 from normlab.reporting.files import PAGE
-from normlab.studies.design.writing import toml_value
+from normlab.studies.design.files import toml_value
 from normlab.train.settings import checked_value, flatten
 
 

@@ -13,9 +13,8 @@ from normlab.core.paths import user_path
 from normlab.core.spec import BUILT_IN_KEYS, PART_KEYS, PLACEMENT, TARGET, WARMUP, is_own
 from normlab.core.task import Task
 from normlab.model.placements.holdings import constants
-from normlab.studies.design.files import bundled_studies, load_study, study_from_table
+from normlab.studies.design.files import bundled_studies, load_study, study_from_table, toml_value
 from normlab.studies.design.grid import Study
-from normlab.studies.design.writing import toml_value
 from normlab.studies.runner.planner import Request
 from normlab.train.settings import flatten
 from normlab.train.user_models.bundle import resolve_target

@@ -28,10 +28,9 @@ from normlab.studies.check.plan import SEED_COUNTS, TRIAL_WARMUP, Check, trial_s
 from normlab.studies.check.report import CheckResult
 from normlab.studies.check.verdict import CheckRecord
 from normlab.studies.design.grid import Study
+from normlab.studies.driver import Experiment, ResultT, publish, read_runs, stored_study
 from normlab.studies.grid.plan import Grid
 from normlab.studies.grid.report import GridResult
-from normlab.studies.protocol import Experiment, ResultT
-from normlab.studies.publish import publish, read_runs, stored_study
 from normlab.studies.runner.execute import Observer
 from normlab.studies.runner.planner import Request
 from normlab.studies.why.plan import FEWEST_FRESH_SEEDS, Why

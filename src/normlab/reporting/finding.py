@@ -1,11 +1,12 @@
 """An answer in plain sentences. Each is computed, and can come out the other way."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from normlab.core.labels import cell_label
 from normlab.core.text import count, listing, sentence
+from normlab.probe.ramp import FALLBACKS
 from normlab.reporting.cells import CellRuns, Factors, share_done
 
 HIGHER_RATES, LOWER_RATES = (1, 1.5, 2.5, 4), (0.2, 0.4, 0.7, 1)
@@ -62,3 +63,22 @@ def fate(cell: CellRuns) -> str:
 
 def within(where: Factors, text: str) -> str:
     return f"With {cell_label(dict(where))}, {text}" if where else sentence(text)
+
+
+def warmup_length(cell: CellRuns) -> str:
+    """Such as "100 steps", or "80 to 120 steps" where each seed chose its own."""
+    if not cell.spec.train.has_auto_warmup:
+        return count(cell.spec.train.fixed_warmup, "step")
+    ended = [run.warmup_steps for run in cell.runs if run.warmup_steps]
+    if not ended:
+        return "the whole run"
+    if len(ended) < len(cell.runs):
+        return f"{min(ended):,} steps to the whole run"
+    shortest = f"{min(ended):,} to " if min(ended) < max(ended) else ""
+    return shortest + count(max(ended), "step")
+
+
+def fallback_sentences(cells: Sequence[CellRuns]) -> Iterator[str]:
+    for reason, said in FALLBACKS.items():
+        if runs := sum(run.warmup_fallback == reason for cell in cells for run in cell.runs):
+            yield sentence(f"in {count(runs, 'run')}, {said}")

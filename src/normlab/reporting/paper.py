@@ -6,8 +6,7 @@ import textwrap
 from collections.abc import Collection, Iterator, Sequence
 
 from normlab.reporting.figure import Figure, Spec, svg_of
-from normlab.reporting.latex import to_tex
-from normlab.reporting.summary import Table
+from normlab.reporting.summary import Table, printable
 
 FORMATS = ("pdf", "tex")
 FOLDER = "paper"
@@ -15,6 +14,15 @@ _COLUMN_POINTS = 234  # 3.25 inches
 _COLUMN_PIXELS = 360  # drawn this wide and then shrunk, labels come out near 8 points
 _PAGE_PIXELS, _AROUND_A_PANEL = 860, 52  # in height
 _MOST_IN_ONE_COLUMN = 3
+_COLUMN_CHARACTERS, _PAGE_CHARACTERS, _GUTTER = 48, 100, 2
+_MOST_ROWS = 44  # that fit a page
+_ESCAPES = str.maketrans(
+    {sign: f"\\{sign}" for sign in "{}$&#%_"}
+    | {sign: f"{{{sign}}}" for sign in "[]*"}  # after a row's end they would be read as options
+    | {sign: f"\\texttt{{\\char{ord(sign)}}}" for sign in '\\^~"`'}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "−": "$-$", "\n": " "}
+    | {"\ufffd": "?"}
+)
 
 
 def paper_files(
@@ -99,3 +107,52 @@ def _size(svg: str) -> tuple[float, float]:
     found = re.search(r'viewBox="0 0 ([\d.]+) ([\d.]+)"', svg)
     assert found
     return float(found[1]), float(found[2])
+
+
+def to_tex(table: Table) -> str:
+    """Floats to include. A table too wide for one column spans both."""
+    columns = list(zip(table.headers, *table.rows, strict=True))
+    widths = _widths(columns)
+    kind = "table*" if sum(widths) + _GUTTER * len(widths) > _COLUMN_CHARACTERS else "table"
+    layout = "".join("lr"[all(cell[:1].isdigit() for cell in column[1:])] for column in columns)
+    lines = [r"% Needs \usepackage{booktabs}"]
+    for start in range(0, max(1, len(table.rows)), _MOST_ROWS):
+        caption = f"{table.title}, continued." if start else f"{table.title}. {table.note}"
+        lines += [
+            rf"\begin{{{kind}}}",
+            rf"\centering\small\caption{{{_escaped(caption.strip())}}}\smallskip",
+            rf"\begin{{tabular}}{{{layout}}}",
+            r"\toprule",
+            _row(table.headers, widths),
+            r"\midrule",
+            *(_row(row, widths) for row in table.rows[start : start + _MOST_ROWS]),
+            r"\bottomrule",
+            r"\end{tabular}",
+            rf"\end{{{kind}}}",
+        ]
+    return "\n".join(lines) + "\n"
+
+
+def _widths(columns: Sequence[Sequence[str]]) -> list[int]:
+    """In characters. To fit a page, the columns that can wrap the most give way first."""
+    widths = [min(_PAGE_CHARACTERS, max(map(len, column))) for column in columns]
+    words = [max(map(len, " ".join(column).split()), default=0) for column in columns]
+    for _ in range(sum(widths) + _GUTTER * len(widths) - _PAGE_CHARACTERS):
+        slack, index = max((width - words[n], n) for n, width in enumerate(widths))
+        widths[index] -= slack > 0
+    return widths
+
+
+def _row(cells: Sequence[str], widths: Sequence[int]) -> str:
+    texts = (
+        rf"\parbox[t]{{{width / 2}em}}{{\raggedright {_escaped(cell)}\strut}}"
+        if len(cell) > width
+        else _escaped(cell)
+        for cell, width in zip(cells, widths, strict=True)
+    )
+    return " & ".join(texts) + r" \\"
+
+
+def _escaped(text: str) -> str:
+    """TeX would also join -- into a dash, and '' into a quotation mark."""
+    return re.sub(r"([-',])(?=\1)", r"\1{}", printable(text).translate(_ESCAPES))

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import os
 import webbrowser
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
@@ -11,17 +12,49 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from rich.console import Console
 
 from normlab.core.errors import InputError, suggest
-from normlab.core.paths import command_line
+from normlab.core.paths import command_line, user_path
 from normlab.core.records import COLLAPSE_MARGIN, StudyRecord, perplexity
-from normlab.reporting.cells import CellRuns
-from normlab.reporting.figure import Figure
+from normlab.core.store.files import replacing
+from normlab.reporting.cells import CellRuns, Estimate
+from normlab.reporting.figure import Figure, Spec, svg_to_png
 from normlab.reporting.frames import Frame, Frames, run_fields, study_frames
-from normlab.reporting.intervals import Estimate
 from normlab.reporting.page import render_fragment
-from normlab.reporting.plot import Plot
+from normlab.reporting.paper import to_pdf
 from normlab.reporting.summary import Summary
 from normlab.reporting.terminal import show_summary
 from normlab.version import FORMAT
+
+
+class Plot:
+    def __init__(self, figure: Figure) -> None:
+        self._figure = figure
+        self.name, self.title, self.caption = figure.name, figure.title, figure.reading
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """As .svg or .png, or as .pdf at a column's width with bands for the seeds."""
+        file = user_path(path)
+        writers = {
+            ".svg": lambda: self._figure.to_svg().encode(),
+            ".png": lambda: svg_to_png(self._figure.to_svg()),
+            ".pdf": lambda: to_pdf(self._figure),
+        }
+        if file.suffix.lower() not in writers:
+            raise InputError(f"Cannot save a figure as {file.name}. Use .svg, .png or .pdf.")
+        with replacing(file) as partial:
+            partial.write_bytes(writers[file.suffix.lower()]())
+        return file
+
+    def to_vega_lite(self) -> Spec:
+        """The specification with its data, to restyle."""
+        if not self._figure.panels:
+            raise InputError(f"The figure {self.name} is a drawing. Use its save(path).")
+        return self._figure.sheet()
+
+    def _repr_svg_(self) -> str:
+        return self._figure.to_svg()
+
+    def __repr__(self) -> str:
+        return f"<normlab figure {self.name!r}: {self.title}>"
 
 
 class EstimateFields(TypedDict):
@@ -101,20 +134,6 @@ class StudyResult(Result):
     cells: list[dict[str, Any]]
     runs: list[dict[str, Any]]
     missing: list[dict[str, Any]]
-
-
-@dataclass(frozen=True, repr=False, kw_only=True)
-class DryRunResult(Result):
-    study: str
-    dry_run: bool = True
-    finding: str
-    cells: list[dict[str, Any]]
-    data: dict[str, Any] | None
-    runs_to_train: int
-    runs_stored: int
-    workers: int
-    estimated_seconds: float
-    notes: list[str]
 
 
 def exponentiated(estimate: Estimate | None) -> EstimateFields | None:

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from normlab.core.records import COLLAPSE_MARGIN
 from normlab.core.text import number
-from normlab.reporting.cells import CellRuns
-from normlab.reporting.intervals import LEVEL, Estimate
+from normlab.reporting.cells import LEVEL, CellRuns, Estimate
 from normlab.reporting.summary import Table
 
 INTERVAL = f"{LEVEL:.0%} interval"

@@ -1,27 +1,122 @@
-"""Carry out any experiment's plan, or estimate what it would cost."""
+"""What every kind of study implements, and how its plan is carried out, costed and reported."""
 
 import contextlib
+import importlib
+import math
 import time
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar, cast
 
-from normlab.core.errors import OutOfTimeError
-from normlab.core.records import LONGEST_LOOK, Record, StudyRecord, TargetRecord
-from normlab.core.text import count, duration
+from normlab.core.errors import DamagedFileError, InputError, OutOfTimeError
+from normlab.core.records import (
+    LONGEST_LOOK,
+    MEASURES,
+    Record,
+    RunRecord,
+    StudyRecord,
+    TargetRecord,
+)
+from normlab.core.store.folder import Store
+from normlab.core.text import count, duration, first_few
 from normlab.reporting.cells import CellRuns, gather
+from normlab.reporting.figure import Figure
+from normlab.reporting.files import CSV_FILES, PAGE, write_report
 from normlab.reporting.finding import Finding
-from normlab.reporting.results import DryRunResult
+from normlab.reporting.results import Result, StudyResult
 from normlab.reporting.summary import Summary, Table
 from normlab.studies.design.grid import Cell, Seeded
-from normlab.studies.protocol import Experiment, ResultT
-from normlab.studies.publish import output_names, publish
 from normlab.studies.runner.execute import Observer
 from normlab.studies.runner.planner import Request, cell_title
 from normlab.studies.runner.session import Cost, Session, open_session
 from normlab.train.settings import used_settings
 
+ResultT = TypeVar("ResultT", bound=StudyResult)
+_KINDS: dict[str, type["Experiment[Any]"]] = {}
 _SECONDS_BETWEEN_PREVIEWS = 60
+_FIGURES = ("placements", "loss", "schedule", *MEASURES, *(f"{m}-at-init" for m in MEASURES))
+_NAMED = 5
+_STAND_IN = "A narrower stand-in was trained. The model itself may behave differently."
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class DryRunResult(Result):
+    study: str
+    dry_run: bool = True
+    finding: str
+    cells: list[dict[str, Any]]
+    data: dict[str, Any] | None
+    runs_to_train: int
+    runs_stored: int
+    workers: int
+    estimated_seconds: float
+    notes: list[str]
+
+
+class Driver(Protocol):
+    is_repeat: bool  # the output folder's last command was this one
+
+    def train(
+        self, seeded: Sequence[Seeded], state: Record, preview: Literal["", "now", "seeds"] = ""
+    ) -> list[CellRuns]:
+        """Store the plan so far, train what it lacks, and return every cell with its runs.
+
+        `preview` writes an interim report, before training or as seeds complete. A cost estimate
+        trains nothing, so its cells may be pending. Raises OutOfTimeError once the budget ends.
+        """
+
+    def store(self, seeded: Sequence[Seeded], state: Record) -> None: ...
+
+    def note(self, text: str) -> None: ...
+
+    def target(self, cell: Cell) -> TargetRecord | None: ...
+
+
+class Experiment(ABC, Generic[ResultT]):
+    """A kind of study. It lives in experiments/<name>/plan.py, and registers itself."""
+
+    name: ClassVar[str]
+    figures: ClassVar[tuple[str, ...]] = ()  # the names of any beyond the shared ones
+    budget_seconds = math.inf
+    cost_is_upper_bound = False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        _KINDS[cls.name] = cls
+
+    @abstractmethod
+    def first_cells(self) -> list[Cell]:
+        """Checked before any training, so that a bad one costs nothing. Others may follow."""
+
+    @abstractmethod
+    def plan(self, driver: Driver) -> None:
+        """Ask for runs, stage by stage. It is also called to estimate the cost."""
+
+    @staticmethod
+    @abstractmethod
+    def report(
+        study: StudyRecord, cells: Sequence[CellRuns], notes: list[str]
+    ) -> tuple[ResultT, list[Figure]]:
+        """Judge what the store holds, finished or not."""
+
+    def outlook(self, cost: Cost) -> str:
+        """What a dry run adds to its estimate."""
+        return ""
+
+    def cost_note(self, estimate: Callable[[], Cost]) -> str:
+        """What to say before training. Calling `estimate` takes a few seconds."""
+        return ""
+
+
+def experiment_named(name: str) -> type[Experiment[StudyResult]]:
+    if name in (plan.parent.name for plan in Path(__file__).parent.glob("*/plan.py")):
+        importlib.import_module(f"{__package__}.{name}.plan")
+    if name not in _KINDS:
+        raise InputError(f"This normlab has no study of the kind {name!r}. Upgrade normlab.")
+    return _KINDS[name]
 
 
 class _Estimator:
@@ -137,3 +232,74 @@ def dry_run(experiment: Experiment[Any], request: Request, observer: Observer) -
 def _steps(cell: Cell) -> str:
     steps = cell.spec.train.steps
     return f"up to {min(steps, LONGEST_LOOK):,}" if cell.until == "start" else f"{steps:,}"
+
+
+def stored_study(store: Store) -> StudyRecord:
+    try:
+        study = store.read_study()
+    except DamagedFileError as error:
+        raise InputError(
+            f"{error}. Run the study's command again: it reuses the finished runs."
+        ) from error
+    if study is None:
+        raise InputError(
+            f"{store.out} holds no normlab study. Name the folder that `normlab run` wrote, "
+            "such as normlab-runs/warmup."
+        )
+    return study
+
+
+def output_names(experiment: Experiment[Any]) -> list[str]:
+    """Every file that may be written, so that a clash is found before training and not after."""
+    figures = [
+        f"figures/{n}.{kind}" for n in _FIGURES + experiment.figures for kind in ("svg", "png")
+    ]
+    return [PAGE, "results.json", *CSV_FILES.values(), *figures]
+
+
+def publish(
+    store: Store, study: StudyRecord, warn: Callable[[str], None], exports: bool = True
+) -> StudyResult:
+    """Without `exports`, the figures are on the page only."""
+    runs, damage = read_runs(store, study)
+    cells = gather(study, runs)
+    notes = [*_shortfalls(cells), *damage, *study.notes, *_cap_notes(study)]
+    notes += [_STAND_IN] if any(cell.spec.model.stand_in for cell in cells) else []
+    result, figures = experiment_named(study.experiment[0]).report(study, cells, notes)
+    return write_report(store, result, figures, warn, cells=cells, exports=exports)
+
+
+def read_runs(store: Store, study: StudyRecord) -> tuple[dict[str, RunRecord], list[str]]:
+    runs, damage = {}, []
+    for run_id in dict.fromkeys(run_id for cell in study.cells for run_id in cell.runs.values()):
+        try:
+            if run := store.read_run(run_id):
+                runs[run_id] = run
+        except DamagedFileError as error:
+            damage.append(f"{error}, so its run counts as missing.")
+    return runs, damage
+
+
+def _shortfalls(cells: Sequence[CellRuns]) -> list[str]:
+    planned = [(cell, seed) for cell in cells for seed in cell.record.runs]
+    missing = [f"{cell.label}, seed {seed}" for cell, seed in planned if seed not in cell.stored]
+    failed = [(c, run) for c in cells for run in c.stored.values() if run.status == "failed"]
+    first_with = {run.error: f"{cell.label}, seed {run.seed}" for cell, run in reversed(failed)}
+    notes = [f"Failed: {name}. {error}" for error, name in first_with.items()][-_NAMED:]
+    if failed:
+        notes.append(f"{count(len(failed), 'run')} failed. The same command tries them again.")
+    if missing:
+        notes.append(
+            f"Unfinished, with {len(missing):,} of {count(len(planned), 'run')} missing: "
+            f"{first_few(missing, _NAMED)}."
+        )
+    return notes
+
+
+def _cap_notes(study: StudyRecord) -> list[str]:
+    return [
+        f"Evaluation is capped at {data.scored_tokens:,} of {data.validation_tokens:,} validation "
+        "tokens, spread evenly through them (data.eval_tokens)."
+        for data in study.data.values()
+        if data.scored_tokens < data.validation_tokens
+    ]

@@ -15,10 +15,10 @@ from normlab.studies.design.files import (
     load_study,
     parse_assignment,
     study_from_table,
+    to_toml,
 )
 from normlab.studies.design.grid import Study
-from normlab.studies.design.writing import to_toml
-from normlab.studies.why.candidates import candidates_for, on_value, step_key
+from normlab.studies.why.plan import candidates_for, on_value, step_key
 from normlab.train.settings import idle_keys
 
 LEVELS = {

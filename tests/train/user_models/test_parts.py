@@ -5,7 +5,7 @@ from helpers import OWN_MODEL, made_up_cells, saved, write_tiny_study
 
 import normlab
 from normlab import InputError
-from normlab.studies.check.snippets import pytorch_lines, transformers_lines
+from normlab.studies.check.report import pytorch_lines, transformers_lines
 
 pytestmark = pytest.mark.usefixtures("no_figure_files")
 

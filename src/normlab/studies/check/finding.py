@@ -1,19 +1,19 @@
 """The answer of `check`, in plain sentences."""
 
 from collections.abc import Iterator, Sequence
+from typing import Literal
 
 from normlab.core.labels import value_label
 from normlab.core.spec import WARMUP, is_own
-from normlab.core.text import count, duration, listing
-from normlab.reporting.auto_warmup import fallback_sentences, warmup_length
+from normlab.core.text import count, duration, listing, percent
+from normlab.probe.outcome import FEWEST_STEPS
 from normlab.reporting.cells import CellRuns, share_done
-from normlab.reporting.finding import Finding, caveats, fate
-from normlab.studies.check.advice import advise, offer_auto_warmup
-from normlab.studies.check.budget import overrun_sentence
-from normlab.studies.check.start import Look
-from normlab.studies.check.start_finding import rare_collapses, search_sentences, start_sentence
-from normlab.studies.check.suspects import blocking_faults, findings_of, leak_warning, suspicion
-from normlab.studies.check.verdict import CheckRecord, Need, rescued
+from normlab.reporting.finding import Finding, caveats, fallback_sentences, fate, warmup_length
+from normlab.studies.check.verdict import CheckRecord, Need, overrun_sentence, rescued, suspicion
+from normlab.studies.search import Look, Start, blocking_faults, findings_of, highest_safe
+
+Advice = Literal["keep", "shorten", "cannot-tell"]
+_SAFETY = 2  # times the shortest warmup that sufficed, which is near the edge
 
 
 def rule_of_thumb(cell: CellRuns) -> int | None:
@@ -225,3 +225,118 @@ def _scope(on: CellRuns) -> str:
         f"{batches}, and {count(len(on.runs), 'seed')}. It says nothing of failures that "
         "come later in a long run."
     )
+
+
+def start_sentence(looks: Sequence[Look]) -> str:
+    look = looks[0]
+    where = f"at a rate of {value_label(look.rate)} without warmup"
+    seeds = count(len(look.runs), "seed")
+    if look.start != "learns" and (blame := suspicion([each.cell for each in looks])):
+        return f"{where}, the model fails, and the rate is not to blame. {blame}"
+    if look.start == "collapses":
+        run = min(look.failures, key=lambda run: run.steps_trained)
+        how = "diverges" if run.status == "diverged" else "stops reading its input"
+        how = "reaches a loss that is not finite" if run.loss is None else how
+        said = f"{where}, the model {how} within {count(run.steps_trained, 'step')}"
+        said += f" ({len(look.failures)} of {seeds} failed)."
+        before = run.snapshots[0].head
+        if run.status == "collapsed" and run.signal is not None and before:
+            said += f" Its signal fell from {percent(before)} to {percent(run.signal)}."
+        return said
+    if look.start == "learns":
+        is_proven = all(run.baseline is not None for run in look.runs)
+        evidence = "it beats what can be reached without its input"
+        evidence = evidence if is_proven else "its loss has fallen, though it has no baseline"
+        steps = count(max(run.steps_trained for run in look.runs), "step")
+        said = f"{where}, the model starts to learn in {len(look.runs)} of {seeds}"
+        return f"{said}: after {steps} {evidence}."
+    return f"{where}, {_doubt(look)}"
+
+
+def _doubt(look: Look) -> str:
+    if any(run.status == "failed" for run in look.cell.stored.values()):
+        return "a run crashed before the evidence was in."
+    if len(look.runs) < len(look.cell.record.runs):
+        return "the runs are unfinished. The same command goes on, and --minutes gives it longer."
+    steps = max(run.steps_trained for run in look.runs)
+    if steps < FEWEST_STEPS:
+        return f"{count(steps, 'step')} are too few to say. Raise train.steps."
+    stuck = sum(run.status != "trained" for run in look.runs)
+    outlook = (
+        "Its signal is healthy, so it may only be slow."
+        if look.is_slow
+        else "Its signal is weak or its loss has risen, so do not count on it."
+    )
+    return (
+        f"the model has not collapsed, but after {steps:,} steps it makes no use of its input in "
+        f"{stuck} of {count(len(look.runs), 'seed')}. {outlook}"
+    )
+
+
+def search_sentences(looks: Sequence[Look]) -> Iterator[str]:
+    rates = sorted(look.rate for look in looks if look.runs)
+    if safe := highest_safe(looks):
+        above = [value_label(rate) for rate in rates if rate > safe.rate]
+        edge = f"{above[0]} did not" if above else "no higher one was tried"
+        yield (
+            f"The highest rate seen to start without warmup is {value_label(safe.rate)}; {edge}. "
+            "It is near the edge, and need not be the best, so take less."
+        )
+    elif len(rates) > 1:
+        yield f"No rate from {rates[0]:g} to {rates[-1]:g} was seen to start without warmup."
+
+
+def rare_collapses(seeds: int) -> str:
+    """What so few seeds can exclude, by the binomial distribution."""
+    return (
+        f"{count(seeds, 'seed')} can miss a collapse that strikes only some runs: they rule out "
+        f"(at 95%) only one that strikes over {1 - 0.05 ** (1 / seeds):.0%}. --seeds adds more."
+    )
+
+
+def advise(present: int, start: Start, need: Need) -> tuple[Advice, str]:
+    yours = f"your warmup of {count(present, 'step')}"
+    late = "A longer one may still steady a long run, which was not tested."
+    if need.verdict == "not-needed":
+        return "shorten", f"You can shorten {yours}, or drop it. {late}"
+    if need.shortest:
+        enough = _SAFETY * need.shortest.spec.train.fixed_warmup
+        if enough >= present:
+            return "keep", f"Keep {yours}: it is at most twice the shortest that sufficed."
+        return "shorten", f"You can shorten {yours} to {enough:,}, twice what sufficed. {late}"
+    tried = need.with_warmup.spec.train.fixed_warmup
+    if need.with_warmup.runs and not need.with_warmup.trains:
+        if present > tried:
+            return "cannot-tell", f"Whether {yours} is enough cannot be told: {tried:,} was not."
+        return "cannot-tell", f"With {yours} not every seed trained, so it may not be enough."
+    if start == "collapses":
+        return "keep", f"Keep {yours}: the model fails without one. Whether it is enough is open."
+    if start == "learns" and not need.with_warmup.runs:
+        return "shorten", (
+            f"The model does not need {yours} to start, so you can shorten it. Whether it ends "
+            "better with it was not tested."
+        )
+    return "cannot-tell", f"Whether {yours} can be shortened cannot be told from these runs."
+
+
+def offer_auto_warmup(start: Start, need: Need) -> str:
+    """Where warmup is, or may be, the cure. It cannot mend a fault, or a peak that is too high."""
+    on = need.with_warmup
+    is_called_for = need.verdict == "needs-warmup" if on.runs else start == "collapses"
+    if not is_called_for or on.spec.train.has_auto_warmup or blocking_faults(on):
+        return ""
+    return (
+        "normlab.AutoWarmup(optimizer, model) finds a warmup's length as it trains. To try it on "
+        "this model, run whole trials with --set train.warmup=auto."
+    )
+
+
+def leak_warning(cells: Sequence[CellRuns]) -> str:
+    for run in (run for cell in cells if cell.in_nats for run in cell.runs):
+        if run.loss is not None and 0 <= run.loss < (run.initial_loss or 0) / 100:
+            return (
+                f"The loss fell almost to zero, from {run.initial_loss:.3g} to {run.loss:.2g}. "
+                "Unless the task is that easy, the answer leaks into the input: check that the "
+                "labels are shifted, and hidden from the model."
+            )
+    return ""

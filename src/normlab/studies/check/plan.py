@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -11,30 +12,33 @@ from normlab.core.records import Value
 from normlab.core.spec import RATE, WARMUP
 from normlab.core.text import count, duration, listing, sentence
 from normlab.reporting.cells import CellRuns
-from normlab.studies.check.budget import fitting_command, overrun, overrun_sentence
+from normlab.studies.check.finding import search_sentences, start_sentence
 from normlab.studies.check.report import CheckResult, check_report
-from normlab.studies.check.start import Look, next_rate, split_looks
-from normlab.studies.check.start_finding import search_sentences, start_sentence
-from normlab.studies.check.suspects import HARMLESS_RATE, blocking_faults
 from normlab.studies.check.verdict import (
+    HARMLESS_RATE,
     CheckRecord,
     Need,
     Overrun,
     assess,
     compare_arms,
+    fitting_command,
     is_too_slow,
+    overrun_sentence,
     suffices,
 )
 from normlab.studies.design.grid import Cell, Seeded, Study
-from normlab.studies.protocol import Driver, Experiment
+from normlab.studies.driver import Driver, Experiment
 from normlab.studies.runner.execute import TimingError
 from normlab.studies.runner.session import Cost
+from normlab.studies.search import Look, blocking_faults, next_rate, split_looks
 
 SEED_COUNTS = (3, 5, 8)  # more are run only while the verdict is open
 TRIAL_WARMUP = "25%"
 _LOOK_SEEDS = 2
 _RATE_STEPS = (3, 10, 30, 100, 300, 1e3, 3e3, 1e4, 3e4, 1e5)
 _RATES_AT_ONCE = 2  # fixed, so that the answer does not depend on the number of workers
+_FEWEST_STEPS = 200  # shorter trials mostly end on the plateau
+_FILLED = 0.7  # of a budget, since timings vary and more seeds may follow
 
 
 class _IncompleteError(Exception):
@@ -225,3 +229,17 @@ class Check(Experiment[CheckResult]):
 
     def _rate(self, factor: float) -> float:
         return float(f"{self.recipe.lr * factor:.2g}")
+
+
+def overrun(cost: Cost, rules: CheckRecord, steps: int, trials: int) -> Overrun | None:
+    if cost.seconds <= 60 * rules.minutes:
+        return None
+    affordable = _FILLED * 60 * rules.minutes * cost.steps / cost.seconds
+    fitting = int((affordable - max(0.0, cost.steps - trials * steps)) / trials) // 50 * 50
+    if _FEWEST_STEPS <= fitting < steps:
+        return Overrun(seconds=cost.seconds, steps=fitting, minutes=rules.minutes)
+    # Nothing useful fits, so take short trials and the time that they need.
+    shorter = min(steps, 2 * _FEWEST_STEPS)
+    share = max(cost.steps - trials * (steps - shorter), trials * shorter) / cost.steps
+    minutes = math.ceil(share * cost.seconds / 60 / _FILLED)
+    return Overrun(seconds=cost.seconds, steps=shorter, minutes=max(minutes, rules.minutes))

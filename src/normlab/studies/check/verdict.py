@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
 
+from normlab.core.paths import command_line
 from normlab.core.records import COLLAPSE_MARGIN, Record, RunRecord
 from normlab.core.spec import RATE
-from normlab.reporting.cells import CellRuns
-from normlab.reporting.intervals import Estimate, minus, over_seeds
-from normlab.studies.check.suspects import suspicion
+from normlab.core.text import duration
+from normlab.reporting.cells import CellRuns, Estimate, minus, over_seeds
+from normlab.studies.search import blocking_faults, never_read_input
 
 Verdict = Literal["needs-warmup", "warmup-helps", "not-needed", "fails-either-way", "inconclusive"]
 Reason = Literal[
@@ -34,6 +35,8 @@ Reason = Literal[
 ]
 _LITTLE_PROGRESS = 0.25  # of the loss at init
 _SOLVED = 0.005  # nats; under the entropy of a label that is true once in a thousand times
+HARMLESS_RATE = 1e-7  # too small to make any loss overflow
+_WIDE_SEARCH = 1000  # the highest rate tried, over the lowest
 
 
 class Overrun(Record):
@@ -271,3 +274,45 @@ def _never_jumped(run: RunRecord) -> bool:
     return all(
         point.loss is not None and point.loss <= first + abs(first) / 2 for point in run.curve
     )
+
+
+def suspicion(cells: Sequence[CellRuns]) -> str:
+    """Why the model is to blame, given its runs at each rate. Empty if it may not be."""
+    runs = [run for cell in cells for run in cell.runs]
+    rates = {cell.spec.train.lr for cell in cells if cell.runs}
+    if not runs or any(run.status == "trained" for run in runs):
+        return ""
+    if all(map(never_read_input, runs)):
+        return (
+            "Its predictions are the same for every example, from the first step on. Check that "
+            "the input reaches the output."
+        )
+    if len(rates) > 1 and (faults := blocking_faults(cells[0])):
+        return f"It has the fault {faults[0].code}. {faults[0].message} {faults[0].remedy}"
+    is_wide = min(rates) <= HARMLESS_RATE or max(rates) >= _WIDE_SEARCH * min(rates)
+    steps = [run.steps_trained for run in runs]
+    # If the rate were to blame, a far lower one would at least last longer.
+    if is_wide and all(run.loss is None for run in runs) and max(steps) <= 2 * min(steps) + 2:
+        return (
+            f"Its loss stops being finite by step {max(steps):,} at every rate down to "
+            f"{min(rates):g}. Look for a root, a logarithm or a division that meets zero; "
+            "`normlab watch` on your script names the layer."
+        )
+    return ""
+
+
+def overrun_sentence(over: Overrun, rules: CheckRecord) -> str:
+    return (
+        f"the whole trials would take about {duration(over.seconds)}, and cannot fit the budget "
+        f"of {duration(60 * rules.minutes)}."
+    )
+
+
+def fitting_command(command: Sequence[str], over: Overrun, rules: CheckRecord) -> str:
+    words = list(command)
+    for index in reversed(range(1, len(words))):
+        is_steps = words[index - 1] == "--set" and words[index].startswith("train.steps=")
+        if is_steps or (words[index - 1] == "--minutes" and over.minutes != rules.minutes):
+            del words[index - 1 : index + 1]
+    words += ["--minutes", f"{over.minutes:g}"] * (over.minutes != rules.minutes)
+    return command_line([*words, "--set", f"train.steps={over.steps}"])

@@ -8,11 +8,11 @@ from normlab.core.records import Value
 from normlab.core.spec import RATE, WARMUP
 from normlab.reporting.cells import CellRuns, grouped
 from normlab.studies.design.grid import BEST_RATE, HIGHEST_RATE, Cell, Seeded, Study
-from normlab.studies.grid.report import GridResult, grid_report
-from normlab.studies.grid.search import Step, toward_best, toward_highest
-from normlab.studies.grid.verdict import GridRecord, best_cell
-from normlab.studies.protocol import Driver, Experiment
+from normlab.studies.driver import Driver, Experiment
+from normlab.studies.grid.rates import best_cell
+from normlab.studies.grid.report import GridRecord, GridResult, grid_report
 from normlab.studies.runner.session import Cost
+from normlab.studies.search import Step, toward_best, toward_highest
 
 
 class Grid(Experiment[GridResult]):

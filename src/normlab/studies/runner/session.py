@@ -12,8 +12,8 @@ from normlab.core.records import RunRecord, StudyRecord
 from normlab.core.store.files import writing
 from normlab.core.store.folder import Store
 from normlab.core.store.outputs import check_outputs
+from normlab.studies.design.files import to_toml
 from normlab.studies.design.grid import Cell, Seeded
-from normlab.studies.design.writing import to_toml
 from normlab.studies.runner.execute import Observer, estimate_seconds, execute, serves, stored_runs
 from normlab.studies.runner.job import Job
 from normlab.studies.runner.planner import Planner, Request

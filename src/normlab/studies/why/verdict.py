@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from normlab.core.records import Record, Value
-from normlab.reporting.cells import CellRuns
-from normlab.reporting.intervals import BySeed, Estimate, minus, over_seeds
+from normlab.reporting.cells import BySeed, CellRuns, Estimate, minus, over_seeds
 
 SMALLEST_PENALTY = math.log(1.05)
 PLAIN_PENALTY = math.log(1.5)  # so large that one seed is reason enough to go on

@@ -1,18 +1,130 @@
-"""The finding of a study that varies the warmup."""
+"""What warmup is worth to each placement: the comparisons, their sentences and their tables."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from statistics import fmean
+from typing import Literal
 
-from normlab.core.labels import cell_label
-from normlab.core.spec import WARMUP
+from normlab.core.labels import cell_label, factor_label
+from normlab.core.spec import PLACEMENT, WARMUP
 from normlab.core.text import listing, number, sentence
-from normlab.reporting.cells import CellRuns
-from normlab.reporting.finding import HIGHER_RATES, LOWER_RATES, Finding, fate, scaled_rates, within
-from normlab.reporting.intervals import over_seeds
+from normlab.reporting.cells import CellRuns, Estimate, Factors, grouped, minus, over_seeds
+from normlab.reporting.finding import (
+    HIGHER_RATES,
+    LOWER_RATES,
+    Finding,
+    fate,
+    scaled_rates,
+    warmup_length,
+    within,
+)
 from normlab.reporting.summary import Table
 from normlab.reporting.tables import INTERVAL, estimate_columns
-from normlab.studies.grid.verdict import Interaction, WarmupPair, interactions, warmup_pairs
+
+
+def model_name(cell: CellRuns) -> str:
+    if cell.record.target:
+        return "the stand-in" if cell.spec.model.stand_in else "the model"
+    return cell_label({PLACEMENT: cell.factors.get(PLACEMENT, cell.spec.model.placement)})
+
+
+@dataclass(frozen=True)
+class WarmupPair:
+    """One recipe with its shortest warmup, usually none, and with the longest that trains."""
+
+    short: CellRuns
+    long: CellRuns
+
+    @property
+    def placement(self) -> str:
+        name = self.short.factors.get(PLACEMENT, self.short.spec.model.placement)
+        return "" if self.short.record.target else str(name)
+
+    @property
+    def name(self) -> str:
+        return model_name(self.short)
+
+    @property
+    def without(self) -> str:
+        if self.short.spec.train.warmup == 0:
+            return "without warmup"
+        return f"with {factor_label(WARMUP, self.short.factors[WARMUP])}"
+
+    @property
+    def penalties(self) -> dict[int, float]:
+        return minus(self.short.scores, self.long.scores)
+
+    @property
+    def needs_warmup(self) -> bool:
+        return self.short.fails and self.long.trains
+
+    @property
+    def always_trains(self) -> bool:
+        return self.short.trains and self.long.trains
+
+    @property
+    def never_trains(self) -> bool:
+        return self.short.fails and self.long.fails
+
+
+@dataclass(frozen=True)
+class Interaction:
+    """The penalty of dropping warmup in `pair`, less that in `reference`, paired by seed."""
+
+    where: Factors
+    pair: WarmupPair
+    reference: WarmupPair
+    difference: Estimate
+
+    @property
+    def verdict(self) -> Literal["matters-more", "matters-less", "cannot-tell"]:
+        # Two failed arms look alike only because a failure cannot get any worse.
+        if self.pair.never_trains or self.reference.never_trains:
+            return "cannot-tell"
+        if self.difference.above(0):
+            return "matters-more"
+        return "matters-less" if self.difference.below(0) else "cannot-tell"
+
+
+def warmup_pair(cells: Sequence[CellRuns]) -> WarmupPair | None:
+    """From cells that differ in warmup alone; None unless a seed has finished at both ends."""
+    automatic = [cell for cell in cells if cell.spec.train.has_auto_warmup]
+    fixed = [cell for cell in cells if not cell.spec.train.has_auto_warmup]
+    if not fixed:
+        return None
+    short, *longer = sorted(fixed, key=lambda cell: cell.spec.train.fixed_warmup)
+    longer = [cell for cell in longer if cell.spec.train.warmup != short.spec.train.warmup]
+    if short.spec.train.warmup == 0:  # beside any other, an automatic one may be the shorter
+        longer = automatic + longer
+    if not longer:
+        return None
+    pair = WarmupPair(short, ([cell for cell in longer if cell.trains] or longer)[-1])
+    return pair if pair.penalties else None
+
+
+def warmup_pairs(cells: Sequence[CellRuns]) -> dict[Factors, list[WarmupPair]]:
+    """The placements' pairs, under each combination of the other varied keys."""
+    found = {
+        where: [
+            pair for arms in grouped(group, across=[WARMUP]).values() if (pair := warmup_pair(arms))
+        ]
+        for where, group in grouped(cells, across=[WARMUP, PLACEMENT]).items()
+    }
+    return {where: pairs for where, pairs in found.items() if pairs}
+
+
+def interactions(cells: Sequence[CellRuns]) -> list[Interaction]:
+    """Each placement against pre-norm, or else the first. The intervals hold together."""
+    compared = []
+    for where, pairs in warmup_pairs(cells).items():
+        reference = next((pair for pair in pairs if pair.placement == "pre"), pairs[0])
+        compared += [(where, pair, reference) for pair in pairs if pair is not reference]
+    return [
+        Interaction(where, pair, reference, difference)
+        for where, pair, reference in compared
+        if (difference := over_seeds(minus(pair.penalties, reference.penalties), len(compared)))
+    ]
 
 
 def about_warmup(cells: Sequence[CellRuns]) -> Finding:
@@ -141,3 +253,46 @@ def penalty_table(cells: Sequence[CellRuns]) -> Table | None:
         "Each ratio compares runs with the same seed. One whose interval includes 1 may be chance."
     )
     return Table("What warmup is worth", ["Ratio", "Value", INTERVAL], rows, note) if rows else None
+
+
+def auto_sentences(cells: Sequence[CellRuns]) -> Iterator[str]:
+    for cell, rival in _beside_best_fixed(cells):
+        assert cell.loss
+        said = (
+            f"the automatic warmup took {warmup_length(cell)}, and the model {fate(cell)} "
+            f"({cell.measure} {cell.loss.value_text})."
+        )
+        if rival and not rival.trains:
+            said += " Even the best fixed choice failed in some seed."
+        elif rival and rival.loss:
+            said += f" The best fixed choice, {_level(rival)}, gave {rival.loss.value_text}."
+        yield within(tuple(item for item in cell.factors.items() if item[0] != WARMUP), said)
+
+
+def auto_table(cells: Sequence[CellRuns]) -> Table | None:
+    pairs = list(_beside_best_fixed(cells))
+    if not any(rival for _, rival in pairs):  # the finding then says it all
+        return None
+    rows = [
+        [
+            cell.label,
+            warmup_length(cell),
+            _level(rival) if rival else "n/a",
+            *estimate_columns(over_seeds(minus(cell.scores, rival.scores)) if rival else None),
+        ]
+        for cell, rival in pairs
+    ]
+    headers = ["Cell", "It took", "Best fixed", "Ratio", INTERVAL]
+    note = "The ratio is over the best fixed level, chosen with hindsight. Under 1 is better."
+    return Table("The automatic warmup", headers, rows, note)
+
+
+def _beside_best_fixed(cells: Sequence[CellRuns]) -> Iterator[tuple[CellRuns, CellRuns | None]]:
+    for arms in grouped((cell for cell in cells if cell.scores), across=[WARMUP]).values():
+        fixed = [cell for cell in arms if not cell.spec.train.has_auto_warmup]
+        best = min(fixed, key=lambda cell: cell.mean_score, default=None)
+        yield from ((cell, best) for cell in arms if cell.spec.train.has_auto_warmup)
+
+
+def _level(cell: CellRuns) -> str:
+    return factor_label(WARMUP, cell.factors[WARMUP])

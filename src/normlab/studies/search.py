@@ -1,0 +1,174 @@
+"""The search over learning rates: for the highest that starts without warmup, and for the best.
+
+Each function reads the runs so far and names the next rate. None of them trains.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from normlab.core.records import Issue, RunRecord
+from normlab.probe.outcome import FEWEST_STEPS, WEAK_SIGNAL
+from normlab.reporting.cells import CellRuns, minus
+
+Start = Literal["collapses", "learns", "unclear"]
+_RATE_STEP, _MOST_RATES = 3, 8
+_MOST_FRUITLESS = 3  # rates that are unclear, and so slow to try; or any, for a faulty model
+# The faults that can keep a model from learning at any rate. Others only make it worse.
+_BLOCKING = (
+    "backward-fails",
+    "broken-norm",
+    "detached-skip",
+    "logits-too-large",
+    "mixes-batch",
+    "non-finite",
+    "output-is-softmax",
+    "skip-bypasses-sublayer",
+    "skip-counted-twice",
+    "unregistered-weights",
+)
+Step = tuple[float, Sequence[int]]  # a rate, and the seeds to run at it
+
+MOST_ADDED_RATES = 6
+_MOST_CONFIRMED = 3
+_LOOK_SEEDS = 2
+_USUAL_RATIO = 2.0
+
+
+@dataclass(frozen=True)
+class Look:
+    """The runs without warmup at one rate. A whole trial takes the place of its seed's look."""
+
+    cell: CellRuns
+    runs: Collection[RunRecord]
+
+    @property
+    def rate(self) -> float:
+        return self.cell.spec.train.lr
+
+    @property
+    def failures(self) -> list[RunRecord]:
+        # Without a signal, as in release 0.1.0, a collapse cannot be told from a plateau.
+        proven = (run for run in self.runs if not run.is_judged_by_loss_alone)
+        diverged = [run for run in self.runs if run.status == "diverged"]
+        return [run for run in proven if run.status == "collapsed"] + diverged
+
+    @property
+    def start(self) -> Start:
+        if self.failures:
+            return "collapses"
+        is_done = len(self.runs) >= max(1, len(self.cell.record.runs))
+        is_long_enough = self.cell.spec.train.steps >= FEWEST_STEPS
+        trains = all(run.status == "trained" for run in self.runs)
+        return "learns" if is_done and is_long_enough and trains else "unclear"
+
+    @property
+    def is_slow(self) -> bool:
+        """Unclear though healthy, so that a higher rate is likelier to start than a lower one."""
+        return self.start == "unclear" and all(
+            (run.signal is None or run.signal >= WEAK_SIGNAL)
+            and (run.loss or 0) <= (run.initial_loss or 0)
+            for run in self.runs
+        )
+
+
+def split_looks(cells: Sequence[CellRuns]) -> tuple[list[CellRuns], list[Look]]:
+    """The whole trials, and the looks: first at the user's rate, then in the search's order."""
+    trials = [cell for cell in cells if cell.record.until != "start"]
+    first, *others = [cell for cell in cells if cell.record.until == "start"] or trials[:1]
+    by_seed = {run.seed: run for run in [*first.runs, *trials[0].runs]}
+    return trials, [Look(first, [*by_seed.values()]), *(Look(c, c.runs) for c in others)]
+
+
+def highest_safe(looks: Sequence[Look]) -> Look | None:
+    """A rate above one that collapsed is not safe, whatever its own seeds did."""
+    ceiling = min((look.rate for look in looks if look.start == "collapses"), default=math.inf)
+    safe = [look for look in looks if look.start == "learns" and look.rate < ceiling]
+    return max(safe, key=lambda look: look.rate, default=None)
+
+
+def next_rate(looks: Sequence[Look]) -> float | None:
+    """Steps up or down until the outcome changes, then halves that step once."""
+    ladder, safe, first = sorted(looks, key=lambda look: look.rate), highest_safe(looks), looks[0]
+    is_faulty = not safe and bool(blocking_faults(first.cell))
+    fruitless = sum(is_faulty or look.start == "unclear" for look in looks)
+    is_spent = len(looks) >= _MOST_RATES or fruitless >= _MOST_FRUITLESS
+    if is_spent or first.cell.spec.train.steps < FEWEST_STEPS:
+        return None
+    if not all(look.cell.is_done for look in looks) or all(map(never_read_input, first.runs)):
+        return None
+    if safe and (above := [look.rate for look in ladder if look.rate > safe.rate]):
+        return _rounded(math.sqrt(safe.rate * above[0])) if above[0] > 2 * safe.rate else None
+    if not safe and not ladder[0].is_slow:
+        return _rounded(ladder[0].rate / _RATE_STEP)
+    return _rounded(ladder[-1].rate * _RATE_STEP) if safe or ladder[-1].is_slow else None
+
+
+def _rounded(rate: float) -> float:
+    return float(f"{rate:.2g}")
+
+
+def findings_of(cell: CellRuns) -> list[Issue]:
+    return cell.record.target.findings if cell.record.target else []
+
+
+def blocking_faults(cell: CellRuns) -> list[Issue]:
+    return [issue for issue in findings_of(cell) if issue.code in _BLOCKING]
+
+
+def never_read_input(run: RunRecord) -> bool:
+    if run.loss is None or run.baseline is None or run.signal is not None:
+        return False
+    head = run.snapshots[0].head
+    return math.isclose(run.baseline, run.loss, rel_tol=1e-6) or (head or 1) < 1e-12
+
+
+def toward_best(cells: Sequence[CellRuns], seeds: Sequence[int], given: int) -> Step | None:
+    """The first seed goes on past the grid's edge until its best rate is inside.
+
+    The other seeds then run at that rate; if one fails there, the next best takes its place.
+    Their spread shows whether the edges are really worse, or the first seed must go further.
+    """
+    cells = sorted(cells, key=lambda cell: cell.spec.train.lr)
+    rates, first = [cell.spec.train.lr for cell in cells], seeds[0]
+    trained = [cell for cell in cells if cell.stored[first].status == "trained"]
+    ranked = sorted(trained, key=lambda cell: cell.scores[first])[:_MOST_CONFIRMED]
+    best = next((cell for cell in ranked if cell.trains), None)
+    if best:
+        edge = open_edge(cells, best)
+        is_low, is_high = edge is cells[0], edge is cells[-1]
+    else:
+        are_slow = [cell.stored[first].status == "plateau" for cell in cells]
+        is_low, is_high = not (ranked or are_slow[0]), all(are_slow)
+    if (is_low or is_high) and len(cells) < given + MOST_ADDED_RATES:
+        outer, *inner = rates if is_low else rates[::-1]
+        ratio = outer / inner[0] if inner else _USUAL_RATIO ** (-1 if is_low else 1)
+        rate = float(f"{outer * ratio:.3g}")
+        if rate not in rates:
+            return rate, [first]
+    return (best.spec.train.lr, seeds) if best and len(best.record.runs) < len(seeds) else None
+
+
+def open_edge(cells: Sequence[CellRuns], best: CellRuns) -> CellRuns | None:
+    """The better end of a sweep, if it trails `best` by no more than the seeds of `best` differ."""
+    spread = max(best.scores.values()) - min(best.scores.values())
+    ends = [cell for cell in (cells[0], cells[-1]) if cell.trains]
+    gaps = [(max(minus(c.scores, best.scores).values(), default=math.inf), c) for c in ends]
+    gap, edge = min(gaps, key=lambda pair: pair[0], default=(math.inf, None))
+    return edge if edge is best or gap < spread else None
+
+
+def toward_highest(cells: Sequence[CellRuns], seeds: Sequence[int]) -> Step | None:
+    """The search of `check --quick` on one seed. A second seed must confirm its answer."""
+    looks = as_looks(cells)
+    if rate := next_rate(looks):
+        return rate, seeds[:1]
+    safe = highest_safe(looks)
+    if safe and len(safe.runs) < len(seeds[:_LOOK_SEEDS]):
+        return safe.rate, seeds[:_LOOK_SEEDS]
+    return None
+
+
+def as_looks(cells: Sequence[CellRuns]) -> list[Look]:
+    return [Look(cell, cell.runs) for cell in cells]
