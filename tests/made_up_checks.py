@@ -7,7 +7,7 @@ from normlab.probe.outcome import Course, Score
 from normlab.reporting.cells import gather
 from normlab.studies.check.plan import Check
 from normlab.studies.check.report import check_report
-from normlab.studies.check.verdict import CheckRecord, assess
+from normlab.studies.check.verdict import CheckRecord, Need
 from normlab.studies.design.grid import Study
 from normlab.studies.search import split_looks
 
@@ -51,4 +51,4 @@ def two_arms(without, with_warmup):
 
 
 def assessed(record, cells):
-    return assess(CheckRecord(**record.check), split_looks(cells)[0])
+    return Need(CheckRecord(**record.check), split_looks(cells)[0])

@@ -12,9 +12,9 @@ from helpers import TWO_BY_TWO, made_up_cells, the_usual_result, write_tiny_stud
 import normlab
 from normlab import InputError
 from normlab.model.placements.built_in import BUILT_IN
-from normlab.reporting.figure import svg_of
+from normlab.reporting.figure import svg_of, svg_size
 from normlab.reporting.lines import loss_figure
-from normlab.reporting.paper import _in_a_column, _size, to_tex
+from normlab.reporting.paper import _in_a_column, to_tex
 from normlab.reporting.summary import Table
 
 
@@ -89,7 +89,7 @@ def test_a_papers_files_are_a_column_wide_and_outlast_later_reports(result):
 def test_in_print_18_panels_fit_a_page_and_share_their_axis_titles():
     cells = made_up_cells({"model.placement": list(BUILT_IN)}, lambda *_: 60)
     drawing = _in_a_column(loss_figure(cells))
-    assert all(f">{cell.label}<" in drawing for cell in cells) and _size(drawing)[1] < 950
+    assert all(f">{cell.label}<" in drawing for cell in cells) and svg_size(drawing)[1] < 950
     assert (drawing.count(">step<"), drawing.count(">loss (nats per token)<")) == (2, 1)
 
 

@@ -35,8 +35,10 @@ def test_tensorboard_reads_back_every_curve_once_however_often_it_is_exported(cl
         assert first_block[0].value == pytest.approx(run.snapshots[0].gradient[0])
 
 
-def test_the_flag_alone_names_the_studys_folder(cli):
-    assert cli("report", "--tensorboard", "out")[0] == 0
+def test_the_flag_alone_is_refused_with_the_command_to_type(cli):
+    code, _, errors = cli("report", "--tensorboard", "out")
+    assert code == 2 and not Path("out/tensorboard").exists()
+    assert cli(*errors.partition("as in: normlab ")[2].split())[0] == 0
     assert list(Path("out/tensorboard").rglob("events.out.tfevents.*"))
 
 

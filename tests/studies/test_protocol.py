@@ -13,21 +13,20 @@ from normlab.core.records import Record
 from normlab.reporting.finding import Finding
 from normlab.reporting.results import StudyResult, study_result
 from normlab.reporting.summary import Summary
-from normlab.studies import protocol
 from normlab.studies.design.files import load_study
-from normlab.studies.driver import dry_run, run_experiment
+from normlab.studies.driver import Experiment, dry_run, run_experiment
 from normlab.studies.runner.execute import Observer
 from normlab.studies.runner.planner import Request
 
 
 def test_a_fourth_kind_is_estimated_trained_stored_and_redrawn(monkeypatch):
-    monkeypatch.setattr(protocol, "_KINDS", {})
+    monkeypatch.setattr("normlab.studies.driver._KINDS", {})
     study = load_study(write_tiny_study())
 
     class Rungs(Record):
         depths: list[int]
 
-    class Ladder(protocol.Experiment):
+    class Ladder(Experiment):
         name = "ladder"
 
         def first_cells(self):
@@ -49,7 +48,7 @@ def test_a_fourth_kind_is_estimated_trained_stored_and_redrawn(monkeypatch):
     assert result.finding == "Climbed to 3." and len(result.runs) == 2
     assert report("out").to_dict() == result.to_dict()
 
-    monkeypatch.setattr(protocol, "_KINDS", {})
+    monkeypatch.setattr("normlab.studies.driver._KINDS", {})
     with pytest.raises(normlab.InputError, match="no study of the kind 'ladder'"):
         report("out")
 

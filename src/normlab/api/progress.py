@@ -54,10 +54,8 @@ class Progress(Observer):
             self.note(f"Nothing to train: {count(stored, 'run')} already stored.")
 
     def progressed(self, job: Job, step: int, loss: float | None, left: float | None) -> None:
-        self._running[job.id], self._left = (
-            (job, step, loss),
-            None if job.until == "start" else left,
-        )
+        self._running[job.id] = job, step, loss
+        self._left = None if job.until == "start" else left
         if self._live.is_started:
             self._redraw()
         elif time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:

@@ -62,7 +62,7 @@ class Options:
         return Request(self._with_constants(study.changed(changes)), command, out, *how)
 
     def _with_constants(self, study: Study) -> Study:
-        """Which cells a constant applies to is known only once the placements are loaded."""
+        """The study, with the constants of the user's placements loaded and checked."""
         if study.constant_keys:
             known = {}
             for name in filter(is_own, study.placements()):
@@ -111,7 +111,7 @@ def short_name(target: str) -> str:
 
 
 def _with_scaled_warmup(study: Study, changes: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A shortened study's warmup keeps its share of the steps."""
+    """The changes, with a warmup that keeps its share of the steps if they shorten the study."""
     given = dict(flatten(changes))
     if WARMUP in given or "train.steps" not in given or not study.fixed.get("train.steps"):
         return changes

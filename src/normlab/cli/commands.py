@@ -195,13 +195,12 @@ def report(
     Args:
         folder: Its output folder.
         format: Also write the figures (pdf) or the tables (tex) for a paper, to its folder "paper".
-        tensorboard: Also export the curves to this folder. Given alone, it is the study's folder,
-            and the curves go to its subfolder "tensorboard".
+        tensorboard: Also export the curves to this folder.
     """
     if folder is None:
-        if tensorboard is None:
-            raise normlab.InputError("Name a study's output folder, such as normlab-runs/warmup.")
-        folder, tensorboard = tensorboard, f"{tensorboard}/tensorboard"
+        words = ["normlab", "report", tensorboard or "normlab-runs/warmup"]
+        words += ["--tensorboard", f"{tensorboard}/tensorboard"] if tensorboard else []
+        raise normlab.InputError(f"Name the output folder to report, as in: {command_line(words)}")
     present(partial(normlab.report, folder, format=format or (), tensorboard=tensorboard), output)
 
 

@@ -12,6 +12,18 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
 
 
+def terse(value: float) -> str:
+    """As few digits as a label needs, such as 380, 0.25 or 3e-9."""
+    if 0 < value < 0.01:
+        return f"{value:.0e}".replace("e-0", "e-")
+    return f"{value:.0f}" if value >= 10 else f"{value:.2g}"
+
+
+def rounded(value: float, digits: int) -> float:
+    """The value with only so many significant digits, so that it prints short."""
+    return float(f"{value:.{digits}g}")
+
+
 def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
 
@@ -27,7 +39,7 @@ def first_few(items: Sequence[str], most: int) -> str:
 
 
 def sentence(text: str) -> str:
-    """A file's name keeps its case."""
+    """The text with a capital first letter, unless it begins with a file's name."""
     return text if ".py:" in text.partition(" ")[0] else text[:1].upper() + text[1:]
 
 
@@ -40,10 +52,10 @@ def duration(seconds: float) -> str:
 def percent(share: float) -> str:
     """Such as 41%, 0.32% or, where zeros would take over, 3e-15."""
     if share < 1e-4:
-        return f"{share:.0e}".replace("e-0", "e-") if share else "0"
+        return terse(share)
     return f"{100 * share:.0f}%" if share >= 0.0995 else f"{100 * share:#.2g}%"
 
 
 def quoted(text: str) -> str:
-    """With its spaces and line breaks in sight."""
+    """The text in quotation marks, with its line breaks and tabs made visible."""
     return "“" + text.replace("\n", "\\n").replace("\t", "\\t") + "”"

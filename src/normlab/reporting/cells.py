@@ -12,6 +12,7 @@ from normlab.core.labels import cell_label
 from normlab.core.records import (
     CellRecord,
     DataRecord,
+    Issue,
     RunRecord,
     StudyRecord,
     Value,
@@ -30,7 +31,10 @@ Factors = tuple[tuple[str, Value], ...]
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean over `seeds` seeds. One seed gives no interval."""
+    """A mean over seeds, with Student's t interval. One seed gives no interval.
+
+    With so few seeds, a bootstrap would be far too narrow.
+    """
 
     mean: float
     seeds: int
@@ -65,7 +69,7 @@ class Estimate:
 
 
 def estimate(values: Sequence[float], comparisons: int = 1) -> Estimate | None:
-    """The intervals of `comparisons` such estimates all hold together (Bonferroni)."""
+    """The mean. The intervals of `comparisons` such estimates hold together (Bonferroni)."""
     if not values:
         return None
     mean = statistics.fmean(values)
@@ -105,6 +109,20 @@ class CellRuns:
     def label(self) -> str:
         return cell_label(self.factors)
 
+    @property
+    def rate(self) -> float:
+        return self.spec.train.lr
+
+    @property
+    def is_look(self) -> bool:
+        """True if its runs stop as soon as their outcome is known."""
+        return self.record.until == "start"
+
+    @property
+    def findings(self) -> list[Issue]:
+        """What `inspect` found in a user's model."""
+        return self.record.target.findings if self.record.target else []
+
     @cached_property
     def runs(self) -> list[RunRecord]:
         """The results. A run that crashed is not one."""
@@ -139,12 +157,12 @@ class CellRuns:
 
     @property
     def measure(self) -> str:
-        """What the exponential of a score is."""
+        """The name for the exponential of a score: "perplexity" or "loss"."""
         return "perplexity" if self.in_nats else "loss"
 
     @property
     def basis(self) -> tuple[str, str]:
-        """Scores can be compared only between cells that agree in this."""
+        """The data and the task. Scores can be compared only between cells that share them."""
         task = self.record.target.task if self.record.target else "next-token"
         return self.data.id if self.data else self.spec.model.target, task
 
@@ -163,10 +181,18 @@ class CellRuns:
 
     @cached_property
     def loss(self) -> Estimate | None:
-        """A cross-entropy is never negative, though an interval over a few seeds may be."""
+        """The mean score. Its interval stops at 0, since a cross-entropy is never negative."""
         loss = over_seeds(self.scores)
         is_bounded = loss and self.in_nats and min(self.scores.values()) >= 0
         return replace(loss, low=max(0.0, loss.low)) if loss and loss.low and is_bounded else loss
+
+    @property
+    def loss_text(self) -> str:
+        return self.loss.value_text if self.loss else "n/a"
+
+    def gap_to(self, other: "CellRuns", comparisons: int = 1) -> Estimate | None:
+        """This cell's scores less those of `other`, paired by seed."""
+        return over_seeds(minus(self.scores, other.scores), comparisons)
 
     @cached_property
     def log_grad_ratio(self) -> Estimate | None:
@@ -204,7 +230,7 @@ class CellRuns:
         return any(value is not None for values in at_init for value in values)
 
     def factors_among(self, keys: Iterable[str]) -> dict[str, Value]:
-        """Where models are mixed, a cell lacks the keys of the other kind."""
+        """Its levels of these keys. Where models are mixed, it lacks those of the other kind."""
         return {key: self.factors[key] for key in keys if key in self.factors}
 
     def relabelled(self, factors: dict[str, Value]) -> "CellRuns":
@@ -225,6 +251,10 @@ def gather(study: StudyRecord, runs: Mapping[str, RunRecord]) -> list[CellRuns]:
         )
         for cell in study.cells
     ]
+
+
+def by_rate(cells: Iterable[CellRuns]) -> list[CellRuns]:
+    return sorted(cells, key=lambda cell: cell.rate)
 
 
 def varied_keys(cells: Iterable[CellRuns]) -> list[str]:

@@ -32,41 +32,35 @@ _BOX_HEIGHT, _GAP = 28, 14
 _FORMULA_COLUMNS = 40
 _ROAD, _SIDE_ROAD = "#39424e", "#8a94a0"
 _FILLS = {"norm": "#F5C242", "layer": "#CFE6F7", "scale": "#FFFFFF", "other": "#E4E4E4"}
-_POSTER_COLUMNS = 4
 _MOST_RUNS, _MOST_BLOCKS, _MOST_SEEDS = 120, 24, 5
 _DECADES = 12  # that a bar spans
 
 
 def wiring_figure(wirings: Sequence[Wiring]) -> Figure:
-    parts = [_Drawing(wiring) for wiring in wirings]
-    tallest = max(part.height for part in parts)
-    placed = [
-        f'<g transform="translate({index % _POSTER_COLUMNS * _WIDTH},'
-        f'{index // _POSTER_COLUMNS * tallest})">{part.body}</g>'
-        for index, part in enumerate(parts)
-    ]
-    rows = -(-len(parts) // _POSTER_COLUMNS)
-    poster = _svg(min(len(parts), _POSTER_COLUMNS) * _WIDTH, rows * tallest, "".join(placed), "")
     reading = (
         "One block, read from the top down. The wide main road is the residual path; each side "
         "road works out a change, which is added at the plus sign. A norm (yellow) on the main "
         "road rescales everything that passes. On a side road it leaves the main road open."
     )
-    drawings = [_svg(_WIDTH, part.height, part.body, part.description) for part in parts]
-    return Figure("placements", "Where the norms sit", reading, drawings=drawings, poster=poster)
+    drawings = [_Drawing(wiring).svg for wiring in wirings]
+    return Figure("placements", "Where the norms sit", reading, drawings=drawings)
 
 
 class _Drawing:
     def __init__(self, wiring: Wiring) -> None:
-        self.description = f"{wiring.title}: {wiring.formula}"
         self._roads: list[str] = []
         self._boxes: list[str] = []
         self._y = 24
         self._heading(wiring)
         if wiring.stretches:
             self._road(wiring)
-        self.height = self._y + 16
-        self.body = "".join(self._roads + self._boxes)
+        height, description = self._y + 16, _text(f"{wiring.title}: {wiring.formula}")
+        self.svg = (
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
+            f'viewBox="0 0 {_WIDTH} {height}" font-family="{FONT}" role="img" '
+            f'aria-label="{description}"><rect width="100%" height="100%" fill="white"/>'
+            f"{''.join(self._roads + self._boxes)}</svg>"
+        )
 
     def _heading(self, wiring: Wiring) -> None:
         for line in textwrap.wrap(wiring.title, 30):
@@ -134,19 +128,10 @@ def _text(text: str) -> str:
     return escape(printable(text))
 
 
-def _svg(width: int, height: int, body: str, description: str) -> str:
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
-        f'viewBox="0 0 {width} {height}" font-family="{FONT}" role="img" '
-        f'aria-label="{_text(description)}"><rect width="100%" height="100%" fill="white"/>'
-        f"{body}</svg>"
-    )
-
-
 def roads_figure(
     cells: Sequence[CellRuns], wirings: Sequence[Wiring], opening: tuple[CellRuns, int] | None
 ) -> Figure | None:
-    """It opens on the cell and the step in `opening`. None if no signal was measured."""
+    """Signal and gradient by block, first at the cell and step in `opening`. None if unmeasured."""
     cells = [cell for cell in cells if cell.has_measured("signal")]
     if not cells:
         return None
@@ -154,16 +139,19 @@ def roads_figure(
     shown = [c for n, c in enumerate(cells) if n < _MOST_RUNS or c is first]
     seeds = max(1, min(_MOST_SEEDS, _MOST_RUNS // len(shown)))
     keys = varied_keys(shown)
-    side_key = PLACEMENT if PLACEMENT in keys else next(iter(keys), None)
-    runs = [_run(cell, run, keys, wirings) for cell in shown for run in _measured(cell)[:seeds]]
-    names = [*keys, "seed"]
+    side = keys.index(PLACEMENT) if PLACEMENT in keys else 0 if keys else None  # set side by side
+    runs = [
+        _run(cell, run, keys, wirings)
+        for cell in shown
+        for run in [run for run in cell.runs if run.snapshots[0].signal][:seeds]
+    ]
     start = next(run for run in runs if run["label"] == printable(first.label))
     controls = {
         "keys": [
             {"name": key_label(name), "levels": [*dict.fromkeys(run["levels"][n] for run in runs)]}
-            for n, name in enumerate(names)
+            for n, name in enumerate([*keys, "seed"])
         ],
-        "side": names.index(side_key) if side_key else None,
+        "side": side,
         "start": start["levels"],
         "step": step,
         "decades": _DECADES,
@@ -177,38 +165,22 @@ def roads_figure(
     )
     if len(shown) < len(cells):
         reading += f" Shown: {len(shown)} of the {len(cells)} cells."
-    side = controls["side"]
-    beside = [run for run in runs if _differ_only_at(run["levels"], start["levels"], side)]
+    fixed = [n for n in range(len(keys) + 1) if n != side]
+    beside = [run for run in runs if all(run["levels"][n] == start["levels"][n] for n in fixed)]
     panels = [_still(run, step, name) for name in ("signal", "gradient") for run in beside[:2]]
     title = "What is left of the input, block by block"
     return Figure("roads", title, reading, panels, controls=controls)
 
 
-def has_norm_on_road(cell: CellRuns, wirings: Sequence[Wiring]) -> bool:
-    """In every block."""
-    return _norms_on_road(cell, wirings) == {True}
-
-
-def has_clear_road(cell: CellRuns, wirings: Sequence[Wiring]) -> bool:
-    return _norms_on_road(cell, wirings) == {False}
-
-
-def _norms_on_road(cell: CellRuns, wirings: Sequence[Wiring]) -> set[bool | None]:
-    """For each way its blocks are wired. None where there is no diagram to tell from."""
+def has_norm_on_road(cell: CellRuns, wirings: Sequence[Wiring]) -> bool | None:
+    """Whether a norm sits on the main road. None if the blocks differ, or have no diagram."""
     label = factor_label(PLACEMENT, cell.spec.model.placement)
     own = [wiring for wiring in wirings if wiring.title == label and not cell.record.target]
     roads = ([(*w.before, *each.skip, *each.after) for each in w.stretches] for w in own)
-    return {
+    answers = {
         any(op.kind == "norm" for part in road for op in part) if road else None for road in roads
     }
-
-
-def _measured(cell: CellRuns) -> list[RunRecord]:
-    return [run for run in cell.runs if run.snapshots[0].signal]
-
-
-def _differ_only_at(levels: Sequence[str], others: Sequence[str], place: object) -> bool:
-    return all(a == b or n == place for n, (a, b) in enumerate(zip(levels, others, strict=True)))
+    return answers.pop() if len(answers) == 1 else None
 
 
 def _run(cell: CellRuns, run: RunRecord, keys: Sequence[str], wirings: Sequence[Wiring]) -> Spec:
@@ -220,7 +192,7 @@ def _run(cell: CellRuns, run: RunRecord, keys: Sequence[str], wirings: Sequence[
         "label": printable(cell.label),
         "levels": [*map(printable, levels), f"seed {run.seed}"],
         "status": run.status,
-        "hasRoadNorm": has_norm_on_road(cell, wirings),
+        "hasRoadNorm": bool(has_norm_on_road(cell, wirings)),
         "blocks": list(blocks),
         "steps": [each.step for each in snapshots],
         **{
@@ -233,7 +205,7 @@ def _run(cell: CellRuns, run: RunRecord, keys: Sequence[str], wirings: Sequence[
 
 
 def _still(run: Spec, step: int, measure: str) -> Spec:
-    """One moment, for a file or a notebook."""
+    """A panel of one run at one step, for a file or a notebook, which have no controls."""
     moment = max(n for n, own in enumerate(run["steps"]) if own <= step)
     floor = 10.0**-_DECADES
     rows = [

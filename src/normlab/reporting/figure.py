@@ -3,16 +3,17 @@
 Panels are Vega-Lite specifications, written as plain data.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from normlab.core.text import rounded, terse
 from normlab.reporting.summary import printable
 
 Spec = dict[str, Any]
-IN_PRINT = (
-    "in print"  # in any part of a specification: gives the keys that replace its own in a PDF
-)
+# A key in any part of a specification. Its function gives the keys that differ in a PDF.
+IN_PRINT = "in print"
 
 # Okabe and Ito's colour-blind-safe palette, without the yellow that a projector washes out.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
@@ -41,18 +42,26 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Ramp:
-    label: str
-    ticks: list[str]  # evenly spaced along it
+class ColourScale:
+    """The colours of a heatmap, from dark at `low` to yellow at `high`."""
 
-    @classmethod
-    def of(cls, label: str, low: float, high: float, is_log: bool = True) -> "Ramp":
-        shares = [n / 4 for n in range(5)]
-        values = (low * (high / low) ** s if is_log else low + (high - low) * s for s in shares)
-        digits = (
-            f"{v:.0f}" if v >= 10 else f"{v:.0e}" if 0 < v < 0.01 else f"{v:.2g}" for v in values
-        )
-        return cls(label, [text.replace("e-0", "e-") for text in digits])
+    label: str
+    low: float
+    high: float
+    is_log: bool = True
+
+    @property
+    def ticks(self) -> list[str]:
+        """Five evenly spaced labels for its legend."""
+        low, high, shares = self.low, self.high, (0, 0.25, 0.5, 0.75, 1)
+        if self.is_log:
+            return [terse(low * (high / low) ** share) for share in shares]
+        return [terse(low + (high - low) * share) for share in shares]
+
+    def encoding(self, name: str, **legend: Any) -> Spec:
+        scale = {"type": "log" if self.is_log else "linear", "domain": [self.low, self.high]}
+        colours = {"range": VIRIDIS, "interpolate": "rgb", "clamp": True}
+        return quantity(name, self.label, scale=scale | colours, legend=legend)
 
 
 @dataclass(frozen=True)
@@ -62,9 +71,8 @@ class Figure:
     reading: str  # how to read it
     panels: list[Spec] = field(default_factory=list)
     lines: Sequence[Line] = ()
-    ramp: Ramp | None = None
+    ramp: ColourScale | None = None
     drawings: list[str] = field(default_factory=list)  # SVG, for a figure that is no chart
-    poster: str = ""  # the drawings as one SVG
     controls: Spec | None = None  # what the page's script draws in place of the panels
 
     def for_page(self) -> list[Spec]:
@@ -76,7 +84,9 @@ class Figure:
         return [_cleaned(panel | fit, without="legend") | {"config": config} for panel in panels]
 
     def to_svg(self) -> str:
-        return self.poster or svg_of(self.sheet())
+        if self.drawings:
+            return tiled(self.drawings, min(4, len(self.drawings)))
+        return svg_of(self.sheet())
 
     def sheet(self, for_print: bool = False) -> Spec:
         """All panels in one specification."""
@@ -106,6 +116,25 @@ def svg_to_png(svg: str) -> bytes:
     return vl_convert.svg_to_png(svg, scale=1.5)
 
 
+def svg_size(svg: str) -> tuple[float, float]:
+    found = re.search(r'viewBox="0 0 ([\d.]+) ([\d.]+)"', svg)
+    assert found
+    return float(found[1]), float(found[2])
+
+
+def tiled(drawings: Sequence[str], columns: int) -> str:
+    """SVG drawings of one width, as one SVG with so many in a row."""
+    body = '<rect width="100%" height="100%" fill="white"/>'
+    top, width = 0.0, svg_size(drawings[0])[0]
+    for start in range(0, len(drawings), columns):
+        row = drawings[start : start + columns]
+        for column, drawing in enumerate(row):
+            body += f'<g transform="translate({column * width},{top})">{drawing}</g>'
+        top += max(svg_size(drawing)[1] for drawing in row)
+    size = f'width="{columns * width}" height="{top}" viewBox="0 0 {columns * width} {top}"'
+    return f'<svg xmlns="http://www.w3.org/2000/svg" {size}>{body}</svg>'
+
+
 def quantity(name: str, title: str | None, **options: Any) -> Spec:
     return {"field": name, "type": "quantitative", "title": title, **options}
 
@@ -116,11 +145,6 @@ def category(name: str, title: str | None, **options: Any) -> Spec:
 
 def layer(mark: str, encoding: Spec | None = None, **style: Any) -> Spec:
     return {"mark": {"type": mark, **style}, "encoding": encoding or {}}
-
-
-def colour_scale(low: float, high: float, kind: str = "log") -> Spec:
-    colours = {"range": VIRIDIS, "interpolate": "rgb", "clamp": True}
-    return {"type": kind, "domain": [low, high], **colours}
 
 
 def block_axis() -> Spec:
@@ -135,7 +159,7 @@ def tooltip(**titles: str) -> list[Spec]:
 
 def short(value: float | None) -> float | None:
     """Four significant digits are all that a chart shows, and keep the page small."""
-    return None if value is None else float(f"{value:.4g}")
+    return None if value is None else rounded(value, 4)
 
 
 def _cleaned(spec: Spec, without: str = "", for_print: bool = False) -> Spec:

@@ -47,7 +47,7 @@ def write_report(
 def write_paper(
     store: Store, result: Result, formats: Collection[str], warn: Callable[[str], None]
 ) -> None:
-    """A paper may include these files, so only another call with their format replaces them."""
+    """Write the files for a paper. Only another call with their format replaces them."""
     files = paper_files(result._figures, result._summary.tables, formats)
     endings = tuple(f".{name}" for name in formats)
     for warning in write_outputs(
@@ -58,5 +58,5 @@ def write_paper(
 
 
 def to_json(document: Any) -> str:
-    """ASCII, so that it survives any terminal's encoding."""
+    """JSON in ASCII, which survives any terminal's encoding."""
     return json.dumps(document, indent=1, allow_nan=False) + "\n"

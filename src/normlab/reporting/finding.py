@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from normlab.core.labels import cell_label
-from normlab.core.text import count, listing, sentence
+from normlab.core.text import count, listing, rounded, sentence
 from normlab.probe.ramp import FALLBACKS
 from normlab.reporting.cells import CellRuns, Factors, share_done
 
@@ -28,7 +28,7 @@ def so_far(finding: Finding, cells: Sequence[CellRuns]) -> Finding:
 
 
 def scaled_rates(cell: CellRuns, factors: Iterable[float]) -> list[float]:
-    return [float(f"{cell.spec.train.lr * factor:.3g}") for factor in factors]
+    return [rounded(cell.rate * factor, 3) for factor in factors]
 
 
 def caveats(cells: Sequence[CellRuns]) -> list[str]:

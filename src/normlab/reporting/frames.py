@@ -81,7 +81,7 @@ def _with_factors(
 
 
 def _of_one_type(levels: list[Any]) -> list[Any]:
-    """polars refuses a column such as [0, "auto"]."""
+    """The levels in one type, since polars refuses a column such as [0, "auto"]."""
     kinds = {type(level) for level in levels if level is not None}
     if len(kinds) < 2:
         return levels
@@ -107,7 +107,7 @@ def _run_block_rows(_cell: CellRuns, run: RunRecord) -> Iterator[Row]:
 
 
 def _inert(value: Any) -> Any:
-    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
+    """A CSV value that no spreadsheet runs as a formula: an apostrophe goes before such text."""
     if not isinstance(value, str):
         return value
     text = printable(value)

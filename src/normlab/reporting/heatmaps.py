@@ -7,17 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from normlab.core.records import Snapshot
 from normlab.reporting.cells import CellRuns
-from normlab.reporting.figure import (
-    Figure,
-    Ramp,
-    Spec,
-    category,
-    colour_scale,
-    layer,
-    quantity,
-    short,
-    tooltip,
-)
+from normlab.reporting.figure import ColourScale, Figure, Spec, category, layer, short, tooltip
 from normlab.reporting.line_layout import MOST_PANELS
 from normlab.reporting.measures import CAPTIONS, left_out
 
@@ -56,13 +46,12 @@ def heatmap(
         high = max(*values, low * 1.01)
     for row in (row for rows in grids for row in rows):
         row["shade"] = max(row["value"], low)
-    scale = colour_scale(low, high, "log" if decades else "linear")
+    scale = ColourScale(unit, low, high, is_log=bool(decades))
     steps = {"labelAngle": 0, "labelOverlap": "greedy", "labelSeparation": 6}
-    legend = {"format": "~g", "gradientLength": 280}
     encoding = {
         "x": category("step", "step", axis=steps),
         "y": category("block", "block", sort="descending", axis={"labelOverlap": True}),
-        "color": quantity("shade", unit, scale=scale, legend=legend),
+        "color": scale.encoding("shade", format="~g", gradientLength=280),
         "tooltip": tooltip(step="step", block="block", value=unit),
     }
     tiles = layer("rect", encoding, aria=False)
@@ -70,8 +59,7 @@ def heatmap(
         {"title": label, "height": 170, "data": {"values": rows}, **tiles}
         for label, rows in zip(shown, grids, strict=True)
     ]
-    ramp = Ramp.of(unit, low, high, is_log=bool(decades))
-    return Figure(measure, f"{title}, during training", reading, panels, ramp=ramp)
+    return Figure(measure, f"{title}, during training", reading, panels, ramp=scale)
 
 
 def _even_spread(labels: list[str]) -> list[str]:

@@ -1,19 +1,20 @@
 """How cells become lines: their colours, dashes and panels."""
 
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from normlab.core.labels import cell_label
-from normlab.core.records import Value
+from normlab.core.records import RunRecord, Value
 from normlab.core.spec import PLACEMENT, TARGET, WARMUP
-from normlab.reporting.cells import CellRuns
+from normlab.reporting.cells import CellRuns, varied_keys
 from normlab.reporting.figure import (
     DASHES,
     GREY,
     IN_PRINT,
     PALETTE,
+    Figure,
     Line,
     Spec,
     layer,
@@ -26,82 +27,77 @@ _SHORT_LABEL = 22  # characters; two such fit across a column of print
 _HOVER_ONLY = {"size": 160, "opacity": 0, "aria": False}
 
 
-@dataclass(frozen=True)
-class Style:
-    """Which varied key gets colour, and which gets dashes: the same in all of a study's charts."""
-
-    colour_key: str | None
-    dash_key: str | None
-    levels: dict[str, list[Value | None]]
-
-    @classmethod
-    def of(cls, cells: Sequence[CellRuns], keys: Sequence[str]) -> "Style":
-        levels = {key: list(dict.fromkeys(cell.factors.get(key) for cell in cells)) for key in keys}
-        dashed = WARMUP in keys and len(keys) > 1 and len(levels[WARMUP]) <= len(DASHES)
-        dash_key = WARMUP if dashed else None
-        # A panel has one set of baselines, so the data never varies within one.
-        colourable = (
-            key
-            for key in sorted(keys, key=lambda key: key != PLACEMENT)
-            if key != dash_key
-            and len(levels[key]) <= len(PALETTE)
-            and not _sets_baselines(key, cells)
-        )
-        return cls(next(colourable, None), dash_key, levels)
-
-
-@dataclass(frozen=True)
 class Layout:
-    """Which cells share a panel, and the line of each."""
+    """Which cells share a panel, and the line of each.
 
-    panels: dict[str, list[tuple[Line, CellRuns]]]
-    lines: list[Line]
-    remark: str
+    One varied key gets colour, another may get dashes, and the rest make panels. Those keys are
+    chosen from all `cells`, even if only some are `drawn`, so that a study's charts agree.
 
-    @classmethod
-    def of(
-        cls, cells: Sequence[CellRuns], keys: Sequence[str], style: Style, first_colour: int = 0
-    ) -> "Layout":
-        """`keys` are those that tell these cells apart."""
-        styled = [key for key in (style.colour_key, style.dash_key) if key in keys and key]
+    Args:
+        hidden: Keys that make no difference to this chart.
+        compared: The only key that may vary within a panel.
+    """
 
-        def line(cell: CellRuns) -> Line:
-            colour, dash = (
-                style.levels[key].index(cell.factors.get(key)) if key in styled and key else 0
-                for key in (style.colour_key, style.dash_key)
-            )
-            label = cell_label(
-                cell.factors_among(k if k in cell.factors else TARGET for k in styled)
-            )
-            is_coloured = style.colour_key in (*keys, None)
-            return Line(
-                label, PALETTE[first_colour + colour] if is_coloured else GREY, DASHES[dash]
-            )
-
+    def __init__(
+        self,
+        cells: Sequence[CellRuns],
+        drawn: Sequence[CellRuns] = (),
+        hidden: Collection[str] = (),
+        compared: str | None = None,
+        first_colour: int = 0,
+    ) -> None:
+        keys = [key for key in varied_keys(cells) if key not in hidden]
+        colour_key, dash_key = _styled_keys(cells, [compared] if compared else varied_keys(cells))
+        styled = [key for key in (colour_key, dash_key) if key and key in keys]
+        levels = {key: _levels(cells, key) for key in styled}
         panels: dict[str, list[tuple[Line, CellRuns]]] = {}
-        for cell in cells:
+        for cell in drawn or cells:
+            colour, dash = (
+                levels[key].index(cell.factors.get(key)) if key and key in styled else 0
+                for key in (colour_key, dash_key)
+            )
+            named = cell.factors_among(key if key in cell.factors else TARGET for key in styled)
+            ink = PALETTE[first_colour + colour] if colour_key in (*keys, None) else GREY
             rest = cell.factors_among(key for key in keys if key not in styled)
-            panels.setdefault(cell_label(rest) if rest else "", []).append((line(cell), cell))
-        remark = f" Shown: the first {MOST_PANELS} of {len(panels)} panels."
-        shown = dict(list(panels.items())[:MOST_PANELS])
-        lines = {each.label: each for panel in shown.values() for each, _ in panel}
-        return cls(shown, list(lines.values()), remark * (len(panels) > MOST_PANELS))
+            line = Line(cell_label(named), ink, DASHES[dash])
+            panels.setdefault(cell_label(rest) if rest else "", []).append((line, cell))
+        self._panels, self._total = dict(list(panels.items())[:MOST_PANELS]), len(panels)
+        self.cells = [cell for members in self._panels.values() for _, cell in members]
 
-    def layers(self, rows: list[Spec], x: Spec, y: Spec, tips: list[Spec]) -> Spec:
-        """A line for each of the first seeds. In print, the mean and range of all of them."""
-        seeds = [*dict.fromkeys(row["seed"] for row in rows)]
-        first = {*seeds[:MOST_SEEDS]}
-        shown = [row for row in rows if row["seed"] in first]
+    def fill(
+        self,
+        figure: Figure,
+        points: Callable[[CellRuns, RunRecord], Iterable[Spec]],
+        axes: tuple[Spec, Spec],
+        tips: list[Spec],
+        height: int,
+        backdrop: Callable[[CellRuns, Spec], Spec] | None = None,
+    ) -> Figure:
+        """`figure` with a line through the points of each first seed; in print, bands of all."""
+        x, y = axes
+        lines = [*{line.label: line for own in self._panels.values() for line, _ in own}.values()]
         tips = tooltip(series="cell", seed="seed") + tips
-        drawn = line_layers(self.lines, shown, x, y, tips, "seed")
-        return drawn | {IN_PRINT: partial(_bands, drawn, rows, x["field"], y)}
-
-    def height(self, tall: int) -> int:
-        return tall if len(self.panels) == 1 else 200
+        height = height if len(self._panels) == 1 else min(height, 200)
+        panels = []
+        for title, members in self._panels.items():
+            rows = [
+                {"series": line.label, "seed": run.seed} | point
+                for line, cell in members
+                for run in cell.runs
+                for point in points(cell, run)
+            ]
+            seeds = [*dict.fromkeys(row["seed"] for row in rows)][:MOST_SEEDS]
+            drawn = line_layers(lines, [r for r in rows if r["seed"] in seeds], x, y, tips, "seed")
+            panel = drawn | {IN_PRINT: partial(_bands, drawn, rows, x["field"], y)}
+            panel = {"layer": [backdrop(members[0][1], y), panel]} if backdrop else panel
+            panels.append({"title": title, "height": height, **panel})
+        remark = f" Shown: the first {MOST_PANELS} of {self._total} panels."
+        reading = figure.reading + remark * (self._total > MOST_PANELS)
+        return replace(figure, reading=reading, panels=panels, lines=lines)
 
 
 def _bands(drawn: Spec, rows: Sequence[Spec], x: str, y: Spec) -> Spec:
-    """Only where every seed has a value: a mean would jump as a failed run drops out of it."""
+    """The seeds' mean and range, where all have a value: a mean would jump as one drops out."""
     points: dict[str, dict[float, list[float]]] = {}
     for row in rows:
         if (value := row[y["field"]]) is not None:
@@ -131,9 +127,21 @@ def _bands(drawn: Spec, rows: Sequence[Spec], x: str, y: Spec) -> Spec:
     }
 
 
-def _sets_baselines(key: str, cells: Sequence[CellRuns]) -> bool:
-    is_of_the_task = key in ("model.target", "model.task") and len({c.basis for c in cells}) > 1
-    return key.startswith("data.") or is_of_the_task
+def _levels(cells: Sequence[CellRuns], key: str) -> list[Value | None]:
+    return list(dict.fromkeys(cell.factors.get(key) for cell in cells))
+
+
+def _styled_keys(cells: Sequence[CellRuns], keys: Sequence[str]) -> tuple[str | None, str | None]:
+    """The key that gets colour, and the key that gets dashes."""
+    is_dashed = WARMUP in keys and len(keys) > 1 and len(_levels(cells, WARMUP)) <= len(DASHES)
+    dash_key = WARMUP if is_dashed else None
+    # A panel has one set of baselines, so the data and the task never vary within one.
+    task_keys = (TARGET, "model.task") if len({cell.basis for cell in cells}) > 1 else ()
+    for key in sorted(keys, key=lambda key: key != PLACEMENT):
+        is_free = key not in (dash_key, *task_keys) and not key.startswith("data.")
+        if is_free and len(_levels(cells, key)) <= len(PALETTE):
+            return key, dash_key
+    return None, dash_key
 
 
 def line_layers(

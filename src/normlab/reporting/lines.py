@@ -2,13 +2,13 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from normlab.core.records import CurvePoint, Snapshot
+from normlab.core.records import CurvePoint, RunRecord
 from normlab.core.spec import WARMUP
 from normlab.reporting.cells import CellRuns, grouped, varied_keys
 from normlab.reporting.figure import GREY, Figure, Spec, block_axis, layer, quantity, short, tooltip
-from normlab.reporting.line_layout import MOST_SEEDS, Layout, Style, early_step_axis
+from normlab.reporting.line_layout import MOST_SEEDS, Layout, early_step_axis
 from normlab.reporting.measures import CAPTIONS, left_out
 
 _MOST_SKETCHES = 8
@@ -19,76 +19,53 @@ _MOST_POINTS = 12_000  # in one figure, so that the page stays small
 def loss_figure(
     cells: Sequence[CellRuns], compared: str | None = None, first_colour: int = 0
 ) -> Figure:
-    """With `compared`, that key alone varies within a panel."""
-    keys = varied_keys(cells)
-    layout = Layout.of(cells, keys, Style.of(cells, [compared] if compared else keys), first_colour)
-    shown = [cell for panel in layout.panels.values() for _, cell in panel]
-    curves = [run.curve for cell in shown for run in cell.runs[:MOST_SEEDS]]
-    points = min(_POINTS_A_CURVE, _MOST_POINTS // len(curves))
-    y = _loss_axis(shown, [loss for curve in curves for *_, loss in _smoothed(curve, points)])
-    panels = []
-    for title, members in layout.panels.items():
-        rows = [
-            {"series": line.label, "seed": run.seed, "step": step, "loss": short(loss)}
-            | {"steps": f"{first} to {step}" if first < step else str(step)}
-            for line, cell in members
-            for run in cell.runs
-            for first, step, loss in _smoothed(run.curve, points)
-        ]
-        curves_layer = layout.layers(
-            rows, _step_axis(), y, tooltip(steps="steps", loss="mean loss")
-        )
-        layers = [_baselines(members[0][1], y), curves_layer]
-        panels.append({"title": title, "height": layout.height(360), "layer": layers})
+    """The training losses. With `compared`, that key alone varies within a panel."""
+    layout = Layout(cells, compared=compared, first_colour=first_colour)
+    curves = [run.curve for cell in layout.cells for run in cell.runs[:MOST_SEEDS]]
+    most = min(_POINTS_A_CURVE, _MOST_POINTS // len(curves))
+
+    def points(_: CellRuns, run: RunRecord) -> Iterator[Spec]:
+        for first, step, loss in _smoothed(run.curve, most):
+            steps = f"{first} to {step}" if first < step else str(step)
+            yield {"step": step, "loss": short(loss), "steps": steps}
+
     reading = (
         "The grey lines are what simple guesses reach: uniform takes all tokens as equally likely, "
         "unigram knows how common each is, and bigram looks one token back. A curve that settles "
         "on the unigram line makes no use of its input."
-        if any(cell.data for cell in shown)
+        if any(cell.data for cell in layout.cells)
         else "The grey line is the validation loss before any update."
     )
     reading = f"Each line is one seed's training loss, smoothed; lower is better. {reading}"
-    return Figure("loss", "Loss during training", reading + layout.remark, panels, layout.lines)
+    y = _loss_axis(layout.cells, [loss for curve in curves for *_, loss in _smoothed(curve, most)])
+    figure = Figure("loss", "Loss during training", reading)
+    tips = tooltip(steps="steps", loss="mean loss")
+    return layout.fill(figure, points, (_step_axis(), y), tips, 360, _baselines)
 
 
 def validation_figure(cells: Sequence[CellRuns], by_rate: bool = False) -> Figure | None:
-    """None unless validation losses were taken during training."""
-    keys, style = varied_keys(cells), Style.of(cells, varied_keys(cells))
-    if not (cells := [cell for cell in cells if any(run.validation for run in cell.runs)]):
+    """The validation losses. None unless they were taken during training."""
+    if not (drawn := [cell for cell in cells if any(run.validation for run in cell.runs)]):
         return None
-    layout = Layout.of(cells, keys, style)
-    losses = [p.loss for c in cells for run in c.runs for p in run.validation if p.loss is not None]
-    y = _loss_axis(cells, losses)
-    y |= {"title": f"validation {y['title']}"}
-    rates = quantity(
-        "rate", "learning rate", scale={"type": "log", "nice": False}, axis={"format": "~g"}
-    )
-    curves = sum(len(cell.runs[:MOST_SEEDS]) for cell in cells)
-    panels = []
-    for title, members in layout.panels.items():
-        rows = [
-            {"series": line.label, "seed": run.seed, "step": point.step}
-            | {"rate": short(point.rate), "loss": short(point.loss)}
-            for line, cell in members
-            for stride in [math.ceil(_validations(cell) * curves / _MOST_POINTS)]
-            for run in cell.runs
-            for point in [
-                CurvePoint(step=0, rate=0, loss=run.initial_loss),
-                *run.validation[::-stride][::-1],
-            ]
-            if point.rate or not by_rate
-        ]
-        tips = tooltip(step="step", rate="rate", loss="loss")
-        drawn = layout.layers(rows, rates if by_rate else _step_axis(), y, tips)
-        layers = [_baselines(members[0][1], y), drawn]
-        panels.append({"title": title, "height": layout.height(360), "layer": layers})
+    curves = sum(len(cell.runs[:MOST_SEEDS]) for cell in drawn)
+
+    def points(cell: CellRuns, run: RunRecord) -> Iterator[Spec]:
+        stride = math.ceil(max(len(each.validation) for each in cell.runs) * curves / _MOST_POINTS)
+        start = CurvePoint(step=0, rate=0, loss=run.initial_loss)
+        for point in [start, *run.validation[::-stride][::-1]]:
+            if point.rate or not by_rate:
+                yield {"step": point.step, "rate": short(point.rate), "loss": short(point.loss)}
+
+    losses = [p.loss for c in drawn for run in c.runs for p in run.validation if p.loss is not None]
+    y = _loss_axis(drawn, losses)
+    y["title"] = f"validation {y['title']}"
+    log = {"scale": {"type": "log", "nice": False}, "axis": {"format": "~g"}}
+    x = quantity("rate", "learning rate", **log) if by_rate else _step_axis()
     reading = "Each line is one seed's loss on the held-out data, with dropout off."
     reading += " The rate rises throughout, so it stands in for the step." * by_rate
-    return Figure("validation", "Validation loss", reading + layout.remark, panels, layout.lines)
-
-
-def _validations(cell: CellRuns) -> int:
-    return max(len(run.validation) for run in cell.runs)
+    figure = Figure("validation", "Validation loss", reading)
+    tips = tooltip(step="step", rate="rate", loss="loss")
+    return Layout(cells, drawn).fill(figure, points, (x, y), tips, 360, _baselines)
 
 
 def loss_sketches(cells: Sequence[CellRuns]) -> dict[str, list[float]]:
@@ -101,106 +78,75 @@ def loss_sketches(cells: Sequence[CellRuns]) -> dict[str, list[float]]:
 def schedule_figure(cells: Sequence[CellRuns]) -> Figure:
     shaping = (WARMUP, "train.lr", "train.schedule", "train.steps", "train.decay_to")
     is_automatic = any(cell.spec.train.has_auto_warmup for cell in cells)  # then all keys shape it
-    keys = [key for key in varied_keys(cells) if key in shaping or is_automatic]
-    others = [key for key in varied_keys(cells) if key not in keys]
+    hidden = [key for key in varied_keys(cells) if key not in shaping and not is_automatic]
     longest = [
         max(group, key=lambda cell: max(len(run.curve) for run in cell.runs))
-        for group in grouped(cells, across=others).values()
+        for group in grouped(cells, across=hidden).values()
     ]
-    layout = Layout.of(longest, keys, Style.of(cells, varied_keys(cells)))
-    scale = {"domain": [0, max(cell.spec.train.lr for cell in cells)], "nice": True}
-    panels = []
-    for title, members in layout.panels.items():
-        rows = [
-            {"series": line.label, "seed": seed, "step": point.step, "rate": short(point.rate)}
-            for line, cell in members
-            for seed, curve in _rate_curves(cell).items()
-            for point in curve
-        ]
-        y = quantity("rate", "learning rate", axis={"tickCount": 4}, scale=scale)
-        layers = layout.layers(rows, _step_axis(), y, tooltip(step="step", rate="rate"))
-        panels.append({"title": title, "height": 140, **layers})
+
+    def points(cell: CellRuns, run: RunRecord) -> Iterator[Spec]:
+        seed = run.seed if cell.spec.train.has_auto_warmup else "any"
+        if seed != "any" or run is max(cell.runs, key=lambda each: len(each.curve)):
+            yield from ({"seed": seed, "step": p.step, "rate": short(p.rate)} for p in run.curve)
+
+    scale = {"domain": [0, max(cell.rate for cell in cells)], "nice": True}
+    axes = _step_axis(), quantity("rate", "learning rate", axis={"tickCount": 4}, scale=scale)
     reading = (
         "The rate that each update used. Warmup is the ramp at the left; without it, the very "
         "first update is at full rate."
     )
     reading += " An automatic warmup has a line for each seed." * is_automatic
-    return Figure("schedule", "The learning rate", reading + layout.remark, panels, layout.lines)
-
-
-def _rate_curves(cell: CellRuns) -> dict[int | str, list[CurvePoint]]:
-    if cell.spec.train.has_auto_warmup:
-        return {run.seed: run.curve for run in cell.runs}
-    return {"any": max((run.curve for run in cell.runs), key=len)}
+    figure = Figure("schedule", "The learning rate", reading)
+    tips = tooltip(step="step", rate="rate")
+    return Layout(cells, longest, hidden).fill(figure, points, axes, tips, 140)
 
 
 def profile_figure(cells: Sequence[CellRuns], measure: str) -> Figure | None:
-    """None if the measure was taken of no cell."""
+    """A measure by block, before any update. None if it was taken of no cell."""
     unmeasured = [cell.label for cell in cells if cell.runs and not cell.has_measured(measure)]
     if not (cells := [cell for cell in cells if cell.has_measured(measure)]):
         return None
     # Training settings cannot show before the first update, so those cells would coincide.
     later = [k for k in varied_keys(cells) if k.startswith("train.") and k != "train.batch"]
     distinct = [max(g, key=lambda c: len(c.runs)) for g in grouped(cells, across=later).values()]
-    keys = [key for key in varied_keys(cells) if key not in later]
-    layout = Layout.of(distinct, keys, Style.of(cells, varied_keys(cells)))
+
+    def points(_: CellRuns, run: RunRecord) -> Iterator[Spec]:
+        for block, value in enumerate(getattr(run.snapshots[0], measure), start=1):
+            yield {"block": block, "value": short(value)}
+
     starts = (getattr(run.snapshots[0], measure) for cell in distinct for run in cell.runs)
     values = [0.0, *(value for each in starts for value in each if value is not None)]
-    scale = {"domain": [min(values), max(values)], "nice": True}
     title, unit, reading, _ = CAPTIONS[measure]
-    panels = []
-    for panel_title, members in layout.panels.items():
-        rows = [
-            {"series": line.label, "seed": run.seed, "block": block, "value": short(value)}
-            for line, cell in members
-            for run in cell.runs
-            for block, value in enumerate(getattr(run.snapshots[0], measure), start=1)
-        ]
-        x = block_axis()
-        layers = layout.layers(
-            rows, x, quantity("value", unit, scale=scale), tooltip(block="block", value=unit)
-        )
-        panels.append({"title": panel_title, "height": layout.height(260), **layers})
-    reading += f" Block 1 is next to the input, and each line is one seed.{layout.remark}"
-    reading += left_out(unmeasured)
-    title += ", before any update"
-    return Figure(f"{measure}-at-init", title, reading, panels, layout.lines)
+    y = quantity("value", unit, scale={"domain": [min(values), max(values)], "nice": True})
+    reading += f" Block 1 is next to the input, and each line is one seed.{left_out(unmeasured)}"
+    figure = Figure(f"{measure}-at-init", f"{title}, before any update", reading)
+    tips = tooltip(block="block", value=unit)
+    return Layout(cells, distinct, later).fill(figure, points, (block_axis(), y), tips, 260)
 
 
 def balance_figure(cells: Sequence[CellRuns]) -> Figure | None:
-    keys = varied_keys(cells)
-    layout = Layout.of(cells, keys, Style.of(cells, keys))
-    grids: dict[str, list[Spec]] = {
-        title: [
-            {"series": line.label, "seed": run.seed, "step": each.step, "ratio": short(ratio)}
-            for line, cell in members
-            for run in cell.runs
-            for each in run.snapshots
-            if (ratio := gradient_balance(each))
-        ]
-        for title, members in layout.panels.items()
-    }
-    rows = [row for own in grids.values() for row in own]
-    if not rows:
+    def points(_: CellRuns, run: RunRecord) -> list[Spec]:
+        return [{"step": step, "ratio": short(ratio)} for ratio, step in gradient_ratios(run)]
+
+    layout = Layout(cells)
+    if not (rows := [row for c in layout.cells for run in c.runs for row in points(c, run)]):
         return None
     ratios = [0.5, 2.0, *(row["ratio"] for row in rows)]
     scale = {"type": "log", "domain": [min(ratios), max(ratios)], "nice": True}
+    x = early_step_axis(max(row["step"] for row in rows))
     y = quantity("ratio", "last ÷ first", scale=scale, axis={"format": "~g", "tickCount": 6})
-    x, tips = early_step_axis(max(row["step"] for row in rows)), tooltip(step="step", ratio="ratio")
-    panels = [
-        {"title": title, "height": layout.height(260), **layout.layers(own, x, y, tips)}
-        for title, own in grids.items()
-    ]
     reading = (
         "The last block's gradient over the first block's, on a logarithmic scale. At 1, both are "
-        f"told equally much. Each line is one seed, and early steps are stretched.{layout.remark}"
+        "told equally much. Each line is one seed, and early steps are stretched."
     )
-    return Figure("balance", "The balance of gradients, over time", reading, panels, layout.lines)
+    figure = Figure("balance", "The balance of gradients, over time", reading)
+    return layout.fill(figure, points, (x, y), tooltip(step="step", ratio="ratio"), 260)
 
 
-def gradient_balance(snapshot: Snapshot) -> float | None:
-    first, *_, last = snapshot.gradient if len(snapshot.gradient) > 1 else (None, None)
-    return last / first if first and last else None
+def gradient_ratios(run: RunRecord) -> list[tuple[float, int]]:
+    """The last block's gradient over the first block's, with the step of each measurement."""
+    ends = [(s.gradient[0], s.gradient[-1], s.step) for s in run.snapshots if len(s.gradient) > 1]
+    return [(last / first, step) for first, last, step in ends if first and last]
 
 
 def _smoothed(curve: Sequence[CurvePoint], points: int) -> list[tuple[int, int, float]]:
@@ -229,7 +175,7 @@ def _levels(cell: CellRuns) -> dict[str, float]:
 
 
 def _loss_axis(cells: Sequence[CellRuns], losses: Sequence[float]) -> Spec:
-    """It stops a little above the start, so that a diverged run does not flatten the others."""
+    """An axis that stops a little above the start, so that a diverged run flattens no other."""
     levels = [level for cell in cells for level in _levels(cell).values()]
     low, high = min([*losses, *levels]), max(levels)
     if low > 0 and not any(cell.in_nats for cell in cells):

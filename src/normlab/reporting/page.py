@@ -30,7 +30,7 @@ _MOST_SAMPLES, _MAIN_FIGURES = 24, 2
 def render_page(
     summary: Summary, figures: Sequence[Figure], cells: Sequence[CellRuns], files: Sequence[str]
 ) -> str:
-    """`files` are those that lie beside the page."""
+    """The whole page. It links to `files`, which lie beside it."""
     told = [part for chapter in summary.chapters for part in chapter.parts]
     sampled = [(cell, run) for cell in cells for run in cell.runs[:1] if run.prompt or run.sample]
     template = _templates().get_template("page.html")
@@ -53,7 +53,7 @@ def render_page(
 
 
 def render_fragment(summary: Summary, figures: Sequence[Figure], page: Path | None) -> str:
-    """Charts are images, since a notebook may run no script."""
+    """The short form for a notebook. Charts are images, since it may run no script."""
     images = [(f, base64.b64encode(f.to_svg().encode()).decode()) for f in figures[:_MAIN_FIGURES]]
     # A notebook's server follows a link only within its own folder.
     is_near = page and page.resolve().is_relative_to(Path.cwd())
@@ -81,7 +81,7 @@ def _templates() -> jinja2.Environment:
 
 @functools.cache
 def _vega_script() -> str:
-    """Kept in the user's cache, since bundling takes seconds, and a watched run waits for it."""
+    """The charts' library. It is cached, since bundling it takes seconds."""
     folder = os.environ.get("NORMLAB_CACHE") or user_cache_path("normlab")
     path = Path(folder, f"vega-{version('vl-convert-python')}.json")
     with contextlib.suppress(OSError, NormlabError):

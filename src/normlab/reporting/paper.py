@@ -5,7 +5,7 @@ import re
 import textwrap
 from collections.abc import Collection, Iterator, Sequence
 
-from normlab.reporting.figure import Figure, Spec, svg_of
+from normlab.reporting.figure import Figure, Spec, svg_of, svg_size, tiled
 from normlab.reporting.summary import Table, printable
 
 FORMATS = ("pdf", "tex")
@@ -40,30 +40,18 @@ def paper_files(
 def to_pdf(figure: Figure) -> bytes:
     import vl_convert
 
-    svg = _in_pairs(figure.drawings) if figure.drawings else _in_a_column(figure)
-    width, height = _size(svg)
+    svg = tiled(figure.drawings, 2) if figure.drawings else _in_a_column(figure)
+    width, height = svg_size(svg)
     scale = _COLUMN_POINTS / width
     size = f'width="{_COLUMN_POINTS}" height="{height * scale:.2f}"'
     return vl_convert.svg_to_pdf(re.sub(r'width="[\d.]+" height="[\d.]+"', size, svg, count=1))
-
-
-def _in_pairs(drawings: Sequence[str]) -> str:
-    placed, top, width = [], 0.0, _size(drawings[0])[0]
-    for start in range(0, len(drawings), 2):
-        pair = drawings[start : start + 2]
-        placed += [
-            f'<g transform="translate({n * width},{top})">{d}</g>' for n, d in enumerate(pair)
-        ]
-        top += max(_size(drawing)[1] for drawing in pair)
-    size = f'width="{2 * width}" height="{top}" viewBox="0 0 {2 * width} {top}"'
-    return f'<svg xmlns="http://www.w3.org/2000/svg" {size}>{"".join(placed)}</svg>'
 
 
 def _in_a_column(figure: Figure) -> str:
     """Axes and keys take room that is known only once they are drawn, so it is drawn twice."""
     columns = 1 if len(figure.panels) <= _MOST_IN_ONE_COLUMN else 2
     width = 0.85 * _COLUMN_PIXELS / columns
-    spare = _COLUMN_PIXELS - _size(svg_of(_sheet(figure, columns, width)))[0]
+    spare = _COLUMN_PIXELS - svg_size(svg_of(_sheet(figure, columns, width)))[0]
     return svg_of(_sheet(figure, columns, max(width / 4, width + spare / columns)))
 
 
@@ -103,14 +91,8 @@ def _channels(parts: list[Spec], name: str) -> Iterator[Spec]:
         yield from _channels(part.get("layer", []), name)
 
 
-def _size(svg: str) -> tuple[float, float]:
-    found = re.search(r'viewBox="0 0 ([\d.]+) ([\d.]+)"', svg)
-    assert found
-    return float(found[1]), float(found[2])
-
-
 def to_tex(table: Table) -> str:
-    """Floats to include. A table too wide for one column spans both."""
+    """A table as booktabs floats. A wide one spans the page."""
     columns = list(zip(table.headers, *table.rows, strict=True))
     widths = _widths(columns)
     kind = "table*" if sum(widths) + _GUTTER * len(widths) > _COLUMN_CHARACTERS else "table"
@@ -134,7 +116,7 @@ def to_tex(table: Table) -> str:
 
 
 def _widths(columns: Sequence[Sequence[str]]) -> list[int]:
-    """In characters. To fit a page, the columns that can wrap the most give way first."""
+    """Each column's width in characters. To fit a page, those that wrap best give way first."""
     widths = [min(_PAGE_CHARACTERS, max(map(len, column))) for column in columns]
     words = [max(map(len, " ".join(column).split()), default=0) for column in columns]
     for _ in range(sum(widths) + _GUTTER * len(widths) - _PAGE_CHARACTERS):
@@ -154,5 +136,5 @@ def _row(cells: Sequence[str], widths: Sequence[int]) -> str:
 
 
 def _escaped(text: str) -> str:
-    """TeX would also join -- into a dash, and '' into a quotation mark."""
+    """Text that TeX reads as no command, and in which it joins no -- or '' into one sign."""
     return re.sub(r"([-',])(?=\1)", r"\1{}", printable(text).translate(_ESCAPES))

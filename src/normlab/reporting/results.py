@@ -145,7 +145,7 @@ def exponentiated(estimate: Estimate | None) -> EstimateFields | None:
 
 
 def study_result(study: StudyRecord, cells: Sequence[CellRuns], summary: Summary) -> StudyResult:
-    """Runs are listed seed by seed."""
+    """The fields that every kind of study has. Runs are listed seed by seed."""
     planned = [(cell, seed) for seed in study.seeds for cell in cells if seed in cell.record.runs]
     runs = [(cell, cell.stored[seed]) for cell, seed in planned if seed in cell.stored]
     return StudyResult(

@@ -64,7 +64,7 @@ def show_summary(console: Console, summary: Summary) -> None:
 
 
 def _curve_table(curves: dict[str, list[float]], has_unicode: bool) -> Table:
-    """On one scale, which ends at the highest start so that a divergence flattens nothing."""
+    """Curves as bars on one scale. It ends at the highest start, so a divergence flattens none."""
     bars = "▁▂▃▄▅▆▇█" if has_unicode else "_.,-=+*#"
     low = min(loss for curve in curves.values() for loss in curve)
     span = max(curve[0] for curve in curves.values() if curve) - low or 1.0

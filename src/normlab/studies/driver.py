@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar, cast
+from typing import Any, ClassVar, Generic, Literal, TypeVar, cast
 
 from normlab.core.errors import DamagedFileError, InputError, OutOfTimeError
 from normlab.core.records import (
@@ -35,6 +35,7 @@ from normlab.studies.runner.session import Cost, Session, open_session
 from normlab.train.settings import used_settings
 
 ResultT = TypeVar("ResultT", bound=StudyResult)
+Preview = Literal["", "now", "seeds"]  # an interim report: before training, or as seeds complete
 _KINDS: dict[str, type["Experiment[Any]"]] = {}
 _SECONDS_BETWEEN_PREVIEWS = 60
 _FIGURES = ("placements", "loss", "schedule", *MEASURES, *(f"{m}-at-init" for m in MEASURES))
@@ -56,27 +57,42 @@ class DryRunResult(Result):
     notes: list[str]
 
 
-class Driver(Protocol):
-    is_repeat: bool  # the output folder's last command was this one
+class Driver:
+    """What a plan asks for its runs. This one only estimates: it trains and writes nothing."""
+
+    def __init__(self, experiment: "Experiment[Any]", session: Session) -> None:
+        self.experiment, self.session = experiment, session
+        self.is_repeat = session.is_repeat  # the output folder's last command was this one
 
     def train(
-        self, seeded: Sequence[Seeded], state: Record, preview: Literal["", "now", "seeds"] = ""
+        self, seeded: Sequence[Seeded], state: Record, preview: Preview = ""
     ) -> list[CellRuns]:
         """Store the plan so far, train what it lacks, and return every cell with its runs.
 
-        `preview` writes an interim report, before training or as seeds complete. A cost estimate
-        trains nothing, so its cells may be pending. Raises OutOfTimeError once the budget ends.
+        In an estimate the cells may be pending. Raises OutOfTimeError once the budget ends.
         """
+        self.store(seeded, state)
+        self.session.missing(self.session.jobs(seeded))
+        return gather(self.study, self.session.runs)
 
-    def store(self, seeded: Sequence[Seeded], state: Record) -> None: ...
+    def store(self, seeded: Sequence[Seeded], state: Record) -> None:
+        named_state = {self.experiment.name: state.model_dump(mode="json")}
+        self.seeded = list(seeded)
+        self.study: StudyRecord = self.session.describe(seeded).model_copy(update=named_state)
 
-    def note(self, text: str) -> None: ...
+    def note(self, text: str) -> None:
+        pass
 
-    def target(self, cell: Cell) -> TargetRecord | None: ...
+    def target(self, cell: Cell) -> TargetRecord | None:
+        return self.session.planner.target(cell)
+
+    def cost(self) -> Cost:
+        self.experiment.plan(self)
+        return self.session.cost(self.session.jobs(self.seeded))
 
 
 class Experiment(ABC, Generic[ResultT]):
-    """A kind of study. It lives in experiments/<name>/plan.py, and registers itself."""
+    """A kind of study. It lives in studies/<name>/plan.py, and registers itself."""
 
     name: ClassVar[str]
     figures: ClassVar[tuple[str, ...]] = ()  # the names of any beyond the shared ones
@@ -89,7 +105,7 @@ class Experiment(ABC, Generic[ResultT]):
 
     @abstractmethod
     def first_cells(self) -> list[Cell]:
-        """Checked before any training, so that a bad one costs nothing. Others may follow."""
+        """The cells to check before any training, so that a bad one costs nothing."""
 
     @abstractmethod
     def plan(self, driver: Driver) -> None:
@@ -119,39 +135,10 @@ def experiment_named(name: str) -> type[Experiment[StudyResult]]:
     return _KINDS[name]
 
 
-class _Estimator:
-    """Follows a plan with the stored runs alone, and writes nothing."""
-
-    seeded: list[Seeded]
-    study: StudyRecord
-
-    def __init__(self, experiment: Experiment[Any], session: Session) -> None:
-        self.experiment, self.session = experiment, session
-        self.is_repeat = session.is_repeat
-
-    def train(self, seeded: Sequence[Seeded], state: Record, preview: str = "") -> list[CellRuns]:
-        self.store(seeded, state)
-        self.session.missing(self.session.jobs(seeded))
-        return gather(self.study, self.session.runs)
-
-    def store(self, seeded: Sequence[Seeded], state: Record) -> None:
-        named_state = {self.experiment.name: state.model_dump(mode="json")}
-        self.seeded = list(seeded)
-        self.study = self.session.describe(seeded).model_copy(update=named_state)
-
-    def note(self, text: str) -> None:
-        pass
-
-    def target(self, cell: Cell) -> TargetRecord | None:
-        return self.session.planner.target(cell)
-
-    def cost(self) -> Cost:
-        self.experiment.plan(self)
-        return self.session.cost(self.session.jobs(self.seeded))
-
-
-class _Trainer(_Estimator):
-    def train(self, seeded: Sequence[Seeded], state: Record, preview: str = "") -> list[CellRuns]:
+class _Trainer(Driver):
+    def train(
+        self, seeded: Sequence[Seeded], state: Record, preview: Preview = ""
+    ) -> list[CellRuns]:
         if preview == "now":
             self._preview()
         self.store(seeded, state)
@@ -185,7 +172,7 @@ def run_experiment(
     with open_session(request, cells, outputs, observer) as session:
         session.planner.pool.deadline = deadline
         with contextlib.suppress(OutOfTimeError):  # the plan will meet it again, and record it
-            if text := experiment.cost_note(_Estimator(experiment, session).cost):
+            if text := experiment.cost_note(Driver(experiment, session).cost):
                 observer.note(text)
         experiment.plan(trainer := _Trainer(experiment, session))
         session.planner.pool.close()
@@ -195,7 +182,7 @@ def run_experiment(
 def dry_run(experiment: Experiment[Any], request: Request, observer: Observer) -> DryRunResult:
     cells, outputs = experiment.first_cells(), output_names(experiment)
     with open_session(request, cells, outputs, observer, dry_run=True) as session:
-        cost = (plan := _Estimator(experiment, session)).cost()
+        cost = (plan := Driver(experiment, session)).cost()
     workers = count(cost.workers, "worker")
     headline = (
         f"{'At most ' * experiment.cost_is_upper_bound}{count(cost.missing, 'run')} to train, and "
@@ -260,7 +247,7 @@ def output_names(experiment: Experiment[Any]) -> list[str]:
 def publish(
     store: Store, study: StudyRecord, warn: Callable[[str], None], exports: bool = True
 ) -> StudyResult:
-    """Without `exports`, the figures are on the page only."""
+    """Write a study's report from the store alone. Without `exports`, it has no figure files."""
     runs, damage = read_runs(store, study)
     cells = gather(study, runs)
     notes = [*_shortfalls(cells), *damage, *study.notes, *_cap_notes(study)]

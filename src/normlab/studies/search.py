@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from normlab.core.records import Issue, RunRecord
+from normlab.core.spec import RATE
+from normlab.core.text import rounded
 from normlab.probe.outcome import FEWEST_STEPS, WEAK_SIGNAL
-from normlab.reporting.cells import CellRuns, minus
+from normlab.reporting.cells import CellRuns, Factors, by_rate, grouped, minus
 
 Start = Literal["collapses", "learns", "unclear"]
 _RATE_STEP, _MOST_RATES = 3, 8
@@ -32,7 +34,7 @@ Step = tuple[float, Sequence[int]]  # a rate, and the seeds to run at it
 
 MOST_ADDED_RATES = 6
 _MOST_CONFIRMED = 3
-_LOOK_SEEDS = 2
+LOOK_SEEDS = 2
 _USUAL_RATIO = 2.0
 
 
@@ -45,7 +47,7 @@ class Look:
 
     @property
     def rate(self) -> float:
-        return self.cell.spec.train.lr
+        return self.cell.rate
 
     @property
     def failures(self) -> list[RunRecord]:
@@ -75,21 +77,21 @@ class Look:
 
 def split_looks(cells: Sequence[CellRuns]) -> tuple[list[CellRuns], list[Look]]:
     """The whole trials, and the looks: first at the user's rate, then in the search's order."""
-    trials = [cell for cell in cells if cell.record.until != "start"]
-    first, *others = [cell for cell in cells if cell.record.until == "start"] or trials[:1]
+    trials = [cell for cell in cells if not cell.is_look]
+    first, *others = [cell for cell in cells if cell.is_look] or trials[:1]
     by_seed = {run.seed: run for run in [*first.runs, *trials[0].runs]}
     return trials, [Look(first, [*by_seed.values()]), *(Look(c, c.runs) for c in others)]
 
 
 def highest_safe(looks: Sequence[Look]) -> Look | None:
-    """A rate above one that collapsed is not safe, whatever its own seeds did."""
+    """The highest look that learns, among those under every rate that collapsed."""
     ceiling = min((look.rate for look in looks if look.start == "collapses"), default=math.inf)
     safe = [look for look in looks if look.start == "learns" and look.rate < ceiling]
     return max(safe, key=lambda look: look.rate, default=None)
 
 
 def next_rate(looks: Sequence[Look]) -> float | None:
-    """Steps up or down until the outcome changes, then halves that step once."""
+    """The rate to look at next: up or down until the outcome changes, then once in between."""
     ladder, safe, first = sorted(looks, key=lambda look: look.rate), highest_safe(looks), looks[0]
     is_faulty = not safe and bool(blocking_faults(first.cell))
     fruitless = sum(is_faulty or look.start == "unclear" for look in looks)
@@ -99,22 +101,14 @@ def next_rate(looks: Sequence[Look]) -> float | None:
     if not all(look.cell.is_done for look in looks) or all(map(never_read_input, first.runs)):
         return None
     if safe and (above := [look.rate for look in ladder if look.rate > safe.rate]):
-        return _rounded(math.sqrt(safe.rate * above[0])) if above[0] > 2 * safe.rate else None
+        return rounded(math.sqrt(safe.rate * above[0]), 2) if above[0] > 2 * safe.rate else None
     if not safe and not ladder[0].is_slow:
-        return _rounded(ladder[0].rate / _RATE_STEP)
-    return _rounded(ladder[-1].rate * _RATE_STEP) if safe or ladder[-1].is_slow else None
-
-
-def _rounded(rate: float) -> float:
-    return float(f"{rate:.2g}")
-
-
-def findings_of(cell: CellRuns) -> list[Issue]:
-    return cell.record.target.findings if cell.record.target else []
+        return rounded(ladder[0].rate / _RATE_STEP, 2)
+    return rounded(ladder[-1].rate * _RATE_STEP, 2) if safe or ladder[-1].is_slow else None
 
 
 def blocking_faults(cell: CellRuns) -> list[Issue]:
-    return [issue for issue in findings_of(cell) if issue.code in _BLOCKING]
+    return [issue for issue in cell.findings if issue.code in _BLOCKING]
 
 
 def never_read_input(run: RunRecord) -> bool:
@@ -125,13 +119,14 @@ def never_read_input(run: RunRecord) -> bool:
 
 
 def toward_best(cells: Sequence[CellRuns], seeds: Sequence[int], given: int) -> Step | None:
-    """The first seed goes on past the grid's edge until its best rate is inside.
+    """The next step toward the best rate, given a grid of `given` rates to start from.
 
-    The other seeds then run at that rate; if one fails there, the next best takes its place.
+    The first seed goes on past the grid's edge until its best rate is inside. The other seeds
+    then run at that rate; if one fails there, the next best takes its place.
     Their spread shows whether the edges are really worse, or the first seed must go further.
     """
-    cells = sorted(cells, key=lambda cell: cell.spec.train.lr)
-    rates, first = [cell.spec.train.lr for cell in cells], seeds[0]
+    cells = by_rate(cells)
+    rates, first = [cell.rate for cell in cells], seeds[0]
     trained = [cell for cell in cells if cell.stored[first].status == "trained"]
     ranked = sorted(trained, key=lambda cell: cell.scores[first])[:_MOST_CONFIRMED]
     best = next((cell for cell in ranked if cell.trains), None)
@@ -144,10 +139,10 @@ def toward_best(cells: Sequence[CellRuns], seeds: Sequence[int], given: int) -> 
     if (is_low or is_high) and len(cells) < given + MOST_ADDED_RATES:
         outer, *inner = rates if is_low else rates[::-1]
         ratio = outer / inner[0] if inner else _USUAL_RATIO ** (-1 if is_low else 1)
-        rate = float(f"{outer * ratio:.3g}")
+        rate = rounded(outer * ratio, 3)
         if rate not in rates:
             return rate, [first]
-    return (best.spec.train.lr, seeds) if best and len(best.record.runs) < len(seeds) else None
+    return (best.rate, seeds) if best and len(best.record.runs) < len(seeds) else None
 
 
 def open_edge(cells: Sequence[CellRuns], best: CellRuns) -> CellRuns | None:
@@ -159,16 +154,16 @@ def open_edge(cells: Sequence[CellRuns], best: CellRuns) -> CellRuns | None:
     return edge if edge is best or gap < spread else None
 
 
-def toward_highest(cells: Sequence[CellRuns], seeds: Sequence[int]) -> Step | None:
-    """The search of `check --quick` on one seed. A second seed must confirm its answer."""
-    looks = as_looks(cells)
+def toward_highest(looks: Sequence[Look], seeds: Sequence[int]) -> Step | None:
+    """The next step of `next_rate` on one seed, and at its end a second seed to confirm it."""
     if rate := next_rate(looks):
         return rate, seeds[:1]
     safe = highest_safe(looks)
-    if safe and len(safe.runs) < len(seeds[:_LOOK_SEEDS]):
-        return safe.rate, seeds[:_LOOK_SEEDS]
+    if safe and len(safe.runs) < len(seeds[:LOOK_SEEDS]):
+        return safe.rate, seeds[:LOOK_SEEDS]
     return None
 
 
-def as_looks(cells: Sequence[CellRuns]) -> list[Look]:
-    return [Look(cell, cell.runs) for cell in cells]
+def looks_by_recipe(cells: Sequence[CellRuns]) -> dict[Factors, list[Look]]:
+    groups = grouped((cell for cell in cells if cell.is_look), across=[RATE])
+    return {recipe: [Look(cell, cell.runs) for cell in own] for recipe, own in groups.items()}

@@ -9,8 +9,8 @@ from normlab.core.text import count, duration, listing, percent
 from normlab.probe.outcome import FEWEST_STEPS
 from normlab.reporting.cells import CellRuns, share_done
 from normlab.reporting.finding import Finding, caveats, fallback_sentences, fate, warmup_length
-from normlab.studies.check.verdict import CheckRecord, Need, overrun_sentence, rescued, suspicion
-from normlab.studies.search import Look, Start, blocking_faults, findings_of, highest_safe
+from normlab.studies.check.verdict import Need, overrun_sentence, rescued, suspicion
+from normlab.studies.search import Look, Start, blocking_faults, highest_safe
 
 Advice = Literal["keep", "shorten", "cannot-tell"]
 _SAFETY = 2  # times the shortest warmup that sufficed, which is near the edge
@@ -24,97 +24,75 @@ def rule_of_thumb(cell: CellRuns) -> int | None:
     return None if beta2 is None or beta2 >= 1 else round(2 / (1 - beta2))
 
 
-def check_finding(need: Need, looks: Sequence[Look], rules: CheckRecord) -> Finding:
-    on, look = need.with_warmup, looks[0]
+def check_finding(need: Need, looks: Sequence[Look]) -> Finding:
+    on, look, rules = need.with_warmup, looks[0], need.rules
     if rules.quick:
         headline, details = f"{look.start}: {start_sentence(looks)}", []
     else:
-        headline = f"{need.verdict}: {_answer(need, rules)}"
-        details = [*_evidence(need), *_searches(need, rules)]
+        headline = f"{need.verdict}: {_cut_short(need) or _answer(need)}"
+        details = [*_evidence(need), *_searches(need)]
         if look.runs and not need.without_warmup.runs:
             details.append(f"The quick look says {look.start}: {start_sentence(looks)}")
     if on.spec.model.stand_in:
         headline = f"For a smaller stand-in, which may differ from the model itself, {headline}"
-    if rules.search and look.cell.record.until == "start":
+    if rules.search and look.cell.is_look:
         details += search_sentences(looks)
     if rules.present_warmup:
         details.append(advise(rules.present_warmup, look.start, need)[1])
     elif rules.quick and look.start == "learns":
         details.append("It may still end far worse than with warmup. Whole trials measure that.")
     if not suspicion([each.cell for each in looks]):
-        details.append(offer_auto_warmup(look.start, need))
+        details.append(_offer_auto_warmup(look.start, need))
     details += fallback_sentences([on])
     if (faults := blocking_faults(on)) and faults[0].code not in headline:
         details.append(
             f"Mend the fault {faults[0].code} first: this answer is for the model with it."
         )
-    details.append(leak_warning([need.without_warmup, on, look.cell]))
+    details.append(_leak_warning([need.without_warmup, on, look.cell]))
     if need.verdict in ("not-needed", "warmup-helps") or (rules.quick and look.start == "learns"):
-        details.append(rare_collapses(len(look.runs)))
+        details.append(_rare_collapses(len(look.runs)))
     scored = [cell for cell in (need.without_warmup, on) if cell.scores]
     details += [_scope(cell) for cell in (on, look.cell) if cell.runs][:1]
     details += caveats(scored) if scored else []
     return Finding(headline, list(filter(None, details)))
 
 
-def _answer(need: Need, rules: CheckRecord) -> str:
-    off, on = need.without_warmup, need.with_warmup
-    rate, measure = f"at a rate of {value_label(on.spec.train.lr)}", on.measure
+def _answer(need: Need) -> str:
+    """The sentence after the verdict, chosen by its reason."""
+    off, on, rules = need.without_warmup, need.with_warmup, need.rules
+    rate, seeds = f"at a rate of {value_label(on.rate)}", count(len(off.runs), "seed")
     helps, needs = f"{100 * (rules.helps - 1):g}%", f"{rules.needs:g} times"
     longer = "Raise train.steps, or check a higher rate."
-    if rules.overrun:
-        return (
-            f"{overrun_sentence(rules.overrun, rules)} They were left out; the same command again "
-            "starts on them."
-        )
-    if need.verdict == "inconclusive" and _was_cut_short(need, rules):
-        return _cut_short(need, rules)
-    match need.reason, need.verdict:
-        case "rescued", _:
-            saved, seeds = len(rescued(off, on, rules)), count(len(off.runs), "seed")
-            how = "falls far behind" if off.trains else "fails"
-            return (
-                f"{rate}, the model {how} without warmup and trains with it in {saved} of {seeds}."
-            )
-        case "faulty", _:
-            blame = suspicion([on, *need.other_rates])
-            return f"neither arm trained {rate}, and the rate is not to blame. {blame}"
-        case "gap", "needs-warmup":
-            return f"{rate}, {measure} is over {needs} worse without warmup."
-        case "gap", "warmup-helps":
-            return f"{rate}, the model trains without warmup, but ends over {helps} worse."
-        case "gap", _:
-            return f"{rate}, the model does as well without warmup as with it, to within {helps}."
-        case "too-high", _:
-            fixed = f"a warmup of {warmup_length(on)}"
-            return (
-                f"{rate}, the model fails with warmup and without it. The rate is too high for "
-                f"{'the automatic warmup' if on.spec.train.has_auto_warmup else fixed}."
-            )
-        case "too-low", _:
-            return f"{rate}, neither arm learns within a trial, though a higher rate does. {longer}"
-        case "no-rate-trains", _:
-            faults = listing([issue.code for issue in findings_of(on) if issue.fault])
-            suspects = f"its fault {faults}" if faults else "whether its input can tell its labels"
-            return (
-                f"neither arm trained {rate}, nor did any other rate that was tried. A plateau is "
-                f"not yet a collapse: raise train.steps. Then suspect the model: check {suspects}."
-            )
-        case "stuck", _:
-            return f"{rate}, both arms may be stuck, since a lower rate does far better."
-        case "little-learned", _:
-            return f"{rate}, the model learns too little in a trial for a failure to show. {longer}"
-        case "small-losses", _:
-            return (
-                f"{rate}, the perplexities are close, but one run's loss is over {needs} that of "
-                "its pair or of a lower rate. With rare labels that is how a collapse looks. To "
-                "compare the losses as ratios, pass Task(in_nats=False)."
-            )
-        case "overfit", _:
-            return (
-                f"{rate}, the model fits its training batches far better than the validation "
-                "ones, which hides what warmup does. Lower train.steps, or give it more data."
-            )
+    fixed = f"a warmup of {warmup_length(on)}"
+    faults = listing([issue.code for issue in on.findings if issue.fault])
+    suspects = f"its fault {faults}" if faults else "whether its input can tell its labels"
+    answers = {
+        "rescued": f"{rate}, the model {'falls far behind' if off.trains else 'fails'} without "
+        f"warmup and trains with it in {len(rescued(off, on, rules))} of {seeds}.",
+        "needs-warmup": f"{rate}, {on.measure} is over {needs} worse without warmup.",
+        "warmup-helps": f"{rate}, the model trains without warmup, but ends over {helps} worse.",
+        "not-needed": f"{rate}, the model does as well without warmup as with it, to within "
+        f"{helps}.",
+        "faulty": f"neither arm trained {rate}, and the rate is not to blame. "
+        f"{suspicion([on, *need.other_rates])}",
+        "too-high": f"{rate}, the model fails with warmup and without it. The rate is too high for "
+        f"{'the automatic warmup' if on.spec.train.has_auto_warmup else fixed}.",
+        "too-low": f"{rate}, neither arm learns within a trial, though a higher rate does. "
+        f"{longer}",
+        "no-rate-trains": f"neither arm trained {rate}, nor did any other rate that was tried. A "
+        "plateau is not yet a collapse: raise train.steps. Then suspect the model: check "
+        f"{suspects}.",
+        "stuck": f"{rate}, both arms may be stuck, since a lower rate does far better.",
+        "little-learned": f"{rate}, the model learns too little in a trial for a failure to show. "
+        f"{longer}",
+        "small-losses": f"{rate}, the perplexities are close, but one run's loss is over {needs} "
+        "that of its pair or of a lower rate. With rare labels that is how a collapse looks. To "
+        "compare the losses as ratios, pass Task(in_nats=False).",
+        "overfit": f"{rate}, the model fits its training batches far better than the validation "
+        "ones, which hides what warmup does. Lower train.steps, or give it more data.",
+    }
+    if need.reason != "noisy":
+        return answers[need.verdict if need.reason == "gap" else need.reason]
     if not (off.trains and on.trains):
         return (
             f"{rate}, some runs trained and others did not, but not clearly for want of warmup. "
@@ -128,15 +106,17 @@ def _answer(need: Need, rules: CheckRecord) -> str:
     )
 
 
-def _was_cut_short(need: Need, rules: CheckRecord) -> bool:
+def _cut_short(need: Need) -> str:
+    """Why the evidence is not all in. Empty if it is."""
+    rules, cells = need.rules, [need.without_warmup, need.with_warmup, *need.other_rates]
+    if rules.overrun:
+        said = overrun_sentence(rules.overrun, rules)
+        return f"{said} They were left out; the same command again starts on them."
     is_searching = need.reason == "no-rate-trains" and (
         rules.out_of_time or not need.other_rates or bool(share_done(need.other_rates))
     )
-    return need.reason in ("unfinished", "unguarded") or is_searching
-
-
-def _cut_short(need: Need, rules: CheckRecord) -> str:
-    cells = [need.without_warmup, need.with_warmup, *need.other_rates]
+    if need.reason not in ("unfinished", "unguarded") and not is_searching:
+        return ""
     if any(run.status == "failed" for cell in cells for run in cell.stored.values()):
         return "a trial crashed before the evidence was in. The finished ones are kept."
     share = f" ({done})" if (done := share_done(cells)) else ""
@@ -150,26 +130,23 @@ def _cut_short(need: Need, rules: CheckRecord) -> str:
 
 def _evidence(need: Need) -> Iterator[str]:
     off, on = need.without_warmup, need.with_warmup
-    if not (off.loss and on.loss and need.gap):
+    if not need.gap:
         return
     kind = "automatic warmup" if on.spec.train.has_auto_warmup else "warmup"
     yield (
-        f"Without warmup it {fate(off)} ({on.measure} {off.loss.value_text}). With "
-        f"{warmup_length(on)} of {kind} it {fate(on)} ({on.loss.value_text}). "
+        f"Without warmup it {fate(off)} ({on.measure} {off.loss_text}). With "
+        f"{warmup_length(on)} of {kind} it {fate(on)} ({on.loss_text}). "
         f"The gap is {need.gap}."
     )
-    if any(
-        off.stored[s].initial_loss != on.stored[s].initial_loss
-        for s in on.scores
-        if s in off.scores
-    ):
+    seeds = off.scores.keys() & on.scores.keys()
+    if any(off.stored[seed].initial_loss != on.stored[seed].initial_loss for seed in seeds):
         yield (
             "The two arms of a seed did not start alike, so they are not paired. Something in the "
             "model or its batches draws from a random stream of its own, or keeps state."
         )
 
 
-def _searches(need: Need, rules: CheckRecord) -> Iterator[str]:
+def _searches(need: Need) -> Iterator[str]:
     if need.with_warmup.spec.train.has_auto_warmup:
         if need.verdict == "needs-warmup" and not need.with_warmup.trains:
             yield "The automatic warmup does not suffice: a seed failed with it. Lower the rate."
@@ -179,9 +156,9 @@ def _searches(need: Need, rules: CheckRecord) -> Iterator[str]:
         tried = listing([value_label(cell.factors[WARMUP]) for cell in failed])
         said = f"The shortest warmup that sufficed is {count(warmup, 'step')}"
         said += f"; {tried} did not." if failed else "."
-        if not rules.search:
+        if not need.rules.search:
             said = f"A warmup of {count(warmup, 'step')} sufficed, and no shorter one was tried."
-        elif rules.out_of_time or (need.shorter and share_done(need.shorter)):
+        elif need.rules.out_of_time or (need.shorter and share_done(need.shorter)):
             said += " The search is unfinished, so a shorter one may do."
         if thumb := rule_of_thumb(best):
             said += f" The rule of thumb 2 / (1 - beta2) gives {count(thumb, 'step')}."
@@ -189,13 +166,13 @@ def _searches(need: Need, rules: CheckRecord) -> Iterator[str]:
     elif need.verdict == "needs-warmup" and not need.with_warmup.trains:
         steps = warmup_length(need.with_warmup)
         yield f"A warmup of {steps} does not suffice, since a seed failed with it. Lengthen it."
-    if (better := need.better_rate) and better.loss:
+    if better := need.better_rate:
         yield (
-            f"With warmup, a rate of {value_label(better.spec.train.lr)} {fate(better)} "
-            f"({better.measure} {better.loss.value_text}). Check that rate next."
+            f"With warmup, a rate of {value_label(better.rate)} {fate(better)} "
+            f"({better.measure} {better.loss_text}). Check that rate next."
         )
     elif need.other_rates and need.lacks_a_rate:
-        rates = sorted(cell.spec.train.lr for cell in need.other_rates)
+        rates = sorted(cell.rate for cell in need.other_rates)
         yield f"No rate was found that trains, from {rates[0]:g} to {rates[-1]:g}."
 
 
@@ -218,9 +195,9 @@ def _scope(on: CellRuns) -> str:
         batches = f"batches of {train.batch * train.accumulate} rows of {on.spec.data.source}"
     weights = "the pretrained weights at " if on.spec.model.pretrained else ""
     length = f"{count(train.steps, 'step')} on the {train.schedule} schedule"
-    length = f"the first of {length}" if on.record.until == "start" else length
+    length = f"the first of {length}" if on.is_look else length
     return (
-        f"This holds for {weights}a rate of {value_label(on.spec.train.lr)} with {optimizer}, "
+        f"This holds for {weights}a rate of {value_label(on.rate)} with {optimizer}, "
         f"{length}, {clipping}, "
         f"{batches}, and {count(len(on.runs), 'seed')}. It says nothing of failures that "
         "come later in a long run."
@@ -286,8 +263,8 @@ def search_sentences(looks: Sequence[Look]) -> Iterator[str]:
         yield f"No rate from {rates[0]:g} to {rates[-1]:g} was seen to start without warmup."
 
 
-def rare_collapses(seeds: int) -> str:
-    """What so few seeds can exclude, by the binomial distribution."""
+def _rare_collapses(seeds: int) -> str:
+    """A warning of how rare a collapse so few seeds can miss, by the binomial distribution."""
     return (
         f"{count(seeds, 'seed')} can miss a collapse that strikes only some runs: they rule out "
         f"(at 95%) only one that strikes over {1 - 0.05 ** (1 / seeds):.0%}. --seeds adds more."
@@ -319,8 +296,8 @@ def advise(present: int, start: Start, need: Need) -> tuple[Advice, str]:
     return "cannot-tell", f"Whether {yours} can be shortened cannot be told from these runs."
 
 
-def offer_auto_warmup(start: Start, need: Need) -> str:
-    """Where warmup is, or may be, the cure. It cannot mend a fault, or a peak that is too high."""
+def _offer_auto_warmup(start: Start, need: Need) -> str:
+    """Suggest AutoWarmup where warmup may be the cure: not for a fault, or too high a peak."""
     on = need.with_warmup
     is_called_for = need.verdict == "needs-warmup" if on.runs else start == "collapses"
     if not is_called_for or on.spec.train.has_auto_warmup or blocking_faults(on):
@@ -331,7 +308,7 @@ def offer_auto_warmup(start: Start, need: Need) -> str:
     )
 
 
-def leak_warning(cells: Sequence[CellRuns]) -> str:
+def _leak_warning(cells: Sequence[CellRuns]) -> str:
     for run in (run for cell in cells if cell.in_nats for run in cell.runs):
         if run.loss is not None and 0 <= run.loss < (run.initial_loss or 0) / 100:
             return (

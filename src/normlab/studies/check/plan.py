@@ -10,7 +10,7 @@ from normlab.core.errors import InputError, OutOfTimeError
 from normlab.core.labels import value_label
 from normlab.core.records import Value
 from normlab.core.spec import RATE, WARMUP
-from normlab.core.text import count, duration, listing, sentence
+from normlab.core.text import count, duration, listing, rounded, sentence
 from normlab.reporting.cells import CellRuns
 from normlab.studies.check.finding import search_sentences, start_sentence
 from normlab.studies.check.report import CheckResult, check_report
@@ -19,7 +19,6 @@ from normlab.studies.check.verdict import (
     CheckRecord,
     Need,
     Overrun,
-    assess,
     compare_arms,
     fitting_command,
     is_too_slow,
@@ -30,11 +29,10 @@ from normlab.studies.design.grid import Cell, Seeded, Study
 from normlab.studies.driver import Driver, Experiment
 from normlab.studies.runner.execute import TimingError
 from normlab.studies.runner.session import Cost
-from normlab.studies.search import Look, blocking_faults, next_rate, split_looks
+from normlab.studies.search import LOOK_SEEDS, Look, blocking_faults, next_rate, split_looks
 
 SEED_COUNTS = (3, 5, 8)  # more are run only while the verdict is open
 TRIAL_WARMUP = "25%"
-_LOOK_SEEDS = 2
 _RATE_STEPS = (3, 10, 30, 100, 300, 1e3, 3e3, 1e4, 3e4, 1e5)
 _RATES_AT_ONCE = 2  # fixed, so that the answer does not depend on the number of workers
 _FEWEST_STEPS = 200  # shorter trials mostly end on the plateau
@@ -100,7 +98,7 @@ class Check(Experiment[CheckResult]):
 
     def _overrun_of(self, cost: Cost) -> Overrun | None:
         trials = 2 * len(self.study.seeds)
-        return None if self.rules.quick else overrun(cost, self.rules, self.recipe.steps, trials)
+        return None if self.rules.quick else _overrun(cost, self.rules, self.recipe.steps, trials)
 
     def plan(self, driver: Driver) -> None:
         self.driver = driver
@@ -136,7 +134,7 @@ class Check(Experiment[CheckResult]):
 
     def _look(self, rate: float) -> list[Look]:
         is_asked_for = self.rules.quick and self.rules.most_seeds == len(self.study.seeds)
-        seeds = self.study.seeds if is_asked_for else self.study.seeds[:_LOOK_SEEDS]
+        seeds = self.study.seeds if is_asked_for else self.study.seeds[:LOOK_SEEDS]
         self.looks.append((replace(self.study.cell({WARMUP: 0, RATE: rate}), until="start"), seeds))
         return self._train_all()[1]
 
@@ -156,7 +154,7 @@ class Check(Experiment[CheckResult]):
             self.driver.note("Trying a harmless rate, in case the model is at fault.")
             self._add({RATE: min(HARMLESS_RATE, self._rate(1e-3))}, self.study.seeds[:1])
             cells = self._train()
-        need = assess(self.rules, cells)
+        need = Need(self.rules, cells)
         if need.reason == "unguarded":
             self.driver.note("Trying a tenth of the rate, in case both arms are stuck.")
             self._add({RATE: self._rate(0.1)}, self.study.seeds[:1])
@@ -169,7 +167,7 @@ class Check(Experiment[CheckResult]):
             self._find_shortest_warmup()
 
     def _find_shortest_warmup(self) -> None:
-        """Bisects the halvings of the warmup."""
+        """Bisect the halvings of the warmup, for the shortest that suffices."""
         halvings = (self.recipe.fixed_warmup >> power for power in itertools.count(1))
         untried = list(itertools.takewhile(lambda warmup: warmup > 1, halvings))
         while untried:
@@ -228,10 +226,10 @@ class Check(Experiment[CheckResult]):
         return cells
 
     def _rate(self, factor: float) -> float:
-        return float(f"{self.recipe.lr * factor:.2g}")
+        return rounded(self.recipe.lr * factor, 2)
 
 
-def overrun(cost: Cost, rules: CheckRecord, steps: int, trials: int) -> Overrun | None:
+def _overrun(cost: Cost, rules: CheckRecord, steps: int, trials: int) -> Overrun | None:
     if cost.seconds <= 60 * rules.minutes:
         return None
     affordable = _FILLED * 60 * rules.minutes * cost.steps / cost.seconds

@@ -8,7 +8,7 @@ from normlab.core.labels import value_label
 from normlab.core.records import Issue, StudyRecord
 from normlab.core.spec import RATE, WARMUP, is_own
 from normlab.core.text import count, number, percent
-from normlab.reporting.cells import CellRuns, minus, over_seeds
+from normlab.reporting.cells import CellRuns
 from normlab.reporting.figure import PALETTE, Figure
 from normlab.reporting.finding import Finding
 from normlab.reporting.frames import run_fields
@@ -18,15 +18,8 @@ from normlab.reporting.results import EstimateFields, StudyResult, exponentiated
 from normlab.reporting.summary import Summary, Table
 from normlab.reporting.tables import INTERVAL, cell_table, estimate_columns
 from normlab.studies.check.finding import Advice, advise, check_finding, rule_of_thumb
-from normlab.studies.check.verdict import (
-    CheckRecord,
-    Need,
-    Verdict,
-    assess,
-    fitting_command,
-    suffices,
-)
-from normlab.studies.search import Start, findings_of, highest_safe, split_looks
+from normlab.studies.check.verdict import CheckRecord, Need, Verdict, fitting_command, suffices
+from normlab.studies.search import Start, highest_safe, split_looks
 
 _OTHER_RATES = "Other rates, with warmup"
 _TORCH_NAMES = {"adamw": "AdamW", "radam": "RAdam", "sgd": "SGD"}
@@ -57,23 +50,22 @@ def check_report(
 ) -> tuple[CheckResult, list[Figure]]:
     rules = CheckRecord.model_validate(study.experiment[1])
     trials, looks = split_looks(cells)
-    need, start = assess(rules, trials), looks[0].start
+    need, start = Need(rules, trials), looks[0].start
     on, best, safe = need.with_warmup, need.shortest, highest_safe(looks)
-    quick_cells = [look.cell for look in looks if look.cell.record.until == "start"]
+    quick_cells = [look.cell for look in looks if look.cell.is_look]
     listed = trials if on.record.runs else quick_cells
+    over = rules.overrun
     writers = {"pytorch": pytorch_lines, "transformers": transformers_lines}
     paste = {library: lines(best) for library, lines in writers.items() if best}
     summary = Summary(
         study.title,
-        check_finding(need, looks, rules),
-        _tables(need, rules) + ([_look_table(quick_cells)] if quick_cells else []),
-        notes + [each.message for each in findings_of(on) if each.code == "not-inspected"],
+        check_finding(need, looks),
+        _tables(need) + ([_look_table(quick_cells)] if quick_cells else []),
+        notes + [each.message for each in on.findings if each.code == "not-inspected"],
         study.command,
         paste="\n\n".join(paste.values()),
-        alert=_alert(findings_of(on)),
-        fitting_command=fitting_command(study.command, rules.overrun, rules)
-        if rules.overrun
-        else "",
+        alert=_alert(on.findings),
+        fitting_command=fitting_command(study.command, over, rules) if over else "",
     )
     is_complete = all(cell.is_done for cell in cells) and (rules.quick or bool(on.runs))
     result = CheckResult(
@@ -83,14 +75,14 @@ def check_report(
         highest_safe_rate=safe.rate if safe and rules.search else None,
         start_runs=[run_fields(cell, run) for cell in quick_cells for run in cell.stored.values()],
         advice=advise(rules.present_warmup, start, need)[0] if rules.present_warmup else None,
-        findings=[asdict(issue) for issue in findings_of(on)],
+        findings=[asdict(issue) for issue in on.findings],
         warmup=best.spec.train.fixed_warmup or None if best else None,
         steps_trained=sum(run.steps_trained for cell in listed for run in cell.runs),
         gap=exponentiated(need.gap),
         rule_of_thumb=rule_of_thumb(on),
-        rate_that_trains=need.better_rate.spec.train.lr if need.better_rate else None,
+        rate_that_trains=need.better_rate.rate if need.better_rate else None,
         holds_for={
-            "lr": on.spec.train.lr,
+            "lr": on.rate,
             "steps": on.spec.train.steps,
             "batch": on.spec.train.batch if on.data else None,
             "context": on.spec.model.context if on.data else None,
@@ -111,21 +103,21 @@ def _alert(findings: Sequence[Issue]) -> Finding | None:
     return Finding(f"The model has {count(len(faults), 'fault')}.", faults) if faults else None
 
 
-def _tables(need: Need, rules: CheckRecord) -> list[Table]:
+def _tables(need: Need) -> list[Table]:
     arms = [need.without_warmup, need.with_warmup]
     tables = [cell_table(arms)] if any(arm.stored for arm in arms) else []
-    tables += [_warmup_table(need, rules)] if need.shorter else []
+    tables += [_warmup_table(need)] if need.shorter else []
     if need.other_rates:
         tables.append(replace(cell_table(_by_rate(need)), title=_OTHER_RATES, note=""))
     return tables
 
 
 def _look_table(cells: Sequence[CellRuns]) -> Table:
-    ladder = sorted(cells, key=lambda cell: -cell.spec.train.lr)
+    ladder = sorted(cells, key=lambda cell: -cell.rate)
     runs = [(cell, run) for cell in ladder for run in cell.stored.values()]
     rows = [
         [
-            value_label(cell.spec.train.lr),
+            value_label(cell.rate),
             str(run.seed),
             run.status,
             f"{run.steps_trained:,}",
@@ -145,13 +137,13 @@ def _look_table(cells: Sequence[CellRuns]) -> Table:
 
 
 def _look_figures(cells: Sequence[CellRuns]) -> list[Figure]:
-    drawn = [cell.relabelled({RATE: cell.spec.train.lr}) for cell in cells if cell.runs]
+    drawn = [cell.relabelled({RATE: cell.rate}) for cell in cells if cell.runs]
     if not drawn:
         return []
     # Seeds stop at different steps, so a mean over them would jump.
     shown = min(drawn[0].runs, key=lambda run: run.status == "trained")
     signal = heatmap("signal", {f"{drawn[0].label}, seed {shown.seed}": shown.snapshots})
-    drawn = sorted(drawn[: len(PALETTE)], key=lambda cell: -cell.spec.train.lr)
+    drawn = sorted(drawn[: len(PALETTE)], key=lambda cell: -cell.rate)
     return [loss_figure(drawn, compared=RATE), *filter(None, [signal])]
 
 
@@ -171,19 +163,19 @@ def _figures(need: Need) -> list[Figure]:
 
 def _by_rate(need: Need) -> list[CellRuns]:
     """The arm with warmup and the other rates, labelled by rate alone."""
-    cells = sorted([need.with_warmup, *need.other_rates], key=lambda cell: -cell.spec.train.lr)
-    return [cell.relabelled({RATE: cell.spec.train.lr}) for cell in cells]
+    cells = sorted([need.with_warmup, *need.other_rates], key=lambda cell: -cell.rate)
+    return [cell.relabelled({RATE: cell.rate}) for cell in cells]
 
 
-def _warmup_table(need: Need, rules: CheckRecord) -> Table:
-    on = need.with_warmup
+def _warmup_table(need: Need) -> Table:
+    on, rules = need.with_warmup, need.rules
     enough = [suffices(cell, on, rules) for cell in need.shorter]
     rows = [
         [
             value_label(cell.factors[WARMUP]),
             cell.outcome,
-            cell.loss.value_text if cell.loss else "n/a",
-            *estimate_columns(over_seeds(minus(cell.scores, on.scores))),
+            cell.loss_text,
+            *estimate_columns(cell.gap_to(on)),
             "yes" if is_enough else "no" if cell.is_done else "not known",
         ]
         for cell, is_enough in zip(need.shorter, enough, strict=True)
@@ -199,6 +191,7 @@ def _warmup_table(need: Need, rules: CheckRecord) -> Table:
 
 
 def pytorch_lines(cell: CellRuns) -> str:
+    """The checked recipe as code. It names every optimizer setting that the verdict rests on."""
     train = cell.spec.train
     lines = ["# PyTorch: call scheduler.step() after each optimizer.step()"]
     if name := _TORCH_NAMES.get(_optimizer(cell)):

@@ -6,7 +6,6 @@ and a missing one costs the run.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
 
@@ -14,7 +13,7 @@ from normlab.core.paths import command_line
 from normlab.core.records import COLLAPSE_MARGIN, Record, RunRecord
 from normlab.core.spec import RATE
 from normlab.core.text import duration
-from normlab.reporting.cells import CellRuns, Estimate, minus, over_seeds
+from normlab.reporting.cells import CellRuns, minus
 from normlab.studies.search import blocking_faults, never_read_input
 
 Verdict = Literal["needs-warmup", "warmup-helps", "not-needed", "fails-either-way", "inconclusive"]
@@ -62,21 +61,53 @@ class CheckRecord(Record):
     overrun: Overrun | None = None  # the whole trials were left out
 
 
-@dataclass(frozen=True)
 class Need:
-    verdict: Verdict
-    reason: Reason
-    without_warmup: CellRuns
-    with_warmup: CellRuns
-    gap: Estimate | None
-    shorter: list[CellRuns]  # the warmups tried, longest first
-    other_rates: list[CellRuns]
-    shortest: CellRuns | None = None  # that sufficed
-    better_rate: CellRuns | None = None
+    """What the whole trials of a `check` show: the verdict, and the cells that it rests on."""
 
-    @property
-    def lacks_a_rate(self) -> bool:
-        return not (self.without_warmup.trains or self.with_warmup.trains)
+    def __init__(self, rules: CheckRecord, cells: Sequence[CellRuns]) -> None:
+        off, on, *others = cells
+        self.rules, self.without_warmup, self.with_warmup = rules, off, on
+        self.gap = off.gap_to(on, rules.comparisons)
+        self.lacks_a_rate = not (off.trains or on.trains)
+        self.other_rates = [cell for cell in others if RATE in cell.factors]
+        self.shorter = [cell for cell in others if RATE not in cell.factors]  # warmups
+        self.shorter.sort(key=lambda cell: -cell.spec.train.fixed_warmup)
+        training = [cell for cell in self.other_rates if cell.trains and cell.is_done]
+        better = max(training, key=lambda cell: (len(cell.runs), -cell.mean_score), default=None)
+        self.verdict, self.reason = self._judge(better)
+        self.better_rate = better if not on.trains or self.reason in ("stuck", "too-high") else None
+        self.shortest: CellRuns | None = None  # the shortest warmup that sufficed
+        if self.verdict in ("needs-warmup", "warmup-helps") and on.trains:
+            self.shortest = [on, *(cell for cell in self.shorter if suffices(cell, on, rules))][-1]
+
+    def _judge(self, better: CellRuns | None) -> tuple[Verdict, Reason]:
+        off, on, rules, rates = self.without_warmup, self.with_warmup, self.rules, self.other_rates
+        verdict = compare_arms(off, on, rules) if off.runs and off.is_done and on.is_done else None
+        if verdict is None:
+            return "inconclusive", "unfinished"
+        if verdict == "inconclusive":
+            return verdict, "noisy"
+        if _is_overfit(verdict, off, on, rules):
+            return "inconclusive", "overfit"
+        if verdict == "needs-warmup":
+            return verdict, "rescued" if rescued(off, on, rules) else "gap"
+        if verdict == "fails-either-way":
+            if suspicion([on, *rates]):
+                is_proven = not any(run.status == "plateau" for run in on.runs)
+                return verdict if is_proven else "inconclusive", "faulty"
+            # Two arms on a plateau may only be early, unless a lower rate gets off it.
+            is_diverged = any(run.status == "diverged" for run in on.runs)
+            if is_diverged or (better and better.rate < on.rate):
+                return verdict, "too-high"
+            return "inconclusive", "too-low" if better else "no-rate-trains"
+        if on.data:
+            return verdict, "gap"
+        if any(run.baseline is None for run in on.runs) and (doubt := _doubt(on, rules, rates)):
+            return "fails-either-way" if doubt == "too-high" else "inconclusive", doubt
+        pairs = [(off.stored[run.seed], run) for run in on.runs]
+        if on.in_nats and any(_is_many_times(a.loss, b.loss, rules.needs) for a, b in pairs):
+            return "inconclusive", "small-losses"
+        return verdict, "gap"
 
 
 def rescued(failing: CellRuns, other: CellRuns, rules: CheckRecord) -> list[int]:
@@ -102,8 +133,8 @@ def rescued(failing: CellRuns, other: CellRuns, rules: CheckRecord) -> list[int]
 
 
 def compare_arms(off: CellRuns, on: CellRuns, rules: CheckRecord) -> Verdict | None:
-    """None while more seeds could settle it."""
-    gap = over_seeds(minus(off.scores, on.scores), rules.comparisons)
+    """The verdict from the two arms alone. None while more seeds could settle it."""
+    gap = off.gap_to(on, rules.comparisons)
     assert gap
     if off.fails and on.fails:
         return "fails-either-way"
@@ -128,14 +159,10 @@ def compare_arms(off: CellRuns, on: CellRuns, rules: CheckRecord) -> Verdict | N
 
 
 def suffices(shorter: CellRuns, longest: CellRuns, rules: CheckRecord) -> bool:
-    gap = over_seeds(minus(shorter.scores, longest.scores))
-    if gap is None or not shorter.is_done:
+    gap = shorter.gap_to(longest)
+    if gap is None or not (shorter.is_done and shorter.trains):
         return False
-    return (
-        shorter.trains
-        and gap.mean <= math.log(rules.helps)
-        and not rescued(shorter, longest, rules)
-    )
+    return gap.mean <= math.log(rules.helps) and not rescued(shorter, longest, rules)
 
 
 def is_too_slow(cell: CellRuns, at_higher_rate: CellRuns) -> bool:
@@ -147,62 +174,6 @@ def is_too_slow(cell: CellRuns, at_higher_rate: CellRuns) -> bool:
     higher = at_higher_rate.runs[0]
     lost = higher.loss is not None and cell.score(run.loss) > cell.score(higher.loss) + margin
     return lost or (0 <= moved < margin and _never_jumped(run))
-
-
-def assess(rules: CheckRecord, cells: Sequence[CellRuns]) -> Need:
-    off, on, *others = cells
-    rates = [cell for cell in others if RATE in cell.factors]
-    shorter = [cell for cell in others if RATE not in cell.factors]
-    shorter.sort(key=lambda cell: -cell.spec.train.fixed_warmup)
-    gap = over_seeds(minus(off.scores, on.scores), rules.comparisons)
-    training = [cell for cell in rates if cell.trains and cell.is_done]
-    better = max(training, key=lambda cell: (len(cell.runs), -cell.mean_score), default=None)
-    verdict, reason = _verdict(off, on, rules, rates, better)
-    shortest = None
-    if verdict in ("needs-warmup", "warmup-helps") and on.trains:
-        shortest = [on, *(cell for cell in shorter if suffices(cell, on, rules))][-1]
-    if on.trains and reason not in ("stuck", "too-high"):
-        better = None
-    return Need(verdict, reason, off, on, gap, shorter, rates, shortest, better)
-
-
-def _verdict(
-    off: CellRuns,
-    on: CellRuns,
-    rules: CheckRecord,
-    rates: Sequence[CellRuns],
-    better: CellRuns | None,
-) -> tuple[Verdict, Reason]:
-    verdict = compare_arms(off, on, rules) if off.runs and off.is_done and on.is_done else None
-    if verdict is None:
-        return "inconclusive", "unfinished"
-    if verdict == "inconclusive":
-        return verdict, "noisy"
-    if _is_overfit(verdict, off, on, rules):
-        return "inconclusive", "overfit"
-    if verdict == "needs-warmup":
-        return verdict, "rescued" if rescued(off, on, rules) else "gap"
-    if verdict == "fails-either-way":
-        if suspicion([on, *rates]):
-            is_proven = not any(run.status == "plateau" for run in on.runs)
-            return verdict if is_proven else "inconclusive", "faulty"
-        # Two arms on a plateau may only be early. A lower rate that gets off it shows otherwise.
-        if any(run.status == "diverged" for run in on.runs):
-            return verdict, "too-high"
-        if better is None:
-            return "inconclusive", "no-rate-trains"
-        is_lower = better.spec.train.lr < on.spec.train.lr
-        return (verdict, "too-high") if is_lower else ("inconclusive", "too-low")
-    if on.data:
-        return verdict, "gap"
-    if any(run.baseline is None for run in on.runs):
-        verdict, reason = _guarded(verdict, on, rules, rates)
-        if reason != "gap":
-            return verdict, reason
-    pairs = [(off.stored[run.seed], run) for run in on.runs]
-    if on.in_nats and any(_is_many_times(a.loss, b.loss, rules.needs) for a, b in pairs):
-        return "inconclusive", "small-losses"
-    return verdict, "gap"
 
 
 def _is_overfit(verdict: Verdict, off: CellRuns, on: CellRuns, rules: CheckRecord) -> bool:
@@ -225,30 +196,31 @@ def _is_overfit(verdict: Verdict, off: CellRuns, on: CellRuns, rules: CheckRecor
     return verdict == "fails-either-way" or (verdict == "not-needed" and gap > needs)
 
 
-def _guarded(
-    verdict: Verdict, on: CellRuns, rules: CheckRecord, rates: Sequence[CellRuns]
-) -> tuple[Verdict, Reason]:
-    """Without a baseline, two arms that collapsed alike would pass for two that trained alike."""
+def _doubt(on: CellRuns, rules: CheckRecord, rates: Sequence[CellRuns]) -> Reason | None:
+    """Why a task without a baseline cannot be trusted to have trained, going by a lower rate.
+
+    Two arms that collapsed alike would otherwise pass for two that trained alike.
+    """
     if not rates or not rates[0].runs:
-        return "inconclusive", "unguarded"
+        return "unguarded"
     control = rates[0].runs[0]
     run = on.stored[control.seed]
     is_far_better = on.scores[run.seed] - rates[0].scores[run.seed] > math.log(rules.needs)
     if is_far_better and _progress(control) > 2 * _progress(run):
-        return "fails-either-way", "too-high"
+        return "too-high"
     if is_far_better and _progress(control) > (1 + _LITTLE_PROGRESS) * _progress(run):
-        return "inconclusive", "stuck"
+        return "stuck"
     start = run.initial_loss or 0.0
     learned = on.score(start) - on.scores[run.seed]
     if learned < math.log(rules.needs) and _progress(run) < _LITTLE_PROGRESS * abs(start):
-        return "inconclusive", "little-learned"
+        return "little-learned"
     if on.in_nats and _is_many_times(run.loss, control.loss, rules.needs):
-        return "inconclusive", "small-losses"
-    return verdict, "gap"
+        return "small-losses"
+    return None
 
 
 def _is_many_times(loss: float | None, other: float | None, ratio: float) -> bool:
-    """With rare labels even a collapsed model has a perplexity near 1, which hides the gap."""
+    """Whether the losses differ by `ratio` though the perplexities, being near 1, do not."""
     if loss is None or other is None or other < 0:
         return False
     return ratio * other < loss < math.log(ratio) + other and loss > other + _SOLVED
@@ -269,7 +241,7 @@ def _loss_near(run: RunRecord, share: float) -> float:
 
 
 def _never_jumped(run: RunRecord) -> bool:
-    """A rate that is too high throws the loss up before it settles near where it began."""
+    """True unless the loss leapt, as it does at too high a rate before it settles again."""
     first = run.curve[0].loss or 0.0
     return all(
         point.loss is not None and point.loss <= first + abs(first) / 2 for point in run.curve
@@ -279,7 +251,7 @@ def _never_jumped(run: RunRecord) -> bool:
 def suspicion(cells: Sequence[CellRuns]) -> str:
     """Why the model is to blame, given its runs at each rate. Empty if it may not be."""
     runs = [run for cell in cells for run in cell.runs]
-    rates = {cell.spec.train.lr for cell in cells if cell.runs}
+    rates = {cell.rate for cell in cells if cell.runs}
     if not runs or any(run.status == "trained" for run in runs):
         return ""
     if all(map(never_read_input, runs)):

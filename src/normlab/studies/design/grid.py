@@ -59,7 +59,7 @@ class Study:
 
     @property
     def searches(self) -> frozenset[str]:
-        """A search starts from the study's rates, and needs runs that train."""
+        """The searches that apply: each starts from varied rates, and needs runs that train."""
         is_trained = 0 not in self.levels("train.steps")
         return self.search if RATE in self.vary and is_trained else frozenset()
 
@@ -80,7 +80,7 @@ class Study:
         return [*dict.fromkeys(map(str, self.levels(PLACEMENT) + ([] if is_set else usual)))]
 
     def check_constants(self) -> None:
-        """Each must belong to a placement of the study, and have a value of its kind."""
+        """Refuse a constant that no placement of the study has, or a value of the wrong kind."""
         known = {name: self._constants(name) for name in self.placements()}
         for key in self.constant_keys:
             name = key.removeprefix(CONSTANTS)
@@ -99,7 +99,7 @@ class Study:
         return self.own_constants[placement]
 
     def changed(self, changes: Mapping[str, Any]) -> "Study":
-        """One value fixes a key, even a varied one. A list varies it."""
+        """The study with these changes. One value fixes a key, and a list varies it."""
         study = self
         for key, value in changes.items():
             if key == "seeds":
@@ -114,12 +114,11 @@ class Study:
                 is_on = str(value).lower() == "true"
                 study = replace(study, search=study.search - {key} | ({key} if is_on else set()))
             elif isinstance(value, list | tuple):
-                fixed = {k: v for k, v in study.fixed.items() if k != key}
-                study = replace(study, fixed=fixed, vary=study.vary | {key: _levels(key, value)})
+                vary = study.vary | {key: _levels(key, value)}
+                study = replace(study.without([key]), vary=vary)
             else:
-                vary = {k: v for k, v in study.vary.items() if k != key}
                 fixed = study.fixed | {key: checked_value(key, value)}
-                study = replace(study, fixed=fixed, vary=vary)
+                study = replace(study.without([key]), fixed=fixed)
         return study
 
     def cells(self) -> list[Cell]:
@@ -176,7 +175,7 @@ class Study:
         )
 
     def cell(self, factors: dict[str, Value]) -> Cell:
-        """Without the constants that its placement lacks."""
+        """The cell with these levels, less any constant that its placement lacks."""
         try:
             values = self.fixed | factors
             if given := [key for key in values if key.startswith(CONSTANTS)]:

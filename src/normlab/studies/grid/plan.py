@@ -2,17 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Literal
 
 from normlab.core.records import Value
 from normlab.core.spec import RATE, WARMUP
 from normlab.reporting.cells import CellRuns, grouped
 from normlab.studies.design.grid import BEST_RATE, HIGHEST_RATE, Cell, Seeded, Study
-from normlab.studies.driver import Driver, Experiment
+from normlab.studies.driver import Driver, Experiment, Preview
 from normlab.studies.grid.rates import best_cell
 from normlab.studies.grid.report import GridRecord, GridResult, grid_report
 from normlab.studies.runner.session import Cost
-from normlab.studies.search import Step, toward_best, toward_highest
+from normlab.studies.search import Step, looks_by_recipe, toward_best, toward_highest
 
 
 class Grid(Experiment[GridResult]):
@@ -38,17 +37,17 @@ class Grid(Experiment[GridResult]):
             for c in self.cells
         ]
         while added:
-            preview: Literal["", "seeds"] = "" if planned else "seeds"
+            preview: Preview = "" if planned else "seeds"
             planned |= {(cell.until, *cell.factors.items()): (cell, seeds) for cell, seeds in added}
             cells = driver.train([*planned.values()], state, preview)
             added = [*self._next_cells(cells)] if self.study.searches else []
 
     def _next_cells(self, cells: Sequence[CellRuns]) -> Iterator[Seeded]:
         """One more step for each recipe. A recipe with a crashed or missing run goes no further."""
-        trials = [cell for cell in cells if cell.record.until != "start"]
-        looks = grouped((cell for cell in cells if cell.record.until == "start"), across=[RATE])
+        trials = [cell for cell in cells if not cell.is_look]
+        looks = looks_by_recipe(cells)
         for shared, group in grouped(trials, across=[RATE, WARMUP]).items():
-            if not all(cell.is_done for cell in [*group, *looks.get(shared, [])]):
+            if not all(c.is_done for c in group + [look.cell for look in looks.get(shared, [])]):
                 continue
             recipes, given = grouped(group, across=[RATE]).values(), len(self.study.vary[RATE])
             steps = [
@@ -58,7 +57,7 @@ class Grid(Experiment[GridResult]):
             ]
             yield from steps
             if self.seeks_highest and not steps and any(cell.trains for cell in group):
-                first: Step = best_cell(group).spec.train.lr, self.seeds[:1]
+                first: Step = best_cell(group).rate, self.seeds[:1]
                 step = toward_highest(looks[shared], self.seeds) if shared in looks else first
                 if step:
                     yield self._look(dict(shared) | {RATE: step[0]}), step[1]
@@ -67,5 +66,5 @@ class Grid(Experiment[GridResult]):
         return replace(self.study.cell(factors), until="collapse"), seeds
 
     def _look(self, factors: dict[str, Value]) -> Cell:
-        """Without warmup: a look is too short to reach the peak of one."""
+        """A quick look. It has no warmup, since it is too short to reach the peak of one."""
         return Cell(factors, self.study.cell(factors | {WARMUP: 0}).spec, until="start")

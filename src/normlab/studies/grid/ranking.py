@@ -10,22 +10,14 @@ from normlab.core.records import RunRecord, perplexity
 from normlab.core.spec import PLACEMENT, RATE
 from normlab.core.text import count, listing, number
 from normlab.probe.outcome import FEWEST_STEPS
-from normlab.reporting.cells import (
-    CellRuns,
-    Estimate,
-    Factors,
-    estimate,
-    grouped,
-    minus,
-    over_seeds,
-)
+from normlab.reporting.cells import CellRuns, Estimate, Factors, estimate, grouped
 from normlab.reporting.figure import BLUE, Figure, category, layer, quantity, short, tooltip
 from normlab.reporting.finding import LOWER_RATES, Finding, fate, scaled_rates, within
 from normlab.reporting.summary import Table
 from normlab.reporting.tables import INTERVAL, estimate_columns
 from normlab.studies.grid.rates import RateSweep
 from normlab.studies.grid.warmup import model_name
-from normlab.studies.search import Look, as_looks, highest_safe, open_edge
+from normlab.studies.search import Look, highest_safe, open_edge
 
 _MOST_DRAWN = 60
 _MARGIN = math.log(1.05)
@@ -45,7 +37,7 @@ class Standing:
 
 
 def standings(sweeps: Sequence[RateSweep]) -> list[Standing]:
-    """Best first, within each setting of the keys other than the placement."""
+    """The recipes, best first, within each setting of the keys other than the placement."""
     by_best = {id(sweep.best): sweep for sweep in sweeps}
     groups = grouped((sweep.best for sweep in sweeps), across=[RATE, PLACEMENT])
     comparisons, found = len(sweeps) - len(groups), []
@@ -53,14 +45,9 @@ def standings(sweeps: Sequence[RateSweep]) -> list[Standing]:
         reference = next((c for c in bests if c.factors.get(PLACEMENT) == "pre"), bests[0])
         for cell in sorted(bests, key=lambda cell: cell.mean_score):
             is_comparable = cell is not reference and not (cell.fails or reference.fails)
-            differences = minus(cell.scores, reference.scores) if is_comparable else {}
-            gap = over_seeds(differences, comparisons)
+            gap = cell.gap_to(reference, comparisons) if is_comparable else None
             found.append(Standing(by_best[id(cell)], where, reference, gap))
     return found
-
-
-def looks_by_recipe(looks: Sequence[CellRuns]) -> dict[Factors, list[Look]]:
-    return {recipe: as_looks(group) for recipe, group in grouped(looks, across=[RATE]).items()}
 
 
 def ranking_table(ranked: Sequence[Standing]) -> Table:
@@ -71,7 +58,7 @@ def ranking_table(ranked: Sequence[Standing]) -> Table:
     for each in ranked:
         best = each.sweep.best
         row = [each.label, f"{best.runs[0].parameters:,}"]
-        row.append(value_label(best.spec.train.lr) + " (edge)" * each.sweep.best_is_on_edge)
+        row.append(value_label(best.rate) + " (edge)" * each.sweep.best_is_on_edge)
         row += estimate_columns(best.loss, best.is_capped)
         gap = estimate_columns(each.gap) if each.gap else ["1" * (best is each.reference), ""]
         rows.append(row + gap * has_gaps)
@@ -81,13 +68,8 @@ def ranking_table(ranked: Sequence[Standing]) -> Table:
     unsafe = frozenset(n for n, each in enumerate(ranked) if not each.sweep.best.trains)
     for n in unsafe:
         rows[n][3] += f" ({ranked[n].sweep.best.outcome})"
-    return Table(
-        "Each at its best rate",
-        [*headers, INTERVAL, *[f"Ratio to {name}", INTERVAL] * has_gaps],
-        rows,
-        note,
-        unsafe,
-    )
+    headers += [INTERVAL, *[f"Ratio to {name}", INTERVAL] * has_gaps]
+    return Table("Each at its best rate", headers, rows, note, unsafe)
 
 
 def highest_rate_table(looks: dict[Factors, list[Look]]) -> Table:
@@ -105,12 +87,8 @@ def highest_rate_table(looks: dict[Factors, list[Look]]) -> Table:
         note += " Some rest on one seed."
     if any(own[0].cell.spec.train.steps < FEWEST_STEPS for own in looks.values()):
         note += f" Under {FEWEST_STEPS} steps, a run is too short to show that it starts."
-    return Table(
-        "Without warmup",
-        ["Recipe", "Highest rate that starts", "Lowest that collapses"],
-        rows,
-        note,
-    )
+    headers = ["Recipe", "Highest rate that starts", "Lowest that collapses"]
+    return Table("Without warmup", headers, rows, note)
 
 
 def safe_rate(looks: Sequence[Look]) -> float | None:
@@ -136,7 +114,8 @@ def ranking_finding(ranked: Sequence[Standing]) -> Finding:
         said.append(f"No rate that was tried trains {listing(failed)}.")
     if on_edge := [each.label for each in trained if each.sweep.best_is_on_edge]:
         said.append(f"The best rate is still the highest or lowest tried for {listing(on_edge)}.")
-    if noisy := [each.label for each in trained if _ends_in_noise(each.sweep)]:
+    inside = [each for each in trained if not each.sweep.best_is_on_edge]
+    if noisy := [each.label for each in inside if open_edge(each.sweep.cells, each.sweep.best)]:
         said.append(
             f"For {listing(noisy)}, the highest or lowest rate tried is as good as the best, "
             "within the seeds' spread, so a better rate may lie further out."
@@ -144,14 +123,9 @@ def ranking_finding(ranked: Sequence[Standing]) -> Finding:
     return Finding(said[0], said[1:])
 
 
-def _ends_in_noise(sweep: RateSweep) -> bool:
-    return not sweep.best_is_on_edge and open_edge(sweep.cells, sweep.best) is not None
-
-
 def _compared(group: Sequence[Standing]) -> list[str]:
     where, best = group[0].where, group[0].sweep.best
-    assert best.loss
-    reached = f"{best.measure} {best.loss.value_text} at {value_label(best.spec.train.lr)}"
+    reached = f"{best.measure} {best.loss_text} at {value_label(best.rate)}"
     if len(group) == 1:
         return [within(where, f"at its best rate, {model_name(best)} reaches {reached}.")]
     opening = f"each at its own best rate, {model_name(best)} ends lowest: {reached}."
@@ -162,7 +136,7 @@ def _compared(group: Sequence[Standing]) -> list[str]:
     parts += [f"clearly worse: {listing(worse)}"] * bool(worse)
     if unclear := [name for name in gaps if name not in better + worse]:
         names = listing(unclear) if len(unclear) < 4 else count(len(unclear), "placement")
-        reason = "too close to call with these seeds" if best.loss.seeds > 1 else "no verdict"
+        reason = "too close to call with these seeds" if len(best.scores) > 1 else "no verdict"
         parts.append(f"{reason}: {names}")
     against = f"against {model_name(group[0].reference)}, {'; '.join(parts)}."
     return [within(where, opening), *[within(where, against)] * bool(parts)]
@@ -174,7 +148,7 @@ def ranking_figure(ranked: Sequence[Standing]) -> Figure | None:
         return None
     rows = [
         {"recipe": each.label, "seed": seed, "value": short(math.exp(score))}
-        | {"mean": short(math.exp(best.mean_score)), "rate": best.spec.train.lr}
+        | {"mean": short(math.exp(best.mean_score)), "rate": best.rate}
         for each in shown
         for best in [each.sweep.best]
         for seed, score in best.scores.items()
@@ -197,13 +171,15 @@ def ranking_figure(ranked: Sequence[Standing]) -> Figure | None:
 
 @dataclass(frozen=True)
 class Survival:
+    """How high a rate a cell survives in a range test, whose rate rises for the whole run."""
+
     cell: CellRuns
     log_rate: Estimate | None  # None if a seed never gained on its start
     lowest: float  # the mean over seeds of each run's lowest score
 
     @property
     def outlasts_ramp(self) -> bool:
-        peak = self.cell.spec.train.lr
+        peak = self.cell.rate
         return self.log_rate is not None and math.exp(self.log_rate.mean) > _LATE * peak
 
     @property
@@ -213,7 +189,7 @@ class Survival:
 
 
 def survivals(cells: Sequence[CellRuns]) -> list[Survival]:
-    """Highest first. None unless every cell's warmup is its whole run, with validation."""
+    """A range test's cells, highest first. Empty unless each warms up for its whole run."""
     trains = [cell.spec.train for cell in cells]
     if not all(train.validate_every and train.warmup == train.steps for train in trains):
         return []
@@ -237,7 +213,9 @@ def _last_gain(cell: CellRuns, run: RunRecord) -> tuple[float, float]:
     return next(rate for rate, score in scored if score <= lowest + _MARGIN), lowest
 
 
-def survival_table(found: Sequence[Survival]) -> Table:
+def survival_table(found: Sequence[Survival]) -> Table | None:
+    if not found:
+        return None
     rows = []
     for each in found:
         rate, interval = estimate_columns(each.log_rate)

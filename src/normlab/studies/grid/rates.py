@@ -8,18 +8,8 @@ from dataclasses import dataclass
 from normlab.core.labels import cell_label, value_label
 from normlab.core.spec import PLACEMENT, RATE, WARMUP
 from normlab.core.text import first_few, listing, number
-from normlab.reporting.cells import CellRuns, Factors, grouped, varied_keys
-from normlab.reporting.figure import (
-    Figure,
-    Ramp,
-    Spec,
-    category,
-    colour_scale,
-    layer,
-    quantity,
-    short,
-    tooltip,
-)
+from normlab.reporting.cells import CellRuns, Factors, by_rate, grouped, varied_keys
+from normlab.reporting.figure import ColourScale, Figure, Spec, category, layer, short, tooltip
 from normlab.reporting.finding import HIGHER_RATES, LOWER_RATES, Finding, scaled_rates, within
 from normlab.reporting.line_layout import MOST_PANELS
 from normlab.reporting.summary import Table
@@ -29,7 +19,7 @@ _MARKS = {"plateau": "p", "collapsed": "c", "diverged": "d"}
 
 
 def best_cell(cells: Sequence[CellRuns]) -> CellRuns:
-    """Among those with the most seeds planned: means over different seeds cannot be compared."""
+    """The best of those with the most seeds, since means over other seeds cannot be compared."""
     return min(cells, key=lambda cell: (-len(cell.record.runs), cell.mean_score))
 
 
@@ -43,7 +33,7 @@ class RateSweep:
     @property
     def highest_rate(self) -> float | None:
         """The highest rate at which every seed trained."""
-        return max((cell.spec.train.lr for cell in self.cells if cell.trains), default=None)
+        return max((cell.rate for cell in self.cells if cell.trains), default=None)
 
     @property
     def best(self) -> CellRuns:
@@ -73,7 +63,7 @@ class Window:
 def rate_sweeps(cells: Sequence[CellRuns]) -> list[RateSweep]:
     scored = [cell for cell in cells if cell.scores and RATE in cell.factors]
     return [
-        RateSweep(factors, sorted(group, key=lambda cell: cell.spec.train.lr))
+        RateSweep(factors, by_rate(group))
         for factors, group in grouped(scored, across=[RATE]).items()
         if len(group) > 1
     ]
@@ -84,7 +74,7 @@ def windows(cells: Sequence[CellRuns]) -> list[Window]:
     swept = [cell for cell in cells if RATE in cell.factors]
     for factors, group in grouped(swept, across=[RATE, WARMUP]).items():
         arms = grouped(group, across=[WARMUP]).values()
-        pairs = {pair.short.spec.train.lr: pair for each in arms if (pair := warmup_pair(each))}
+        pairs = {pair.short.rate: pair for each in arms if (pair := warmup_pair(each))}
         if pairs:
             deciding = [rate for rate, pair in pairs.items() if pair.needs_warmup]
             mixed = [
@@ -107,11 +97,10 @@ def _no_worse_than_at_init(cell: CellRuns) -> float:
 
 
 def across_rates(sweeps: Sequence[RateSweep], found: Sequence[Window]) -> Finding:
-    all_cells = [cell for sweep in sweeps for cell in sweep.cells]
+    all_cells = by_rate(cell for sweep in sweeps for cell in sweep.cells)
     if not any(cell.trains for cell in all_cells):
-        lowest = min(all_cells, key=lambda cell: cell.spec.train.lr)
         headline = "No rate in the grid trained in every seed. Try lower rates, or more steps."
-        return Finding(headline, [], scaled_rates(lowest, LOWER_RATES))
+        return Finding(headline, [], scaled_rates(all_cells[0], LOWER_RATES))
     details = _at_best_rates(sweeps)
     working = [sweep for sweep in sweeps if sweep.highest_rate]
     if on_edge := [sweep for sweep in working if sweep.best_is_on_edge]:
@@ -139,8 +128,7 @@ def across_rates(sweeps: Sequence[RateSweep], found: Sequence[Window]) -> Findin
         return Finding(f"{opening}: {first_few(deciding, 6)}.", details)
     headline = "At none of these rates does warmup decide in every seed whether a model trains."
     if all(cell.trains for cell in all_cells):
-        highest = max(all_cells, key=lambda cell: cell.spec.train.lr)
-        return Finding(headline, details, scaled_rates(highest, HIGHER_RATES))
+        return Finding(headline, details, scaled_rates(all_cells[-1], HIGHER_RATES))
     return Finding(headline, [*details, "The window may lie between two rates of the grid."])
 
 
@@ -150,17 +138,14 @@ def _at_best_rates(sweeps: Sequence[RateSweep]) -> list[str]:
     varied = any(PLACEMENT in cell.factors for cell in bests)
     said = []
     for where, group in grouped(bests, across=[RATE, PLACEMENT]).items():
-        ranked = sorted(
-            (cell for cell in group if not cell.fails), key=lambda cell: cell.mean_score
-        )
+        ranked = sorted((c for c in group if not c.fails), key=lambda c: c.mean_score)
         if not ranked:
             said.append(within(where, "no rate in the grid trains."))
             continue
         shown = ranked if len(ranked) <= 4 else [*ranked[:3], ranked[-1]]
         parts = [
-            f"{model_name(cell)} reaches {cell.measure} "
-            f"{number(math.exp(cell.mean_score))} at {value_label(cell.spec.train.lr)}"
-            for cell in shown
+            f"{model_name(c)} reaches {c.measure} {c.loss_text} at {value_label(c.rate)}"
+            for c in shown
         ]
         if len(shown) < len(ranked):
             parts[-1] = f"last, {parts[-1]}"
@@ -169,15 +154,17 @@ def _at_best_rates(sweeps: Sequence[RateSweep]) -> list[str]:
     return said
 
 
-def sweep_table(sweeps: Sequence[RateSweep]) -> Table:
+def sweep_table(sweeps: Sequence[RateSweep]) -> Table | None:
+    if not sweeps:
+        return None
     rows = [
         [
             cell_label(dict(sweep.factors)),
             value_label(sweep.highest_rate or "none")
-            + " (edge)" * (sweep.highest_rate == sweep.cells[-1].spec.train.lr),
-            value_label(sweep.best.spec.train.lr) + " (edge)" * sweep.best_is_on_edge,
+            + " (edge)" * (sweep.highest_rate == sweep.cells[-1].rate),
+            value_label(sweep.best.rate) + " (edge)" * sweep.best_is_on_edge,
             f"{sweep.best.mean_score:.3f}",
-            number(math.exp(sweep.best.mean_score)),
+            sweep.best.loss_text,
             f"{sweep.sensitivity:.2f}",
         ]
         for sweep in sweeps
@@ -195,16 +182,14 @@ def sweep_table(sweeps: Sequence[RateSweep]) -> Table:
     )
 
 
-def window_table(windows: Sequence[Window]) -> Table:
-    return Table(
-        "Where warmup decides",
-        ["Recipe", "Rates at which it trains only with warmup"],
-        [
-            [cell_label(dict(w.factors)), ", ".join(map(value_label, w.rates)) or "none of these"]
-            for w in windows
-        ],
-        "The window holds for this text and this size, and moves with both.",
-    )
+def window_table(found: Sequence[Window]) -> Table | None:
+    headers = ["Recipe", "Rates at which it trains only with warmup"]
+    rows = [
+        [cell_label(dict(each.factors)), ", ".join(map(value_label, each.rates)) or "none of these"]
+        for each in found
+    ]
+    note = "The window holds for this text and this size, and moves with both."
+    return Table("Where warmup decides", headers, rows, note) if rows else None
 
 
 def _failing_level(cell: CellRuns) -> float:
@@ -226,14 +211,14 @@ def stability_figure(cells: Sequence[CellRuns]) -> Figure:
         grids.setdefault(cell_label(rest) if rest else "", []).append(
             {
                 "row": cell_label(cell.factors_among(filter(None, [row_key]))),
-                "rate": value_label(cell.spec.train.lr),
+                "rate": value_label(cell.rate),
                 "perplexity": short(perplexity),
                 "text": f"{number(perplexity)} {marks.pop() if len(marks) == 1 else '*'}".strip(),
                 "ink": "black" if perplexity > math.sqrt(low * high) else "white",
                 "status": cell.outcome,
             }
         )
-    rates = [value_label(rate) for rate in sorted({cell.spec.train.lr for cell in cells})]
+    rates = [value_label(rate) for rate in sorted({cell.rate for cell in cells})]
     names = list(dict.fromkeys(row["row"] for rows in grids.values() for row in rows))
     x = category("rate", "peak learning rate", scale={"domain": rates}, axis={"labelAngle": 0})
     encoding = {
@@ -241,24 +226,20 @@ def stability_figure(cells: Sequence[CellRuns]) -> Figure:
         "y": category("row", None, scale={"domain": names}),
         "tooltip": tooltip(row="recipe", rate="rate", perplexity=measure, status="status"),
     }
-    colour = quantity(
-        "perplexity", measure, scale=colour_scale(low, high), legend={"format": ".4~g"}
-    )
+    scale = ColourScale(measure, low, high)
     text = layer("text", {"text": {"field": "text"}}, fontSize=12, fill={"expr": "datum.ink"})
-    tiles = layer("rect", {"color": colour}, stroke="white")
+    tiles = layer("rect", {"color": scale.encoding("perplexity", format=".4~g")}, stroke="white")
     shared = {"encoding": encoding, "layer": [tiles, text]}
     panels = [
         {"title": title, "height": 32 * len(names), "data": {"values": rows}, **shared}
         for title, rows in list(grids.items())[:MOST_PANELS]
     ]
     reading = (
-        f"Validation {measure}; dark is good. The letter c marks a collapse, "
-        "p a plateau, d a divergence, and "
-        "* seeds that disagree."
+        f"Validation {measure}; dark is good. The letter c marks a collapse, p a plateau, d a "
+        "divergence, and * seeds that disagree."
     )
     if WARMUP in keys:
         reading += " Warmup decides the outcome where a recipe is dark with it and yellow without."
     if len(grids) > MOST_PANELS:
         reading += f" Shown: the first {MOST_PANELS} of {len(grids)} panels."
-    ramp = Ramp.of(measure, low, high)
-    return Figure("stability", "The stability map", reading, panels, ramp=ramp)
+    return Figure("stability", "The stability map", reading, panels, ramp=scale)

@@ -12,7 +12,15 @@ from normlab.core.spec import CONSTANTS, PLACEMENT, RATE
 from normlab.core.store.folder import Store
 from normlab.core.text import count, number, sentence
 from normlab.reporting import lines
-from normlab.reporting.cells import CellRuns, Estimate, grouped, minus, over_seeds, varied_keys
+from normlab.reporting.cells import (
+    BySeed,
+    CellRuns,
+    by_rate,
+    grouped,
+    minus,
+    over_seeds,
+    varied_keys,
+)
 from normlab.reporting.diagram import roads_figure, wiring_figure
 from normlab.reporting.figure import Figure
 from normlab.reporting.finding import (
@@ -27,34 +35,11 @@ from normlab.reporting.finding import (
 from normlab.reporting.frames import run_fields
 from normlab.reporting.heatmaps import depth_figures
 from normlab.reporting.results import StudyResult, exponentiated, study_result
-from normlab.reporting.summary import Summary, Table
+from normlab.reporting.summary import Summary
 from normlab.reporting.tables import cell_table
-from normlab.studies.grid import ranking
-from normlab.studies.grid.ranking import (
-    Standing,
-    ranking_finding,
-    survival_finding,
-    survival_table,
-    survivals,
-)
-from normlab.studies.grid.rates import (
-    RateSweep,
-    across_rates,
-    rate_sweeps,
-    stability_figure,
-    sweep_table,
-    window_table,
-    windows,
-)
-from normlab.studies.grid.story import Failure, PredictionResult, first_failure, predict, story
-from normlab.studies.grid.warmup import (
-    about_warmup,
-    auto_sentences,
-    auto_table,
-    interactions,
-    penalty_table,
-    warmup_pairs,
-)
+from normlab.studies.grid import ranking, rates, warmup
+from normlab.studies.grid.story import PredictionResult, first_failure, predict, story
+from normlab.studies.search import looks_by_recipe
 
 _MOST_DETAILS = 12
 
@@ -84,18 +69,26 @@ def grid_report(
     study: StudyRecord, cells: Sequence[CellRuns], notes: list[str]
 ) -> tuple[GridResult, list[Figure]]:
     seeks_best = GridRecord(**study.experiment[1]).seeks_best
-    looks = [cell for cell in cells if cell.record.until == "start"]
-    trials = [cell for cell in cells if cell.record.until != "start"]
+    looks, trials = [c for c in cells if c.is_look], [c for c in cells if not c.is_look]
     if seeks_best:
-        recipes = grouped(trials, across=[RATE]).values()
-        trials = [cell for own in recipes for cell in sorted(own, key=lambda c: c.spec.train.lr)]
+        trials = [cell for own in grouped(trials, across=[RATE]).values() for cell in by_rate(own)]
     named = _with_named_variants(trials)
     trained = [cell for cell in named if cell.scores]
-    sweeps, by_recipe = rate_sweeps(named), ranking.looks_by_recipe(looks)
+    sweeps, by_recipe = rates.rate_sweeps(named), looks_by_recipe(looks)
     ranked = ranking.standings(sweeps) if seeks_best else []
+    # After a search, only the curves at the best rates are drawn.
     bests = [sweep.best for sweep in sweeps] if seeks_best else []
-    drawn = [*map(_without_rate, bests)] or trained
-    tables, failure = _tables(named, sweeps, ranked), first_failure(trained)
+    drawn = [c.relabelled({k: v for k, v in c.factors.items() if k != RATE}) for c in bests]
+    drawn, failure = drawn or trained, first_failure(trained)
+    every_table = [
+        ranking.survival_table(ranking.survivals(named)),
+        ranking.ranking_table(ranked) if ranked else rates.sweep_table(sweeps),
+        rates.window_table(rates.windows(named)) if sweeps else None,
+        cell_table(named),
+        None if sweeps else warmup.penalty_table(named),
+        warmup.auto_table(named),
+    ]
+    tables = [table for table in every_table if table]
     if looks:
         tables.insert(1, ranking.highest_rate_table(by_recipe))
     summary = Summary(
@@ -115,22 +108,22 @@ def grid_report(
                 "ratio": exponentiated(each.difference),
                 "verdict": each.verdict,
             }
-            for each in interactions(named)
+            for each in warmup.interactions(named)
         ],
         rate_sweeps=[
             {
                 "factors": dict(sweep.factors),
                 "highest_rate": sweep.highest_rate,
-                "best_rate": sweep.best.spec.train.lr,
+                "best_rate": sweep.best.rate,
                 "best_rate_on_edge": sweep.best_is_on_edge,
                 "best_loss": sweep.best.mean_score,
                 "sensitivity": None if seeks_best else sweep.sensitivity,  # it needs shared rates
             }
-            for sweep in rate_sweeps(trials)
+            for sweep in rates.rate_sweeps(trials)
         ],
         windows=[
             {"factors": dict(window.factors), "rates": window.rates, "tried": window.tried}
-            for window in windows(trials)
+            for window in rates.windows(trials)
         ],
         highest_safe_rates=[
             {"factors": dict(recipe), "rate": ranking.safe_rate(own)}
@@ -139,18 +132,31 @@ def grid_report(
         start_runs=[run_fields(cell, run) for cell in looks for run in cell.stored.values()],
         survived_rates=[
             {"factors": each.cell.factors, "rate": exponentiated(each.log_rate)}
-            for each in survivals(trials)
+            for each in ranking.survivals(trials)
         ],
     )
-    figures = [ranking.ranking_figure(ranked)]
-    figures += [stability_figure(trained)] if sweeps else []
-    figures += _figures(study, drawn, trained, failure) if trained else _at_init(study, named)
-    figures += [lines.schedule_figure(bests or trained), *depth_figures(drawn)] if trained else []
+    diagram = wiring_figure(study.wirings) if study.wirings else None
+    if trained:
+        opening = (failure.cell, failure.lost.step) if failure and failure.lost else None
+        figures = [
+            ranking.ranking_figure(ranked),
+            rates.stability_figure(trained) if sweeps else None,
+            lines.loss_figure(drawn),
+            lines.validation_figure(drawn, by_rate=bool(ranking.survivals(drawn))),
+            roads_figure(trained, study.wirings, opening),
+            lines.balance_figure(drawn),
+            diagram,
+            lines.profile_figure(drawn, "gradient"),
+            lines.schedule_figure(bests or trained),
+            *depth_figures(drawn),
+        ]
+    else:
+        figures = [diagram, *(lines.profile_figure(named, name) for name in MEASURES)]
     return result, [figure for figure in figures if figure]
 
 
 def _with_named_variants(cells: Sequence[CellRuns]) -> Sequence[CellRuns]:
-    """Among placements, one with other constants is another placement."""
+    """The cells, relabelled so that a placement with other constants counts as another one."""
     keys = varied_keys(cells)
     constants = [key for key in keys if key.startswith(CONSTANTS)]
     if PLACEMENT not in keys:
@@ -164,84 +170,36 @@ def _with_named_variants(cells: Sequence[CellRuns]) -> Sequence[CellRuns]:
     return [named(cell) if cell.factors_among(constants) else cell for cell in cells]
 
 
-def _without_rate(cell: CellRuns) -> CellRuns:
-    return cell.relabelled(cell.factors_among(key for key in cell.factors if key != RATE))
-
-
-def _tables(
-    cells: Sequence[CellRuns], sweeps: Sequence[RateSweep], ranked: Sequence[ranking.Standing]
-) -> list[Table]:
-    found, survived = windows(cells), survivals(cells)
-    tables = [
-        survival_table(survived) if survived else None,
-        ranking.ranking_table(ranked) if ranked else sweep_table(sweeps) if sweeps else None,
-        window_table(found) if sweeps and found else None,
-        cell_table(cells),
-        None if sweeps else penalty_table(cells),
-        auto_table(cells),
-    ]
-    return [table for table in tables if table]
-
-
-def _figures(
-    study: StudyRecord,
-    drawn: Sequence[CellRuns],
-    trained: Sequence[CellRuns],
-    failure: Failure | None,
-) -> list[Figure | None]:
-    """After a search, the curves that are `drawn` are those at the best rates."""
-    opening = (failure.cell, failure.lost.step) if failure and failure.lost else None
-    return [
-        lines.loss_figure(drawn),
-        lines.validation_figure(drawn, by_rate=bool(survivals(drawn))),
-        roads_figure(trained, study.wirings, opening),
-        lines.balance_figure(drawn),
-        wiring_figure(study.wirings) if study.wirings else None,
-        lines.profile_figure(drawn, "gradient"),
-    ]
-
-
-def _at_init(study: StudyRecord, cells: Sequence[CellRuns]) -> list[Figure | None]:
-    profiles = (lines.profile_figure(cells, name) for name in MEASURES)
-    return [wiring_figure(study.wirings) if study.wirings else None, *profiles]
-
-
-def find(cells: Sequence[CellRuns], ranked: Sequence[Standing] = ()) -> Finding:
-    """`ranked` is the outcome of a search for the best rates."""
+def find(cells: Sequence[CellRuns], ranked: Sequence[ranking.Standing] = ()) -> Finding:
+    """The finding that suits what the study varies. `ranked` comes from a search of rates."""
     if not any(cell.runs for cell in cells):
         return Finding("No run has finished, so there is no finding yet.")
     if empty := sum(not cell.runs for cell in cells):
-        headline = (
-            f"No finding yet: there is no result for {empty:,} of {count(len(cells), 'cell')}."
-        )
-        return Finding(headline, _facts(cells)[:_MOST_DETAILS])
-    return so_far(_with_every_cell(cells, ranked), cells)
-
-
-def _with_every_cell(cells: Sequence[CellRuns], ranked: Sequence[Standing]) -> Finding:
-    scored = [cell for cell in cells if cell.scores]
-    if not scored:
-        return _at_init(cells)
-    if survived := survivals(cells):
-        finding = survival_finding(survived)
+        lack = f"there is no result for {empty:,} of {count(len(cells), 'cell')}"
+        return Finding(f"No finding yet: {lack}.", _facts(cells)[:_MOST_DETAILS])
+    if not (scored := [cell for cell in cells if cell.scores]):
+        return so_far(_at_init(cells), cells)
+    if survived := ranking.survivals(cells):
+        finding = ranking.survival_finding(survived)
     elif ranked:
-        finding = ranking_finding(ranked)
-    elif sweeps := rate_sweeps(cells):
-        finding = across_rates(sweeps, windows(cells))
-    elif warmup_pairs(cells):
-        finding = about_warmup(cells)
+        finding = ranking.ranking_finding(ranked)
+    elif sweeps := rates.rate_sweeps(cells):
+        finding = rates.across_rates(sweeps, rates.windows(cells))
+    elif warmup.warmup_pairs(cells):
+        finding = warmup.about_warmup(cells)
     else:
         finding = _best_and_worst(scored)
-    comparisons = [*finding.details, *auto_sentences(scored)]
-    details = comparisons[:_MOST_DETAILS]
-    if len(comparisons) > _MOST_DETAILS:
-        details.append("The remaining comparisons are in results.json.")
-    details += [*fallback_sentences(scored), *_idle_constants(scored)]
-    return Finding(finding.headline, details + caveats(scored), finding.rates_to_try)
+        if all(cell.fails for cell in scored):
+            finding = replace(finding, rates_to_try=scaled_rates(scored[0], LOWER_RATES))
+    details = [*finding.details, *warmup.auto_sentences(scored)]
+    if len(details) > _MOST_DETAILS:
+        details[_MOST_DETAILS:] = ["The remaining comparisons are in results.json."]
+    details += [*fallback_sentences(scored), *_idle_constants(scored), *caveats(scored)]
+    return so_far(replace(finding, details=details), cells)
 
 
 def _idle_constants(cells: Sequence[CellRuns]) -> list[str]:
-    """A rule may overwrite a constant, or never read it."""
+    """A warning if a varied constant changed nothing: a rule may overwrite or never read it."""
     results: dict[object, list[CellRuns]] = {}
     for cell in (cell for cell in cells if cell.spec.model.placement_args and not cell.is_capped):
         others = {k: v for k, v in cell.record.settings.items() if not k.startswith(CONSTANTS)}
@@ -254,42 +212,25 @@ def _idle_constants(cells: Sequence[CellRuns]) -> list[str]:
 
 
 def _facts(cells: Sequence[CellRuns]) -> list[str]:
-    return [
-        sentence(
-            f"{cell.label} {fate(cell)}: {cell.measure} {cell.loss.value_text}, where "
-            f"{_yardstick(cell)}."
-        )
-        for cell in cells
-        if cell.loss
-    ]
+    def fact(cell: CellRuns) -> str:
+        if cell.data:
+            level = f"token frequencies alone give {number(cell.data.baselines.unigram)}"
+        else:
+            level = f"it began at {number(perplexity(fmean(map(cell.cap, cell.runs))))}"
+        return f"{cell.label} {fate(cell)}: {cell.measure} {cell.loss_text}, where {level}."
 
-
-def _yardstick(cell: CellRuns) -> str:
-    if cell.data:
-        return f"token frequencies alone give {number(cell.data.baselines.unigram)}"
-    return f"it began at {number(perplexity(fmean(map(cell.cap, cell.runs))))}"
+    return [sentence(fact(cell)) for cell in cells if cell.loss]
 
 
 def _best_and_worst(cells: Sequence[CellRuns]) -> Finding:
-    rates = scaled_rates(cells[0], LOWER_RATES) if all(cell.fails for cell in cells) else []
-    facts = _facts(cells)
+    facts, data = _facts(cells), [cell.data for cell in cells if cell.data]
     if len(cells) == 1:
-        return Finding(facts[0], [], rates)
-    if len({cell.basis for cell in cells}) > 1:
-        return replace(_across_data(cells, facts), rates_to_try=rates)
-    if rates:
-        return Finding("No cell trained. Try lower rates, or more steps.", facts, rates)
-    best, worst = (
-        min(cells, key=lambda cell: cell.mean_score),
-        max(reversed(cells), key=lambda cell: cell.mean_score),
-    )
-    gap = over_seeds(minus(worst.scores, best.scores), math.comb(len(cells), 2))
-    size = f": the latter's {best.measure} is {gap} the former's." if gap else "."
-    return Finding(_comparison(best, worst, gap) + size, facts)
-
-
-def _across_data(cells: Sequence[CellRuns], facts: list[str]) -> Finding:
-    data = [cell.data for cell in cells if cell.data]
+        return Finding(facts[0])
+    if len({cell.basis for cell in cells}) == 1:
+        if all(cell.fails for cell in cells):
+            return Finding("No cell trained. Try lower rates, or more steps.", facts)
+        size = f"the latter's {cells[0].measure} is {{}} the former's"
+        return Finding(_comparison(cells, [cell.scores for cell in cells], size), facts)
     if len(data) < len(cells) or len({cell.basis[1] for cell in cells}) > 1:
         return Finding("The cells learn different tasks, so they are not ranked.", facts)
     texts = {(each.sha256, each.validation_sha256) for each in data}
@@ -299,18 +240,18 @@ def _across_data(cells: Sequence[CellRuns], facts: list[str]) -> Finding:
         {s: math.log(each.bits_per_byte(v) or 1e-9) for s, v in cell.scores.items()}
         for cell, each in zip(cells, data, strict=True)
     ]
-    order = sorted(range(len(cells)), key=lambda i: sum(log_bits[i].values()) / len(log_bits[i]))
-    best, worst = order[0], order[-1]
-    gap = over_seeds(minus(log_bits[worst], log_bits[best]), math.comb(len(cells), 2))
-    size = f": the latter needs {gap} the bits per byte." if gap else "."
+    headline = _comparison(cells, log_bits, "the latter needs {} the bits per byte")
     warning = "Perplexities of different tokenizers cannot be compared; bits per byte can."
-    return Finding(_comparison(cells[best], cells[worst], gap) + size, [warning, *facts])
+    return Finding(headline, [warning, *facts])
 
 
-def _comparison(best: CellRuns, worst: CellRuns, gap: Estimate | None) -> str:
-    if gap and gap.above(0):
-        return f"The cell “{best.label}” does better than “{worst.label}”"
-    return f"We cannot tell whether “{best.label}” does better than “{worst.label}”"
+def _comparison(cells: Sequence[CellRuns], scores: Sequence[BySeed], size: str) -> str:
+    """The best cell against the worst by these scores. Their ratio goes into the {} of `size`."""
+    best, *_, worst = sorted(range(len(cells)), key=lambda index: fmean(scores[index].values()))
+    gap = over_seeds(minus(scores[worst], scores[best]), math.comb(len(cells), 2))
+    opening = "The cell" if gap and gap.above(0) else "We cannot tell whether"
+    ending = f": {size.format(gap)}." if gap else "."
+    return f"{opening} “{cells[best].label}” does better than “{cells[worst].label}”{ending}"
 
 
 def _at_init(cells: Sequence[CellRuns]) -> Finding:

@@ -13,12 +13,12 @@ from normlab.core.paths import command_line
 from normlab.core.records import Prediction, RunRecord, Snapshot
 from normlab.core.spec import PLACEMENT, WARMUP
 from normlab.core.store.folder import Store
-from normlab.core.text import count, number, percent, quoted, sentence
+from normlab.core.text import count, number, percent, quoted, rounded, sentence
 from normlab.core.wiring import Wiring
 from normlab.reporting.cells import CellRuns, varied_keys
-from normlab.reporting.diagram import has_clear_road, has_norm_on_road
+from normlab.reporting.diagram import has_norm_on_road
 from normlab.reporting.finding import Finding
-from normlab.reporting.lines import gradient_balance
+from normlab.reporting.lines import gradient_ratios
 from normlab.reporting.results import Result
 from normlab.reporting.summary import Chapter, FigureName, Summary, Table
 from normlab.train.data.corpus import StoredCorpus
@@ -53,7 +53,7 @@ class Failure:
 
 
 def first_failure(cells: Sequence[CellRuns]) -> Failure | None:
-    """The one that shows most: it has lost its signal, and something saves it."""
+    """The collapse to tell of: if possible, one that lost its signal and that something saves."""
     failures = [
         Failure(cell, run, [c for c in cells if c.trains and len(_differences(cell, c)) == 1])
         for cell in cells
@@ -68,14 +68,11 @@ def story(
     wirings: Sequence[Wiring],
     tables: Sequence[Table],
 ) -> list[Chapter]:
-    """For language models on one text. `cells` all have a result."""
-    if (
-        not cells
-        or not cells[0].data
-        or {cell.basis for cell in cells} != {(cells[0].data.id, "next-token")}
-    ):
+    """The chapters, if the cells are language models on one text. Each cell has a result."""
+    data = cells[0].data if cells else None
+    if not data or {cell.basis for cell in cells} != {(data.id, "next-token")}:
         return []
-    opening: Parts = [*_setting(cells), *tables]
+    opening: Parts = [*_setting(cells, data.baselines.unigram), *tables]
     opening += map(FigureName, ("best", "stability", "loss", "validation"))
     chapters = [Chapter("What happened", opening)]
     inside: Parts = [FigureName("placements"), FigureName("roads")]
@@ -97,8 +94,7 @@ def _differences(first: CellRuns, second: CellRuns) -> list[str]:
     return [key for key in keys if first.factors.get(key) != second.factors.get(key)]
 
 
-def _setting(cells: Sequence[CellRuns]) -> list[str]:
-    assert cells[0].data
+def _setting(cells: Sequence[CellRuns], unigram: float) -> list[str]:
     keys, runs = varied_keys(cells), sum(len(cell.runs) for cell in cells)
     said = [
         f"We trained {count(runs, 'small language model')} to guess the next token (a word, or a "
@@ -117,7 +113,7 @@ def _setting(cells: Sequence[CellRuns]) -> list[str]:
     return [
         " ".join(said),
         "The score is perplexity: roughly, how many tokens the model is torn between. Knowing "
-        f"only how common each token is gives {number(cells[0].data.baselines.unigram)}. A run "
+        f"only how common each token is gives {number(unigram)}. A run "
         "that stays there, and has stopped reading its input, has collapsed. Each seed is another "
         "random start.",
     ]
@@ -129,7 +125,7 @@ def _behaviour(failure: Failure) -> Parts:
         return [f"No guesses are stored for {label}. Train it into a new folder to see them."]
     shown = [(label, own)]
     shown += [(r.label, failure.partner(r).predictions) for r in failure.remedies[-1:]]
-    rows = [[name, *map(_guesses, predictions)] for name, predictions in shown if predictions]
+    rows = [[name, *(_guesses(each.tokens[:3]) for each in made)] for name, made in shown if made]
     headers = ["Model", *(f"After {quoted(each.prompt.lstrip())}" for each in own)]
     table = Table("The likeliest next tokens", headers, rows, alarming=frozenset([0]))
     if _are_alike(own):
@@ -147,8 +143,8 @@ def _behaviour(failure: Failure) -> Parts:
     return [said, table]
 
 
-def _guesses(prediction: Prediction) -> str:
-    return "\n".join(f"{quoted(text)} {percent(share)}" for text, share in prediction.tokens[:3])
+def _guesses(tokens: Sequence[tuple[str, float]]) -> str:
+    return "\n".join(f"{quoted(text)} {percent(share)}" for text, share in tokens)
 
 
 def _are_alike(predictions: Sequence[Prediction]) -> bool:
@@ -174,7 +170,7 @@ def _roads(failure: Failure, wirings: Sequence[Wiring]) -> list[str]:
         f"block 1, and after block {len(lost.signal)} only {_small(lost.signal[-1] or 0)}. "
         "It never comes back."
     ]
-    if has_norm_on_road(failure.cell, wirings):
+    if is_on_road := has_norm_on_road(failure.cell, wirings):
         said.append(
             "A fresh model first learns how common each token is. Its blocks do that by adding "
             "the same large numbers, whatever the input. After each addition, the norm on the main "
@@ -185,7 +181,7 @@ def _roads(failure: Failure, wirings: Sequence[Wiring]) -> list[str]:
     for remedy in failure.remedies[:2]:
         heads = [(s.head, s.step) for s in failure.partner(remedy).snapshots if s.head is not None]
         if heads and (low := min(heads))[0] < heads[-1][0] / 3:
-            is_clear = has_clear_road(remedy, wirings) and has_norm_on_road(failure.cell, wirings)
+            is_clear = bool(is_on_road) and has_norm_on_road(remedy, wirings) is False
             said.append(
                 f"“{sentence(remedy.label)}” dips too, to {_small(low[0])} at step {low[1]:,}, "
                 f"and recovers to {percent(heads[-1][0])}."
@@ -196,7 +192,7 @@ def _roads(failure: Failure, wirings: Sequence[Wiring]) -> list[str]:
 
 
 def _balance(failure: Failure) -> list[str]:
-    ratios = [(r, s.step) for s in failure.run.snapshots if (r := gradient_balance(s))]
+    ratios = gradient_ratios(failure.run)
     if not ratios or ratios[0][1] != 0:
         return []
     (start, _), (peak, peak_step) = ratios[0], max(ratios)
@@ -223,7 +219,7 @@ def _small(share: float) -> str:
 
 
 def _about(value: float) -> str:
-    return f"{float(f'{value:.2g}'):,.0f}" if value < 1e17 else f"{value:.0e}"
+    return f"{rounded(value, 2):,.0f}" if value < 1e17 else f"{value:.0e}"
 
 
 def _remedies(failure: Failure) -> list[str]:
@@ -232,11 +228,11 @@ def _remedies(failure: Failure) -> list[str]:
     said = []
     for remedy in sorted(failure.remedies, key=lambda cell: cell.mean_score)[:_MOST_REMEDIES]:
         key = failure.changed_key(remedy)
-        assert remedy.loss and failure.cell.loss
         change = factor_label(key, remedy.factors[key]) if key in remedy.factors else remedy.label
+        seeds = "the one seed tried" if len(remedy.runs) == 1 else f"all {len(remedy.runs)} seeds"
         said.append(
-            f"Change one thing, to “{change}”, and it trains in {_seeds(remedy)}: perplexity "
-            f"{remedy.loss.value_text} in place of {failure.cell.loss.value_text}."
+            f"Change one thing, to “{change}”, and it trains in {seeds}: perplexity "
+            f"{remedy.loss_text} in place of {failure.cell.loss_text}."
         )
     if {WARMUP, PLACEMENT} <= set(map(failure.changed_key, failure.remedies)):
         said.append(
@@ -244,10 +240,6 @@ def _remedies(failure: Failure) -> list[str]:
             "a step that nobody can explain, ask which other choice it makes up for."
         )
     return [" ".join(said)]
-
-
-def _seeds(cell: CellRuns) -> str:
-    return "the one seed tried" if len(cell.runs) == 1 else f"all {len(cell.runs)} seeds"
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -285,8 +277,7 @@ def predict(
         predictions.append(
             {"factors": cell.factors, "seed": run.seed, "status": run.status, "tokens": listed}
         )
-        guesses = "\n".join(f"{quoted(text)} {percent(share)}" for text, share in tokens)
-        rows.append([cell.label, run.status, guesses or "none: its output is not finite"])
+        rows.append([cell.label, run.status, _guesses(tokens) or "none: its output is not finite"])
     lack = f"No weights are stored for {'; '.join(missing[:4])}. "
     is_own = [c.record.target or c.spec.own_parts() for c in cells if c.label in missing]
     lack += "They are not kept for your own code." if all(is_own) else _how_to_get_them(command)

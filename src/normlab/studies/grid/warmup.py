@@ -49,7 +49,7 @@ class WarmupPair:
     def without(self) -> str:
         if self.short.spec.train.warmup == 0:
             return "without warmup"
-        return f"with {factor_label(WARMUP, self.short.factors[WARMUP])}"
+        return f"with {_level(self.short)}"
 
     @property
     def penalties(self) -> dict[int, float]:
@@ -88,7 +88,7 @@ class Interaction:
 
 
 def warmup_pair(cells: Sequence[CellRuns]) -> WarmupPair | None:
-    """From cells that differ in warmup alone; None unless a seed has finished at both ends."""
+    """The pair among cells that differ in warmup alone. None until a seed has finished in both."""
     automatic = [cell for cell in cells if cell.spec.train.has_auto_warmup]
     fixed = [cell for cell in cells if not cell.spec.train.has_auto_warmup]
     if not fixed:
@@ -190,16 +190,12 @@ def _outcome(pair: WarmupPair) -> tuple[str, str]:
 
 def _pair_sentence(pair: WarmupPair) -> str:
     penalty = over_seeds(pair.penalties)
-    assert penalty and pair.short.loss and pair.long.loss
-    longest = (
-        "with it"
-        if pair.short.spec.train.warmup == 0
-        else f"with {cell_label({WARMUP: pair.long.factors[WARMUP]})}"
-    )
+    assert penalty
+    longest = "with it" if pair.short.spec.train.warmup == 0 else f"with {_level(pair.long)}"
     facts = (
         f"{pair.name} {fate(pair.short)} {pair.without} ({pair.short.measure} "
-        f"{pair.short.loss.value_text}) and {fate(pair.long)} {longest} "
-        f"({pair.long.loss.value_text})."
+        f"{pair.short.loss_text}) and {fate(pair.long)} {longest} "
+        f"({pair.long.loss_text})."
     )
     if not pair.always_trains or penalty.seeds == 1:
         return facts
@@ -238,7 +234,7 @@ def _worse(penalty: float) -> str:
 
 
 def penalty_table(cells: Sequence[CellRuns]) -> Table | None:
-    """The intervals behind the sentences."""
+    """The ratios behind the finding's sentences, with their intervals."""
     ratios = [
         (within(where, f"{pair.name} {pair.without}, over with it"), over_seeds(pair.penalties))
         for where, pairs in warmup_pairs(cells).items()
@@ -257,15 +253,14 @@ def penalty_table(cells: Sequence[CellRuns]) -> Table | None:
 
 def auto_sentences(cells: Sequence[CellRuns]) -> Iterator[str]:
     for cell, rival in _beside_best_fixed(cells):
-        assert cell.loss
         said = (
             f"the automatic warmup took {warmup_length(cell)}, and the model {fate(cell)} "
-            f"({cell.measure} {cell.loss.value_text})."
+            f"({cell.measure} {cell.loss_text})."
         )
         if rival and not rival.trains:
             said += " Even the best fixed choice failed in some seed."
-        elif rival and rival.loss:
-            said += f" The best fixed choice, {_level(rival)}, gave {rival.loss.value_text}."
+        elif rival:
+            said += f" The best fixed choice, {_level(rival)}, gave {rival.loss_text}."
         yield within(tuple(item for item in cell.factors.items() if item[0] != WARMUP), said)
 
 
@@ -278,7 +273,7 @@ def auto_table(cells: Sequence[CellRuns]) -> Table | None:
             cell.label,
             warmup_length(cell),
             _level(rival) if rival else "n/a",
-            *estimate_columns(over_seeds(minus(cell.scores, rival.scores)) if rival else None),
+            *estimate_columns(cell.gap_to(rival) if rival else None),
         ]
         for cell, rival in pairs
     ]

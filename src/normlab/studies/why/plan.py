@@ -8,7 +8,7 @@ from normlab.core.errors import InputError
 from normlab.core.labels import cell_label
 from normlab.core.records import Value
 from normlab.core.spec import ARGS, BUILT_IN_KEYS, KEYS, ModelSpec, RunSpec
-from normlab.core.text import count, duration
+from normlab.core.text import count, duration, rounded
 from normlab.reporting.cells import CellRuns
 from normlab.studies.design.grid import Cell, Seeded, Study
 from normlab.studies.driver import Driver, Experiment
@@ -70,7 +70,7 @@ class Why(Experiment[WhyResult]):
         return f"Cost: up to {count(cost.missing, 'run')} to train, about {duration(cost.seconds)}."
 
     def plan(self, driver: Driver) -> None:
-        """Where results are pending, as in a cost estimate, it takes the longest way."""
+        """Measure, screen and confirm. While results are pending, assume that all three follow."""
         self.seeded: list[Seeded] = []
         first = self.study.seeds[:1]
         pairs = [(self._add(r, False, first), self._add(r, True, first)) for r in self.recipes]
@@ -130,7 +130,7 @@ class Why(Experiment[WhyResult]):
         return len(self.seeded) - 1
 
     def _screen(self, factors: Change) -> int:
-        """Only on text is it known where a collapsed run would have ended: at the unigram."""
+        """Add one run without the step. On text it stops at a collapse, whose end is known."""
         cell = self._cell(factors, False)
         if self.is_text:
             cell = replace(cell, until="collapse", whole_seeds=self.fresh_seeds)
@@ -229,7 +229,7 @@ def _defaults(spec: RunSpec) -> Iterator[Change]:
                 yield {ARGS + name: not value}
     else:
         yield from _model_changes(model)
-    yield {"train.lr": float(f"{train.lr / 2:.6g}")}
+    yield {"train.lr": rounded(train.lr / 2, 6)}
     yield {"train.optimizer": "radam"}
     if not train.warmup:
         yield {"train.warmup": "10%"}

@@ -152,7 +152,7 @@ def _ranking_table(plan: WhyRecord, explanation: Explanation) -> Table:
             change_label(each.change),
             _verdict_text(each),
             "n/a" if each.removed is None else f"{round(100 * each.removed)}%",
-            loss.value_text if (loss := each.without_step.loss) else each.without_step.outcome,
+            each.without_step.loss_text if each.without_step.loss else each.without_step.outcome,
             *(
                 f"{ratio.value_text} ({ratio.interval_text})" if ratio else "not run"
                 for ratio in (each.effects.gap, each.effects.remaining_penalty)
@@ -234,10 +234,10 @@ def why_finding(plan: WhyRecord, explanation: Explanation, cells: Sequence[CellR
 def _finding(plan: WhyRecord, explanation: Explanation) -> Finding:
     step, penalty = _NAMES.get(plan.step, plan.step), explanation.penalty
     off, on = explanation.without_step, explanation.with_step
-    if not (penalty and off.loss and on.loss):
+    if not penalty:
         return Finding(f"The penalty of removing {step} has not been measured yet.")
     details = [
-        f"Without {step}, {on.measure} is {off.loss.value_text} against {on.loss.value_text}: "
+        f"Without {step}, {on.measure} is {off.loss_text} against {on.loss_text}: "
         f"{penalty} as high."
     ]
     if len(plan.recipes) > 1:
@@ -321,7 +321,7 @@ def _verdicts(confirmed: list[Candidate]) -> list[str]:
 
 
 def _passed_over(plan: WhyRecord, explanation: Explanation) -> list[str]:
-    """When many changes screen as well as the step, noise picks the few that are confirmed."""
+    """Name the changes that screened as well as the step, and by chance were not confirmed."""
     chosen = [each.change for each in plan.candidates if each.with_step is not None]
     names = [
         _quoted(c)

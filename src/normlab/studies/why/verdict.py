@@ -87,7 +87,7 @@ def margin_for(penalty: float) -> float:
 
 
 def judge_penalty(without_step: CellRuns, with_step: CellRuns) -> PenaltyVerdict:
-    penalty = over_seeds(minus(without_step.scores, with_step.scores))
+    penalty = without_step.gap_to(with_step)
     if penalty is None:
         return "inconclusive"
     if with_step.fails and without_step.fails:
@@ -135,14 +135,14 @@ def largest_penalty(plan: WhyRecord, cells: Sequence[CellRuns]) -> int:
 
     def rank(index: int) -> tuple[bool, float]:
         without_step, with_step = (cells[i] for i in plan.recipes[index])
-        penalty = over_seeds(minus(without_step.scores, with_step.scores))
+        penalty = without_step.gap_to(with_step)
         return not with_step.fails, penalty.mean if penalty else -math.inf
 
     return max(range(len(plan.recipes)), key=rank)
 
 
 def explain(plan: WhyRecord, cells: Sequence[CellRuns]) -> Explanation:
-    """Verdicts rest on the fresh seeds alone: the earlier ones chose what to confirm."""
+    """Judge every candidate, on the fresh seeds alone: the earlier ones chose what to confirm."""
     recipe = plan.explained if plan.explained is not None else largest_penalty(plan, cells)
     pair = [cells[index] for index in plan.recipes[recipe]]
     earlier_seeds = pair[0].record.runs.keys() - plan.fresh_seeds
