@@ -1,6 +1,6 @@
 """The search over learning rates: for the highest that starts without warmup, and for the best.
 
-Each function reads the runs so far and names the next rate. None of them trains.
+A search reads the runs so far and names the next rate. `run` and `check` do the training.
 """
 
 import math
@@ -15,7 +15,13 @@ from normlab.probe.outcome import FEWEST_STEPS, WEAK_SIGNAL
 from normlab.reporting.cells import CellRuns, Factors, by_rate, grouped, minus
 
 Start = Literal["collapses", "learns", "unclear"]
-_RATE_STEP, _MOST_RATES = 3, 8
+Step = tuple[float, Sequence[int]]  # a rate, and the seeds to run at it
+
+LOOK_SEEDS = 2
+MOST_ADDED_RATES = 6  # to a grid, in search of its best
+_MOST_CONFIRMED = 3  # best rates, each of which may fail in a later seed
+_USUAL_RATIO = 2.0  # between rates, if a grid has only one
+_RATE_STEP, _MOST_RATES = 3, 8  # of the looks
 _MOST_FRUITLESS = 3  # rates that are unclear, and so slow to try; or any, for a faulty model
 # The faults that can keep a model from learning at any rate. Others only make it worse.
 _BLOCKING = (
@@ -30,12 +36,6 @@ _BLOCKING = (
     "skip-counted-twice",
     "unregistered-weights",
 )
-Step = tuple[float, Sequence[int]]  # a rate, and the seeds to run at it
-
-MOST_ADDED_RATES = 6
-_MOST_CONFIRMED = 3
-LOOK_SEEDS = 2
-_USUAL_RATIO = 2.0
 
 
 @dataclass(frozen=True)
