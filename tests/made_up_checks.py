@@ -7,9 +7,9 @@ from normlab.probe.judging.trial import Score, TrialJudge
 from normlab.reporting.cells import gather
 from normlab.studies.check.plan import Check
 from normlab.studies.check.report import check_report
-from normlab.studies.check.start import split_looks
-from normlab.studies.check.verdict import CheckRecord, assess
+from normlab.studies.check.verdict import CheckRecord, Need
 from normlab.studies.design.grid import Study
+from normlab.studies.search import split_looks
 
 PLATEAU = 380
 SLOW = 365  # not under the baseline, with a healthy signal
@@ -51,4 +51,4 @@ def two_arms(without, with_warmup):
 
 
 def assessed(record, cells):
-    return assess(CheckRecord(**record.check), split_looks(cells)[0])
+    return Need(CheckRecord(**record.check), split_looks(cells)[0])

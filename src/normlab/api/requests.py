@@ -13,9 +13,8 @@ from normlab.core.paths import user_path
 from normlab.core.spec import BUILT_IN_KEYS, PART_KEYS, PLACEMENT, TARGET, WARMUP, is_own
 from normlab.core.task import Task
 from normlab.model.placements.holdings import constants
-from normlab.studies.design.files import bundled_studies, load_study, study_from_table
+from normlab.studies.design.files import bundled_studies, load_study, study_from_table, toml_value
 from normlab.studies.design.grid import Study
-from normlab.studies.design.writing import toml_value
 from normlab.studies.runner.planner import Request
 from normlab.train.settings import flatten
 from normlab.train.user_models.bundle import resolve_target
@@ -63,7 +62,7 @@ class Options:
         return Request(self._with_constants(study.changed(changes)), command, out, *how)
 
     def _with_constants(self, study: Study) -> Study:
-        """Which cells a constant applies to is known only once the placements are loaded."""
+        """The study, with the constants of the user's placements loaded and checked."""
         if study.constant_keys:
             known = {}
             for name in filter(is_own, study.placements()):
@@ -112,7 +111,7 @@ def short_name(target: str) -> str:
 
 
 def _with_scaled_warmup(study: Study, changes: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A shortened study's warmup keeps its share of the steps."""
+    """The changes, with a warmup that keeps its share of the steps if they shorten the study."""
     given = dict(flatten(changes))
     if WARMUP in given or "train.steps" not in given or not study.fixed.get("train.steps"):
         return changes

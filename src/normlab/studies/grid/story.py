@@ -1,18 +1,29 @@
-"""A study as a story for a newcomer. Each sentence is computed, and left out if it is not so."""
+"""A study for a newcomer: its story, and what each of its models expects after a prompt.
+
+Each sentence is computed, and left out if it is not so.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from normlab.core.errors import DamagedFileError, InputError
 from normlab.core.labels import factor_label
 from normlab.core.readings import Snapshot
 from normlab.core.records import Prediction, RunRecord
+from normlab.core.paths import command_line
+from normlab.core.records import Prediction, RunRecord, Snapshot
 from normlab.core.spec import PLACEMENT, WARMUP
-from normlab.core.text import count, number, percent, quoted, sentence
+from normlab.core.store.folder import Store
+from normlab.core.text import count, number, percent, quoted, rounded, sentence
 from normlab.core.wiring import Wiring
 from normlab.reporting.cells import CellRuns, varied_keys
-from normlab.reporting.lines import gradient_balance
-from normlab.reporting.roads import has_clear_road, has_norm_on_road
-from normlab.reporting.summary import Chapter, FigureName, Table
+from normlab.reporting.diagram import has_norm_on_road
+from normlab.reporting.finding import Finding
+from normlab.reporting.lines import gradient_ratios
+from normlab.reporting.results import Result
+from normlab.reporting.summary import Chapter, FigureName, Summary, Table
+from normlab.train.data.corpus import StoredCorpus
 
 _MOST_REMEDIES = 4
 _FAINT = 1e-4  # a signal
@@ -44,7 +55,7 @@ class Failure:
 
 
 def first_failure(cells: Sequence[CellRuns]) -> Failure | None:
-    """The one that shows most: it has lost its signal, and something saves it."""
+    """The collapse to tell of: if possible, one that lost its signal and that something saves."""
     failures = [
         Failure(cell, run, [c for c in cells if c.trains and len(_differences(cell, c)) == 1])
         for cell in cells
@@ -59,14 +70,11 @@ def story(
     wirings: Sequence[Wiring],
     tables: Sequence[Table],
 ) -> list[Chapter]:
-    """For language models on one text. `cells` all have a result."""
-    if (
-        not cells
-        or not cells[0].data
-        or {cell.basis for cell in cells} != {(cells[0].data.id, "next-token")}
-    ):
+    """The chapters, if the cells are language models on one text. Each cell has a result."""
+    data = cells[0].data if cells else None
+    if not data or {cell.basis for cell in cells} != {(data.id, "next-token")}:
         return []
-    opening: Parts = [*_setting(cells), *tables]
+    opening: Parts = [*_setting(cells, data.baselines.unigram), *tables]
     opening += map(FigureName, ("best", "stability", "loss", "validation"))
     chapters = [Chapter("What happened", opening)]
     inside: Parts = [FigureName("placements"), FigureName("roads")]
@@ -88,8 +96,7 @@ def _differences(first: CellRuns, second: CellRuns) -> list[str]:
     return [key for key in keys if first.factors.get(key) != second.factors.get(key)]
 
 
-def _setting(cells: Sequence[CellRuns]) -> list[str]:
-    assert cells[0].data
+def _setting(cells: Sequence[CellRuns], unigram: float) -> list[str]:
     keys, runs = varied_keys(cells), sum(len(cell.runs) for cell in cells)
     said = [
         f"We trained {count(runs, 'small language model')} to guess the next token (a word, or a "
@@ -108,7 +115,7 @@ def _setting(cells: Sequence[CellRuns]) -> list[str]:
     return [
         " ".join(said),
         "The score is perplexity: roughly, how many tokens the model is torn between. Knowing "
-        f"only how common each token is gives {number(cells[0].data.baselines.unigram)}. A run "
+        f"only how common each token is gives {number(unigram)}. A run "
         "that stays there, and has stopped reading its input, has collapsed. Each seed is another "
         "random start.",
     ]
@@ -120,7 +127,7 @@ def _behaviour(failure: Failure) -> Parts:
         return [f"No guesses are stored for {label}. Train it into a new folder to see them."]
     shown = [(label, own)]
     shown += [(r.label, failure.partner(r).predictions) for r in failure.remedies[-1:]]
-    rows = [[name, *map(_guesses, predictions)] for name, predictions in shown if predictions]
+    rows = [[name, *(_guesses(each.tokens[:3]) for each in made)] for name, made in shown if made]
     headers = ["Model", *(f"After {quoted(each.prompt.lstrip())}" for each in own)]
     table = Table("The likeliest next tokens", headers, rows, alarming=frozenset([0]))
     if _are_alike(own):
@@ -138,8 +145,8 @@ def _behaviour(failure: Failure) -> Parts:
     return [said, table]
 
 
-def _guesses(prediction: Prediction) -> str:
-    return "\n".join(f"{quoted(text)} {percent(share)}" for text, share in prediction.tokens[:3])
+def _guesses(tokens: Sequence[tuple[str, float]]) -> str:
+    return "\n".join(f"{quoted(text)} {percent(share)}" for text, share in tokens)
 
 
 def _are_alike(predictions: Sequence[Prediction]) -> bool:
@@ -165,7 +172,7 @@ def _roads(failure: Failure, wirings: Sequence[Wiring]) -> list[str]:
         f"block 1, and after block {len(lost.signal)} only {_small(lost.signal[-1] or 0)}. "
         "It never comes back."
     ]
-    if has_norm_on_road(failure.cell, wirings):
+    if is_on_road := has_norm_on_road(failure.cell, wirings):
         said.append(
             "A fresh model first learns how common each token is. Its blocks do that by adding "
             "the same large numbers, whatever the input. After each addition, the norm on the main "
@@ -176,7 +183,7 @@ def _roads(failure: Failure, wirings: Sequence[Wiring]) -> list[str]:
     for remedy in failure.remedies[:2]:
         heads = [(s.head, s.step) for s in failure.partner(remedy).snapshots if s.head is not None]
         if heads and (low := min(heads))[0] < heads[-1][0] / 3:
-            is_clear = has_clear_road(remedy, wirings) and has_norm_on_road(failure.cell, wirings)
+            is_clear = bool(is_on_road) and has_norm_on_road(remedy, wirings) is False
             said.append(
                 f"“{sentence(remedy.label)}” dips too, to {_small(low[0])} at step {low[1]:,}, "
                 f"and recovers to {percent(heads[-1][0])}."
@@ -187,7 +194,7 @@ def _roads(failure: Failure, wirings: Sequence[Wiring]) -> list[str]:
 
 
 def _balance(failure: Failure) -> list[str]:
-    ratios = [(r, s.step) for s in failure.run.snapshots if (r := gradient_balance(s))]
+    ratios = gradient_ratios(failure.run)
     if not ratios or ratios[0][1] != 0:
         return []
     (start, _), (peak, peak_step) = ratios[0], max(ratios)
@@ -214,7 +221,7 @@ def _small(share: float) -> str:
 
 
 def _about(value: float) -> str:
-    return f"{float(f'{value:.2g}'):,.0f}" if value < 1e17 else f"{value:.0e}"
+    return f"{rounded(value, 2):,.0f}" if value < 1e17 else f"{value:.0e}"
 
 
 def _remedies(failure: Failure) -> list[str]:
@@ -223,11 +230,11 @@ def _remedies(failure: Failure) -> list[str]:
     said = []
     for remedy in sorted(failure.remedies, key=lambda cell: cell.mean_score)[:_MOST_REMEDIES]:
         key = failure.changed_key(remedy)
-        assert remedy.loss and failure.cell.loss
         change = factor_label(key, remedy.factors[key]) if key in remedy.factors else remedy.label
+        seeds = "the one seed tried" if len(remedy.runs) == 1 else f"all {len(remedy.runs)} seeds"
         said.append(
-            f"Change one thing, to “{change}”, and it trains in {_seeds(remedy)}: perplexity "
-            f"{remedy.loss.value_text} in place of {failure.cell.loss.value_text}."
+            f"Change one thing, to “{change}”, and it trains in {seeds}: perplexity "
+            f"{remedy.loss_text} in place of {failure.cell.loss_text}."
         )
     if {WARMUP, PLACEMENT} <= set(map(failure.changed_key, failure.remedies)):
         said.append(
@@ -237,5 +244,57 @@ def _remedies(failure: Failure) -> list[str]:
     return [" ".join(said)]
 
 
-def _seeds(cell: CellRuns) -> str:
-    return "the one seed tried" if len(cell.runs) == 1 else f"all {len(cell.runs)} seeds"
+@dataclass(frozen=True, repr=False, kw_only=True)
+class PredictionResult(Result):
+    prompt: str
+    predictions: list[dict[str, Any]]  # factors, seed, status, and tokens with probabilities
+
+
+def predict(
+    store: Store, cells: Sequence[CellRuns], command: Sequence[str], prompt: str, top: int
+) -> PredictionResult:
+    if not isinstance(prompt, str) or not prompt:
+        raise InputError(f'The prompt cannot be {prompt!r}. Give some text, such as "The value".')
+    if type(top) is not int or top < 1:
+        raise InputError(f"`top` cannot be {top!r}. Give a count of tokens, such as 5.")
+    from normlab.train.weights import predict_with
+
+    predictions, rows, missing = [], [], []
+    for cell in cells:
+        run = next((run for run in cell.runs if store.weights_path(run.id).exists()), None)
+        if run is None or cell.data is None:
+            missing.append(cell.label)
+            continue
+        try:
+            corpus = StoredCorpus(store.data_folder, cell.data.id).open()
+            if corpus.codec is None:
+                raise InputError("This study's data came as token ids, so it cannot read text.")
+            ids = [int(token) for part in corpus.codec.encode([prompt]) for token in part]
+            if not ids:
+                raise InputError(f"The tokenizer finds no token in {prompt!r}.")
+            tokens = predict_with(store.weights_path(run.id), cell.spec.model, corpus, ids, top)
+        except (DamagedFileError, FileNotFoundError) as error:
+            raise InputError(f"{error}. {_how_to_get_them(command)}") from error
+        listed = [{"text": text, "probability": probability} for text, probability in tokens]
+        predictions.append(
+            {"factors": cell.factors, "seed": run.seed, "status": run.status, "tokens": listed}
+        )
+        rows.append([cell.label, run.status, _guesses(tokens) or "none: its output is not finite"])
+    lack = f"No weights are stored for {'; '.join(missing[:4])}. "
+    is_own = [c.record.target or c.spec.own_parts() for c in cells if c.label in missing]
+    lack += "They are not kept for your own code." if all(is_own) else _how_to_get_them(command)
+    if not rows:
+        raise InputError(lack)
+    finding = Finding(f"What each model expects after {quoted(prompt)}")
+    table = Table("The likeliest next tokens", ["Cell", "Status", "Next token"], rows)
+    summary = Summary(finding.headline, finding, [table], [lack] * bool(missing))
+    return PredictionResult(_summary=summary, prompt=prompt, predictions=predictions)
+
+
+def _how_to_get_them(command: Sequence[str]) -> str:
+    kept = [word for n, word in enumerate(command) if "--out" not in command[max(0, n - 1) : n + 1]]
+    return (
+        f"Train into a new folder: {command_line([*kept, '--out', 'with-weights'])}. Weights are "
+        "kept for the first seed of normlab's own placements, in studies of up to 16 cells and 4 "
+        "million parameters. Release 0.1.0 kept none."
+    )

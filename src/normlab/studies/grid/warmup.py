@@ -1,0 +1,293 @@
+"""What warmup is worth to each placement: the comparisons, their sentences and their tables."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal
+
+from normlab.core.labels import cell_label, factor_label
+from normlab.core.spec import PLACEMENT, WARMUP
+from normlab.core.text import listing, number, sentence
+from normlab.reporting.cells import CellRuns, Estimate, Factors, grouped, minus, over_seeds
+from normlab.reporting.finding import (
+    HIGHER_RATES,
+    LOWER_RATES,
+    Finding,
+    fate,
+    scaled_rates,
+    warmup_length,
+    within,
+)
+from normlab.reporting.summary import Table
+from normlab.reporting.tables import INTERVAL, estimate_columns
+
+
+def model_name(cell: CellRuns) -> str:
+    if cell.record.target:
+        return "the stand-in" if cell.spec.model.stand_in else "the model"
+    return cell_label({PLACEMENT: cell.factors.get(PLACEMENT, cell.spec.model.placement)})
+
+
+@dataclass(frozen=True)
+class WarmupPair:
+    """One recipe with its shortest warmup, usually none, and with the longest that trains."""
+
+    short: CellRuns
+    long: CellRuns
+
+    @property
+    def placement(self) -> str:
+        name = self.short.factors.get(PLACEMENT, self.short.spec.model.placement)
+        return "" if self.short.record.target else str(name)
+
+    @property
+    def name(self) -> str:
+        return model_name(self.short)
+
+    @property
+    def without(self) -> str:
+        if self.short.spec.train.warmup == 0:
+            return "without warmup"
+        return f"with {_level(self.short)}"
+
+    @property
+    def penalties(self) -> dict[int, float]:
+        return minus(self.short.scores, self.long.scores)
+
+    @property
+    def needs_warmup(self) -> bool:
+        return self.short.fails and self.long.trains
+
+    @property
+    def always_trains(self) -> bool:
+        return self.short.trains and self.long.trains
+
+    @property
+    def never_trains(self) -> bool:
+        return self.short.fails and self.long.fails
+
+
+@dataclass(frozen=True)
+class Interaction:
+    """The penalty of dropping warmup in `pair`, less that in `reference`, paired by seed."""
+
+    where: Factors
+    pair: WarmupPair
+    reference: WarmupPair
+    difference: Estimate
+
+    @property
+    def verdict(self) -> Literal["matters-more", "matters-less", "cannot-tell"]:
+        # Two failed arms look alike only because a failure cannot get any worse.
+        if self.pair.never_trains or self.reference.never_trains:
+            return "cannot-tell"
+        if self.difference.above(0):
+            return "matters-more"
+        return "matters-less" if self.difference.below(0) else "cannot-tell"
+
+
+def warmup_pair(cells: Sequence[CellRuns]) -> WarmupPair | None:
+    """The pair among cells that differ in warmup alone. None until a seed has finished in both."""
+    automatic = [cell for cell in cells if cell.spec.train.has_auto_warmup]
+    fixed = [cell for cell in cells if not cell.spec.train.has_auto_warmup]
+    if not fixed:
+        return None
+    short, *longer = sorted(fixed, key=lambda cell: cell.spec.train.fixed_warmup)
+    longer = [cell for cell in longer if cell.spec.train.warmup != short.spec.train.warmup]
+    if short.spec.train.warmup == 0:  # beside any other, an automatic one may be the shorter
+        longer = automatic + longer
+    if not longer:
+        return None
+    pair = WarmupPair(short, ([cell for cell in longer if cell.trains] or longer)[-1])
+    return pair if pair.penalties else None
+
+
+def warmup_pairs(cells: Sequence[CellRuns]) -> dict[Factors, list[WarmupPair]]:
+    """The placements' pairs, under each combination of the other varied keys."""
+    found = {
+        where: [
+            pair for arms in grouped(group, across=[WARMUP]).values() if (pair := warmup_pair(arms))
+        ]
+        for where, group in grouped(cells, across=[WARMUP, PLACEMENT]).items()
+    }
+    return {where: pairs for where, pairs in found.items() if pairs}
+
+
+def interactions(cells: Sequence[CellRuns]) -> list[Interaction]:
+    """Each placement against pre-norm, or else the first. The intervals hold together."""
+    compared = []
+    for where, pairs in warmup_pairs(cells).items():
+        reference = next((pair for pair in pairs if pair.placement == "pre"), pairs[0])
+        compared += [(where, pair, reference) for pair in pairs if pair is not reference]
+    return [
+        Interaction(where, pair, reference, difference)
+        for where, pair, reference in compared
+        if (difference := over_seeds(minus(pair.penalties, reference.penalties), len(compared)))
+    ]
+
+
+def about_warmup(cells: Sequence[CellRuns]) -> Finding:
+    groups, compared = warmup_pairs(cells), interactions(cells)
+    pairs = [pair for group in groups.values() for pair in group]
+    details = [_interaction_sentence(each) for each in compared]
+    for where, group in groups.items():
+        details += [within(where, _pair_sentence(pair)) for pair in group]
+    outcomes = dict.fromkeys(_outcomes(group) for group in groups.values())
+    if len(outcomes) == 1:
+        opening = "in this one seed, " if all(len(p.penalties) == 1 for p in pairs) else "here "
+        headline = sentence(opening + next(iter(outcomes)))
+    else:
+        needy = sum(pair.needs_warmup for pair in pairs)
+        headline = (
+            f"{needy} of the {len(pairs)} recipes train{'s' * (needy == 1)} only with warmup."
+            if needy
+            else f"None of the {len(pairs)} recipes is saved by warmup in every seed."
+        )
+    # The placement that is expected to show the effect tells which way the window lies.
+    telling = [pair for pair in pairs if pair.placement == "post"] or pairs
+    if any(pair.needs_warmup for pair in telling):
+        return Finding(headline, details)
+    too_high = any(not pair.long.trains for pair in telling)
+    details.append(
+        "Warmup decides the outcome only within a window of learning rates, and the window "
+        "moves with the text and the model. "
+        + ("Try lower rates, or more steps." if too_high else "Try higher rates.")
+    )
+    rates = scaled_rates(telling[0].long, LOWER_RATES if too_high else HIGHER_RATES)
+    return Finding(headline, details, rates)
+
+
+def _outcomes(pairs: Sequence[WarmupPair]) -> str:
+    names: dict[tuple[str, str], list[str]] = {}
+    for pair in sorted(pairs, key=lambda pair: not pair.needs_warmup):
+        names.setdefault(_outcome(pair), []).append(pair.name)
+    clauses = [f"{listing(group)} {verbs[len(group) > 1]}" for verbs, group in names.items()]
+    return "; ".join(clauses) + "."
+
+
+def _outcome(pair: WarmupPair) -> tuple[str, str]:
+    """What a placement does, for one subject and for several."""
+    has_none = pair.short.spec.train.warmup == 0
+    either = "with or without warmup" if has_none else "with either warmup"
+    warmup = "warmup" if has_none else "the longer warmup"
+    if pair.needs_warmup:
+        return f"needs {warmup} to train", f"need {warmup} to train"
+    if pair.always_trains:
+        return f"trains {either}", f"train {either}"
+    if pair.never_trains:
+        statuses = {run.status for run in pair.short.runs + pair.long.runs}
+        verb = {"collapsed": "collapse", "diverged": "diverge"}.get(statuses.pop(), "fail")
+        verb = "fail" if statuses else verb
+        return f"{verb}s {either}", f"{verb} {either}"
+    if pair.short.trains and pair.long.fails and len(pair.penalties) == 1:
+        doubt = f"did not get going with {warmup}, which may be chance or too few steps"
+        return doubt, doubt
+    if pair.short.trains and pair.long.fails:
+        return f"trains only {pair.without}", f"train only {pair.without}"
+    return "trains in some seeds and not in others", "train in some seeds and not in others"
+
+
+def _pair_sentence(pair: WarmupPair) -> str:
+    penalty = over_seeds(pair.penalties)
+    assert penalty
+    longest = "with it" if pair.short.spec.train.warmup == 0 else f"with {_level(pair.long)}"
+    facts = (
+        f"{pair.name} {fate(pair.short)} {pair.without} ({pair.short.measure} "
+        f"{pair.short.loss_text}) and {fate(pair.long)} {longest} "
+        f"({pair.long.loss_text})."
+    )
+    if not pair.always_trains or penalty.seeds == 1:
+        return facts
+    size = f"{pair.without}, {pair.short.measure} is {penalty.value_text} times as high."
+    if penalty.above(0):
+        return f"{facts} Warmup still helps it: {size}"
+    if penalty.below(0):
+        return f"{facts} Warmup hurts it: {size}"
+    return f"{facts} We cannot tell whether warmup helps it: {size}"
+
+
+def _interaction_sentence(interaction: Interaction) -> str:
+    first, second, difference = interaction.pair, interaction.reference, interaction.difference
+    if difference.mean < 0:
+        first, second, difference = second, first, -difference
+    question = f"we cannot tell whether warmup matters more to {first.name} than to {second.name}"
+    if stuck := [pair.name for pair in (first, second) if pair.never_trains]:
+        return within(interaction.where, f"{question}: {listing(stuck)} did not train at all.")
+    seeds = first.penalties.keys() & second.penalties.keys()
+    larger, smaller = (fmean(pair.penalties[seed] for seed in seeds) for pair in (first, second))
+    if interaction.verdict == "cannot-tell":
+        claim = f"from one seed, {question}" if difference.seeds == 1 else question
+    elif larger < -smaller:
+        claim = f"warmup hurts {second.name} more than {first.name}"
+    else:
+        claim = f"warmup matters more to {first.name} than to {second.name}"
+    return within(
+        interaction.where,
+        f"{claim}. {sentence(first.without)}, {first.name} ends {_worse(larger)}; {second.name} "
+        f"{_worse(smaller)}.",
+    )
+
+
+def _worse(penalty: float) -> str:
+    return f"{number(math.exp(abs(penalty)))} times {'worse' if penalty >= 0 else 'better'}"
+
+
+def penalty_table(cells: Sequence[CellRuns]) -> Table | None:
+    """The ratios behind the finding's sentences, with their intervals."""
+    ratios = [
+        (within(where, f"{pair.name} {pair.without}, over with it"), over_seeds(pair.penalties))
+        for where, pairs in warmup_pairs(cells).items()
+        for pair in pairs
+    ]
+    ratios += [
+        (within(i.where, f"{i.pair.name}'s ratio over {i.reference.name}'s"), i.difference)
+        for i in interactions(cells)
+    ]
+    rows = [[name, *estimate_columns(ratio)] for name, ratio in ratios]
+    note = (
+        "Each ratio compares runs with the same seed. One whose interval includes 1 may be chance."
+    )
+    return Table("What warmup is worth", ["Ratio", "Value", INTERVAL], rows, note) if rows else None
+
+
+def auto_sentences(cells: Sequence[CellRuns]) -> Iterator[str]:
+    for cell, rival in _beside_best_fixed(cells):
+        said = (
+            f"the automatic warmup took {warmup_length(cell)}, and the model {fate(cell)} "
+            f"({cell.measure} {cell.loss_text})."
+        )
+        if rival and not rival.trains:
+            said += " Even the best fixed choice failed in some seed."
+        elif rival:
+            said += f" The best fixed choice, {_level(rival)}, gave {rival.loss_text}."
+        yield within(tuple(item for item in cell.factors.items() if item[0] != WARMUP), said)
+
+
+def auto_table(cells: Sequence[CellRuns]) -> Table | None:
+    pairs = list(_beside_best_fixed(cells))
+    if not any(rival for _, rival in pairs):  # the finding then says it all
+        return None
+    rows = [
+        [
+            cell.label,
+            warmup_length(cell),
+            _level(rival) if rival else "n/a",
+            *estimate_columns(cell.gap_to(rival) if rival else None),
+        ]
+        for cell, rival in pairs
+    ]
+    headers = ["Cell", "It took", "Best fixed", "Ratio", INTERVAL]
+    note = "The ratio is over the best fixed level, chosen with hindsight. Under 1 is better."
+    return Table("The automatic warmup", headers, rows, note)
+
+
+def _beside_best_fixed(cells: Sequence[CellRuns]) -> Iterator[tuple[CellRuns, CellRuns | None]]:
+    for arms in grouped((cell for cell in cells if cell.scores), across=[WARMUP]).values():
+        fixed = [cell for cell in arms if not cell.spec.train.has_auto_warmup]
+        best = min(fixed, key=lambda cell: cell.mean_score, default=None)
+        yield from ((cell, best) for cell in arms if cell.spec.train.has_auto_warmup)
+
+
+def _level(cell: CellRuns) -> str:
+    return factor_label(WARMUP, cell.factors[WARMUP])
