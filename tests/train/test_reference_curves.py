@@ -6,11 +6,11 @@ If a change moves these curves on purpose, raise NUMERICS in version.py and reco
 import pytest
 from helpers import DATA, built_in_trial
 
-from normlab.core.spec import RunSpec
+from normlab.core.spec import KEYS, RELEASED_DEFAULTS, SECTIONS, RunSpec
 from normlab.core.store.files import digest
 from normlab.studies.design.grid import Cell
 from normlab.studies.runner.planner import run_id
-from normlab.train.settings import resolve
+from normlab.train.settings import resolve, resolve_stored
 from normlab.train.user_models.resolved import BuiltInModel
 from normlab.version import NUMERICS
 
@@ -30,7 +30,7 @@ CURVES = {
         "2017": [5.5367, 4.959, 4.3748, 4.095, 4.0141],
     }
 }
-FORMAT_1_KEYS = {"data": 7, "model": 24, "train": 17}
+KEYS_OF_B3F83BF = 50
 
 
 def curve(corpus, name, kernels):
@@ -50,8 +50,43 @@ def test_a_runs_name_is_stable():
     assert run_id(cell, 0, DATA, BuiltInModel(), {}) == "06bc3b0ac13a447c3f61"
 
 
-def test_no_default_has_changed():
-    """Names leave defaults out. A key added later is appended to its section, and skipped here."""
-    sections = RunSpec().model_dump()
-    defaults = [list(sections[name].items())[:count] for name, count in FORMAT_1_KEYS.items()]
-    assert digest(defaults).startswith("357eb3300b05c133")
+def test_the_released_defaults_are_frozen_and_cover_every_key():
+    """A key added later is appended to the table, and left out of this hash."""
+    assert digest([*RELEASED_DEFAULTS.items()][:KEYS_OF_B3F83BF]).startswith("12fd9e2c479fe826")
+    assert RELEASED_DEFAULTS.keys() == KEYS.keys()
+
+
+def name_of(spec):
+    return run_id(Cell({}, spec), 0, DATA, BuiltInModel(), {})
+
+
+@pytest.fixture
+def change_defaults():
+    """Gives a function after which the defaults are those of an imagined later release."""
+
+    def rebuild():
+        for model in (*SECTIONS.values(), RunSpec):
+            model.model_rebuild(force=True)
+
+    def change(defaults):
+        for key, value in defaults.items():
+            patch.setattr(KEYS[key], "default", value)
+        rebuild()
+
+    with pytest.MonkeyPatch.context() as patch:
+        yield change
+    rebuild()
+
+
+def test_a_new_default_gets_new_names_and_leaves_the_released_ones(change_defaults):
+    released = resolve(RECIPES["post"])
+    name, own_model = name_of(released), name_of(resolve({"model.target": "a.py:b"}))
+    change_defaults({"model.depth": 6})
+    assert name_of(resolve({"model.target": "a.py:b"})) == own_model
+    change_defaults({"train.beta2": 0.99})
+    improved = resolve(RECIPES["post"])
+    assert (improved.model.depth, improved.train.beta2) == (6, 0.99)
+    assert name_of(improved) != name
+    assert name_of(resolve(RECIPES["post"] | {"model.depth": 12, "train.beta2": 0.95})) == name
+    for stored in (released.flat(), RECIPES["post"]):  # an older store lacks the later keys
+        assert resolve_stored(stored) == released

@@ -16,7 +16,7 @@ from normlab.model.placements.holdings import constants
 from normlab.studies.design.files import bundled_studies, load_study, study_from_table
 from normlab.studies.design.grid import Study
 from normlab.studies.design.writing import toml_value
-from normlab.studies.runner.planner import Request
+from normlab.studies.runner.planner import Request, with_fine_tune_defaults
 from normlab.train.settings import flatten
 from normlab.train.user_models.bundle import resolve_target
 from normlab.train.user_models.importing import UserCode
@@ -60,7 +60,8 @@ class Options:
         command += ["--trust-remote-code"] * self.trust_remote_code
         out = Path("normlab-runs", study.name) if self.out is None else user_path(self.out)
         how = self.jobs, self.device, self.scheduler, self.objects, self.trust_remote_code
-        return Request(self._with_constants(study.changed(changes)), command, out, *how)
+        study = with_fine_tune_defaults(study.changed(changes), self.objects)
+        return Request(self._with_constants(study), command, out, *how)
 
     def _with_constants(self, study: Study) -> Study:
         """Which cells a constant applies to is known only once the placements are loaded."""

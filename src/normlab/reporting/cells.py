@@ -11,7 +11,7 @@ from normlab.core.labels import cell_label
 from normlab.core.records import CellRecord, DataRecord, RunRecord, StudyRecord, Value, score_of
 from normlab.core.spec import RunSpec
 from normlab.reporting.intervals import Estimate, estimate, over_seeds
-from normlab.train.settings import resolve
+from normlab.train.settings import resolve_stored
 
 Factors = tuple[tuple[str, Value], ...]
 
@@ -28,7 +28,7 @@ class CellRuns:
 
     @cached_property
     def spec(self) -> RunSpec:
-        return resolve(self.record.settings)
+        return resolve_stored(self.record.settings)
 
     @property
     def label(self) -> str:

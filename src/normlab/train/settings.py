@@ -20,6 +20,7 @@ from normlab.core.spec import (
     KEYS,
     PART_KEYS,
     PRESETS,
+    RELEASED_DEFAULTS,
     SECTIONS,
     RunSpec,
     is_own,
@@ -134,9 +135,11 @@ def resolve(values: Mapping[str, Value]) -> RunSpec:
         elif not key.startswith(ARGS):
             sections[section][name] = value
     if sections["model"].get("target"):
-        own = {key.partition(".")[2] for key in BUILT_IN_KEYS}
+        # These do nothing to a user's model, so no value or default of theirs may rename its runs.
+        sections["model"] |= {
+            key.partition(".")[2]: RELEASED_DEFAULTS[key] for key in BUILT_IN_KEYS
+        }
         args = {k.removeprefix(ARGS): v for k, v in sorted(values.items()) if k.startswith(ARGS)}
-        sections["model"] = {k: v for k, v in sections["model"].items() if k not in own}
         sections["model"]["args"] = args
         if sections["model"].get("pretrained") or sections["data"].get("label"):
             _use_own_tokenizer(sections["data"], sections["model"]["target"])
@@ -147,6 +150,20 @@ def resolve(values: Mapping[str, Value]) -> RunSpec:
     spec = RunSpec.model_validate(sections)
     _check_together(spec)
     return spec
+
+
+def resolve_stored(settings: Mapping[str, Value]) -> RunSpec:
+    """The run that a store's settings describe. A key that they lack had its released default."""
+    return resolve(RELEASED_DEFAULTS | dict(settings))
+
+
+def changed_settings(spec: RunSpec, section: str) -> dict[str, Any]:
+    """A section's settings that differ from the released defaults. They go into a run's name."""
+    return {
+        name: value
+        for name, value in getattr(spec, section).model_dump(exclude={"preset"}).items()
+        if value != RELEASED_DEFAULTS.get(f"{section}.{name}", {})  # `args` were released empty
+    }
 
 
 def _use_own_tokenizer(data: dict[str, Any], target: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from normlab.core.errors import InputError
 from normlab.core.labels import cell_label
 from normlab.core.records import CellRecord, DataRecord, TargetRecord
-from normlab.core.spec import OPTIMIZER, PLACEMENT, DataSpec, ModelSpec, RunSpec
+from normlab.core.spec import OPTIMIZER, PLACEMENT, TARGET, DataSpec, ModelSpec, RunSpec, is_own
 from normlab.core.store.files import digest
 from normlab.core.wiring import Wiring
 from normlab.model.placements.built_in import BUILT_IN
@@ -22,8 +22,8 @@ from normlab.studies.runner.pool import LocalPool, Pool
 from normlab.studies.runner.resources import check_fits
 from normlab.train.data.labelled import LabelledTable, read_labelled
 from normlab.train.data.prepare import prepare
-from normlab.train.settings import used_settings
-from normlab.train.user_models.bundle import Bundle, resolve_target, write_bundle
+from normlab.train.settings import changed_settings, used_settings
+from normlab.train.user_models.bundle import Bundle, most_positions, resolve_target, write_bundle
 from normlab.train.user_models.importing import UserCode
 from normlab.train.user_models.parts import load_part, resolve_part
 from normlab.train.user_models.resolved import (
@@ -34,6 +34,8 @@ from normlab.train.user_models.resolved import (
     UserModel,
 )
 from normlab.version import NUMERICS
+
+_FINE_TUNE_CONTEXT, _FINE_TUNE_BETA2 = 128, 0.999
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,22 @@ class Request:
             raise InputError(f"--device {self.device}: choose cpu, auto, cuda, cuda:N or mps.")
 
 
+def with_fine_tune_defaults(study: Study, objects: Mapping[str, object]) -> Study:
+    """Set a fine-tune's context and beta2 where the study does not. All its cells share them."""
+    if True not in study.levels("model.pretrained"):
+        return study
+    defaults, given = dict[str, float](), study.fixed.keys() | study.vary.keys()
+    if "model.context" not in given:
+        bundles = (resolve_target(str(name), objects) for name in study.levels(TARGET) if name)
+        most = min([_FINE_TUNE_CONTEXT, *filter(None, map(most_positions, bundles))])
+        # Down to a power of two, since RoBERTa counts two positions that no token can take.
+        defaults["model.context"] = 2 ** (most.bit_length() - 1)
+    optimizer = study.fixed.get(OPTIMIZER)
+    if "train.beta2" not in given and optimizer != "sgd" and not is_own(optimizer):
+        defaults["train.beta2"] = _FINE_TUNE_BETA2
+    return study.changed(defaults)
+
+
 def run_id(
     cell: Cell,
     seed: int,
@@ -63,11 +81,9 @@ def run_id(
     parts: Mapping[str, Part],
 ) -> str:
     """A hash of what decides a run's result, and of nothing else."""
-    spec = cell.spec
-    settings = spec.model.model_dump(exclude_defaults=True, exclude={"preset"})
+    settings, train = changed_settings(cell.spec, "model"), changed_settings(cell.spec, "train")
     if isinstance(model, UserModel):
         settings["target"] = model.record.id
-    train = spec.train.model_dump(exclude_defaults=True)
     content: dict[str, Any] = {"model": settings, "train": train, "seed": seed}
     content["numerics"] = NUMERICS
     for key, part in parts.items():

@@ -134,6 +134,13 @@ def _hub_config(target: str) -> str:
     return json.dumps(config, sort_keys=True)
 
 
+def most_positions(bundle: Bundle) -> int | None:
+    """The longest sequence that a Hugging Face model takes, if its config states one."""
+    config = json.loads(bundle.content) if bundle.kind == "hub" else {}
+    most = config.get("max_position_embeddings", config.get("n_positions"))
+    return most if isinstance(most, int) and most > 1 else None
+
+
 def _download_config(name: str) -> Path:
     import huggingface_hub
 
