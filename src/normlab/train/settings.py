@@ -136,9 +136,8 @@ def resolve(values: Mapping[str, Value]) -> RunSpec:
             sections[section][name] = value
     if sections["model"].get("target"):
         # These do nothing to a user's model, so no value or default of theirs may rename its runs.
-        sections["model"] |= {
-            key.partition(".")[2]: RELEASED_DEFAULTS[key] for key in BUILT_IN_KEYS
-        }
+        for key in BUILT_IN_KEYS:
+            sections["model"][key.partition(".")[2]] = RELEASED_DEFAULTS[key]
         args = {k.removeprefix(ARGS): v for k, v in sorted(values.items()) if k.startswith(ARGS)}
         sections["model"]["args"] = args
         if sections["model"].get("pretrained") or sections["data"].get("label"):

@@ -87,6 +87,21 @@ def test_a_legacy_encoding_is_guessed_and_reported(encoding, text):
     assert example in text and not example.isascii()
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\x1b[31mred\x1b[0m\n" * 50,
+        "\x1b[31mrosé\x1b[0m\n" * 50,
+        "a ~{<:Ky2;S{~} b",
+        '<meta charset="iso-8859-1"> café',
+        "a" + "é" * 100_000,
+    ],
+    ids=["colours", "accented colours", "like HZ", "declared otherwise", "cut in a character"],
+)
+def test_utf8_that_resembles_something_else_is_read_as_it_is(text):
+    assert read(saved(text)) == (text, "")
+
+
 def test_a_stated_encoding_overrides_the_guess():
     text = "Příliš žluťoučký kůň.\n"
     assert read(saved(text.encode("cp1250")), encoding="cp1250") == (text, "")

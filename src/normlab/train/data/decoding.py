@@ -20,7 +20,6 @@ from normlab.core.errors import InputError
 
 _BLOCK = 1 << 20
 _SAMPLE = 1 << 16
-_SIGNATURE = 16  # bytes, which tell a binary format
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _COMPRESSIONS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -41,7 +40,7 @@ class NoTextError(InputError):
 class TextFile:
     path: Path
     encoding: str
-    guessed: bool = False
+    note: str = ""  # says so if the encoding was guessed, or looks wrong
 
     @contextlib.contextmanager
     def open(self) -> Iterator[TextIO]:
@@ -76,38 +75,40 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
 
 
 def identify(path: Path, encoding: str = "") -> TextFile:
-    """Find out how a file is encoded, and refuse one that is not text."""
-    with open_bytes(path) as file:
-        head = file.read(_SAMPLE)
-    if not head:
-        raise NoTextError(path, "is empty")
-    is_marked, has_nul = head.startswith(_MARKS), b"\0" in head
+    """A file with its encoding: that of its byte-order mark, the stated one, or chardet's."""
+    sample = _sample(path)
+    is_marked = sample.startswith(_MARKS)
     if encoding and not is_marked:
-        return TextFile(path, encoding)
-    accented = _accented_lines(path)
-    # A few bad bytes in UTF-8 are damage, to be reported: no other encoding would read it right.
-    if not (is_marked or has_nul or head.startswith(b"%PDF-")) and _bad_share(accented) <= 0.5:
-        return TextFile(path, "utf-8")
-    sample = head if is_marked or has_nul else head[:_SIGNATURE] + b"\n" + accented
-    found = chardet.detect(sample, max_bytes=len(sample), prefer_superset=True, compat_names=False)
-    if found["encoding"] is None:
+        is_utf = codecs.lookup(encoding).name.startswith("utf")
+        warning = f"Warning: {path} is valid UTF-8, but is read as {encoding}."
+        return TextFile(path, encoding, "" if is_utf or _utf8_share(sample) < 0.999 else warning)
+    found = chardet.detect(sample, max_bytes=_SAMPLE, prefer_superset=True, compat_names=False)
+    if not (guess := found["encoding"]):
         remedy = "Save its content as plain text. If it is text, set data.encoding."
         raise NoTextError(path, f"is binary ({found['mime_type']})", remedy)
-    return TextFile(path, found["encoding"], guessed=not is_marked)
+    if is_marked or guess == "utf-8":
+        return TextFile(path, guess)
+    if _utf8_share(sample) > 0.5:  # damaged, which chardet takes for Latin-1; reading refuses it
+        return TextFile(path, "utf-8")
+    words = re.search(r".{0,20}[^\x00-\x7f].{0,40}", clean(sample.decode(guess, errors="ignore")))
+    example = f", which gives “{words[0].strip()}”" if words else ""
+    note = f"{path}: guessed the encoding {guess}{example}. data.encoding overrides it."
+    return TextFile(path, guess, note)
 
 
-def accented_example(file: TextFile) -> str:
-    """Some words around the first accent, from which a reader sees if a guess is wrong."""
-    with file.open() as text:
-        found = (re.search(r".{0,20}[^\x00-\x7f].{0,40}", line) for line in text)
-        return next((match[0].strip() for match in found if match), "")
-
-
-def is_utf8_read_otherwise(file: TextFile) -> bool:
-    """Accented text in a legacy encoding is almost never valid UTF-8 by chance."""
-    if codecs.lookup(file.encoding).name.startswith("utf"):
-        return False
-    return bool(accented := _accented_lines(file.path)) and _bad_share(accented) < 1e-3
+def _sample(path: Path) -> bytes:
+    """The lines outside ASCII, which may be few and far in; or the start, if that tells more."""
+    with open_bytes(path) as file:
+        block, sample = file.read(_SAMPLE), b""
+        if not block:
+            raise NoTextError(path, "is empty")
+        if block.startswith((*_MARKS, b"%PDF-")) or b"\0" in block:
+            return block + file.read(1)  # one byte more tells chardet that the file goes on
+        opening = block[:16].decode("ascii", errors="ignore").encode()  # it hints at the language
+        while block and len(sample) <= _SAMPLE:
+            sample += b"".join(line for line in block.splitlines(True) if not line.isascii())
+            block = file.read(_SAMPLE)
+    return opening + b"\n" + sample if sample else b""  # an empty sample means UTF-8
 
 
 def clean(text: str) -> str:
@@ -133,19 +134,11 @@ def _starts_afresh(character: str) -> bool:
     return not is_hangul_part and not unicodedata.category(character).startswith("M")
 
 
-def _accented_lines(path: Path) -> bytes:
-    """The lines that tell encodings apart, which may be few and far into the file."""
-    sample = b""
-    with open_bytes(path) as file:
-        while len(sample) < _SAMPLE and (block := file.read(_BLOCK)):
-            sample += b"".join(line for line in block.splitlines(True) if not line.isascii())
-    return sample
-
-
-def _bad_share(sample: bytes) -> float:
-    """Of the characters outside ASCII, the share that is not valid UTF-8."""
-    outside = re.sub(r"[\x00-\x7f]", "", sample.decode(errors="surrogateescape"))
-    return len(re.findall("[\udc80-\udcff]", outside)) / max(1, len(outside))
+def _utf8_share(sample: bytes) -> float:
+    """Of the characters outside ASCII, the share that is valid UTF-8. Few are so by chance."""
+    text = sample.decode(errors="ignore")
+    valid = len(text) - len(text.encode("ascii", errors="ignore"))
+    return valid / max(1, valid + len(sample) - len(text.encode()))
 
 
 def _undecodable(path: Path, encoding: str, error: UnicodeError) -> InputError:

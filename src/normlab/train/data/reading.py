@@ -10,15 +10,7 @@ from normlab.core.spec import DataSpec
 from normlab.core.store.folder import STORE_NAME
 from normlab.train.data import builtin
 from normlab.train.data.columns import Row, column_text
-from normlab.train.data.decoding import (
-    NoTextError,
-    TextFile,
-    accented_example,
-    clean,
-    clean_chunks,
-    identify,
-    is_utf8_read_otherwise,
-)
+from normlab.train.data.decoding import NoTextError, TextFile, clean, clean_chunks, identify
 from normlab.train.data.delimited import delimited_rows
 from normlab.train.data.spool import Spool
 from normlab.train.data.structured import json_lines_rows, json_rows, parquet_rows
@@ -82,13 +74,8 @@ def rows_or_text(
     if suffix == ".parquet":
         return parquet_rows(path)
     file = identify(path, spec.encoding)
-    if file.guessed:
-        example = f", which gives “{words}”" if (words := accented_example(file)) else ""
-        notes.append(
-            f"{path}: guessed the encoding {file.encoding}{example}. data.encoding overrides it."
-        )
-    elif spec.encoding and is_utf8_read_otherwise(file):
-        notes.append(f"Warning: {path} is valid UTF-8, but is read as {spec.encoding}.")
+    if file.note:
+        notes.append(file.note)
     if suffix in (".jsonl", ".ndjson"):
         return json_lines_rows(file)
     if suffix in _DELIMITERS:
