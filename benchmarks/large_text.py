@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from measuring import NORMLAB, measure
 
-from normlab.train.data.builtin import python_docs
+from normlab.train.data.reading import python_docs
 
 ONE_SHORT_RUN = ["model.placement=pre", "train.warmup=0", "train.steps=10"]
 

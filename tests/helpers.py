@@ -30,7 +30,7 @@ from normlab.studies.why.plan import Why
 from normlab.train.data.corpus import StoredCorpus
 from normlab.train.data.prepare import prepare
 from normlab.train.data.reading import read_text
-from normlab.train.data.spool import new_spool
+from normlab.train.data.tokenizing import new_spool
 from normlab.train.settings import resolve
 
 ROOT = Path(__file__).parent.parent

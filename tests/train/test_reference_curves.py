@@ -11,7 +11,7 @@ from normlab.core.store.files import digest
 from normlab.studies.design.grid import Cell
 from normlab.studies.runner.planner import run_id
 from normlab.train.settings import resolve, resolve_stored
-from normlab.train.user_models.resolved import BuiltInModel
+from normlab.train.user_models.parts import BuiltInModel
 from normlab.version import NUMERICS
 
 SMALL = {"model.depth": 2, "model.width": 16, "model.context": 8, "train.steps": 30}

@@ -12,7 +12,7 @@ from normlab.studies.runner.planner import run_id
 from normlab.train import trial as trial_module
 from normlab.train.language import next_token_loss
 from normlab.train.settings import resolve
-from normlab.train.user_models.resolved import BuiltInModel
+from normlab.train.user_models.parts import BuiltInModel
 
 TINY = {"model.depth": 2, "model.width": 16, "model.context": 8, "train.steps": 6, "train.batch": 4}
 CHECKPOINT = Path("checkpoint.safetensors")

@@ -11,7 +11,7 @@ from normlab.model.placements.built_in import BUILT_IN
 from normlab.model.placements.describe import wirings
 from normlab.studies.design.files import bundled_studies, load_study
 from normlab.studies.design.writing import to_toml
-from normlab.train.data.builtin import CORPORA
+from normlab.train.data.reading import CORPORA
 
 _OPENING = """\
 # A normlab study. Run it with `normlab run FILE`, and add --dry-run to see its cells first.

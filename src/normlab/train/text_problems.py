@@ -21,17 +21,18 @@ from normlab.model.placements.rules import Placement
 from normlab.probe.outcome import MARGIN, Score, beyond_chance
 from normlab.probe.recorder import evaluating
 from normlab.train.data.corpus import Corpus
-from normlab.train.flat_adamw import FlatAdamW
 from normlab.train.language import (
     continue_text,
+    hide_some,
     likeliest_tokens,
+    masked_loss,
+    masked_validation_loss,
     next_token_loss,
     prediction_spread,
     validation_loss,
 )
 from normlab.train.loop import Loss
-from normlab.train.masking import hide_some, masked_loss, masked_validation_loss
-from normlab.train.optimizer import Optimizer, standard_optimizer
+from normlab.train.optimizer import FlatAdamW, Optimizer, standard_optimizer
 from normlab.train.problem import FEW_BATCHES, Problem
 from normlab.train.seeding import seed_streams
 

@@ -13,7 +13,7 @@ from own_targets import validated
 import normlab
 from normlab.core.paths import command_line
 from normlab.core.spec import RunSpec
-from normlab.studies.runner import pool, relay, resources, worker
+from normlab.studies.runner import cluster, pool, resources, worker
 from normlab.studies.runner.job import Job, Message
 
 pytestmark = pytest.mark.fresh_workers
@@ -82,9 +82,9 @@ def test_auto_checks_the_memory_once_it_finds_only_a_cpu(monkeypatch):
 def test_dask_processes_on_one_machine_take_different_gpus(monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     first, second = [], []
-    assert [relay.claim_slot(held) for held in (first, second, first)] == [0, 1, 2]
+    assert [cluster.claim_slot(held) for held in (first, second, first)] == [0, 1, 2]
     second[0].release()
-    assert relay.claim_slot(first) == 1
+    assert cluster.claim_slot(first) == 1
 
 
 def test_validating_a_model_does_not_keep_it_alive(corpus):

@@ -14,7 +14,8 @@ from helpers import TEXT, load_corpus, saved
 from tokenizers import Tokenizer, normalizers
 
 from normlab import InputError
-from normlab.train.data import builtin, prepare, spool, statistics, tokenizing
+from normlab.train.data import corpus as counting
+from normlab.train.data import prepare, reading, tokenizing
 
 
 def test_the_text_is_split_before_it_is_tokenized_and_nothing_is_lost():
@@ -27,17 +28,17 @@ def test_the_text_is_split_before_it_is_tokenized_and_nothing_is_lost():
 
 
 def test_tokenizing_in_pieces_gives_the_tokens_of_the_whole(monkeypatch):
-    monkeypatch.setattr(spool, "_PIECE", 50)
+    monkeypatch.setattr(tokenizing, "_PIECE", 50)
     corpus, _ = load_corpus(saved(TEXT.replace(".\n", ".  \n\n  ")), vocab=400)
     whole = Tokenizer.from_str(corpus.codec.definition).encode(corpus.decode(corpus.train.tolist()))
     assert corpus.train.tolist() == whole.ids
 
 
 def test_the_tokenizer_learns_from_a_bounded_sample_of_the_whole_text(monkeypatch):
-    monkeypatch.setattr(spool, "_PIECE", 100)
-    with spool.new_spool() as text:
+    monkeypatch.setattr(tokenizing, "_PIECE", 100)
+    with tokenizing.new_spool() as text:
         text.write("early " * 5000 + "late " * 6000)
-        sample = "".join(spool.Span(text, 0, text.size).sample(2000))
+        sample = "".join(tokenizing.Span(text, 0, text.size).sample(2000))
     assert len(sample) == pytest.approx(2000, abs=100)
     assert sample.count("early") * 6 == pytest.approx(sample.count("late") * 5, rel=0.2)
 
@@ -48,7 +49,7 @@ def test_a_small_text_gives_fewer_tokens_than_asked_for():
 
 
 def test_baselines_match_plain_counting(monkeypatch):
-    monkeypatch.setattr(statistics, "_CHUNK", 1000)
+    monkeypatch.setattr(counting, "_CHUNK", 1000)
     corpus, _ = load_corpus(saved(TEXT), tokenizer="bytes")
     train, pairs = corpus.train.tolist(), list(pairwise(corpus.scored.tolist()))
     singles, doubles, firsts = Counter(train), Counter(pairwise(train)), Counter(train[:-1])
@@ -92,7 +93,7 @@ def test_damaged_tokens_are_named_and_made_again(pattern):
 
 
 def test_the_evaluation_cap_spreads_over_the_validation_text():
-    scored = statistics.scored_part(np.arange(100_000), cap=4096)
+    scored = counting.scored_part(np.arange(100_000), cap=4096)
     assert (len(scored), scored[0], scored[-1]) == (4096, 0, 99_999)
     record = load_corpus(saved(TEXT), tokenizer="bytes", eval_tokens=100)[0].record
     assert record.scored_tokens == 100 < record.validation_tokens
@@ -187,7 +188,7 @@ def test_a_broken_nanogpt_folder_is_refused():
 
 
 def test_python_docs_has_no_repeated_paragraph_and_does_not_leak():
-    paragraphs = builtin.python_docs().split("\n\n")
+    paragraphs = reading.python_docs().split("\n\n")
     assert len(paragraphs) == len(set(paragraphs)) > 1000
     assert load_corpus("python-docs")[0].record.repeated_share < 0.05
 
@@ -200,19 +201,19 @@ def test_shakespeare_is_downloaded_once_checked_and_not_needed_offline(monkeypat
         monkeypatch.setenv("NORMLAB_CACHE", "downloads")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(
-            builtin, "SHAKESPEARE_URL", f"http://127.0.0.1:{server.server_port}/input.txt"
+            reading, "SHAKESPEARE_URL", f"http://127.0.0.1:{server.server_port}/input.txt"
         )
         with pytest.raises(InputError, match="its checksum is wrong"):
-            builtin.fetch_shakespeare()
+            reading.fetch_shakespeare()
         monkeypatch.setattr(
-            builtin, "SHAKESPEARE_SHA256", hashlib.sha256(TEXT.encode()).hexdigest()
+            reading, "SHAKESPEARE_SHA256", hashlib.sha256(TEXT.encode()).hexdigest()
         )
-        assert builtin.fetch_shakespeare().read_bytes() == TEXT.encode()
+        assert reading.fetch_shakespeare().read_bytes() == TEXT.encode()
         server.shutdown()
-    assert load_corpus("tinyshakespeare")[0].record.sha256 == builtin.SHAKESPEARE_SHA256
+    assert load_corpus("tinyshakespeare")[0].record.sha256 == reading.SHAKESPEARE_SHA256
     monkeypatch.setenv("NORMLAB_CACHE", "elsewhere")
     with pytest.raises(InputError, match="pass a file with --data"):
-        builtin.fetch_shakespeare()
+        reading.fetch_shakespeare()
 
 
 def test_short_rows_that_leak_into_validation_are_found_in_any_order():

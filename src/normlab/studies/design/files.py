@@ -10,8 +10,8 @@ from normlab.core.errors import InputError, suggest
 from normlab.core.paths import python_file, user_path
 from normlab.studies.design.grid import Study
 from normlab.studies.design.writing import toml_value
-from normlab.train.data.builtin import CORPORA
 from normlab.train.data.decoding import identify
+from normlab.train.data.reading import CORPORA
 from normlab.train.settings import flatten
 
 LARGEST_FILE = 1_000_000  # bytes

@@ -28,7 +28,7 @@ def predict(
         raise InputError(f'The prompt cannot be {prompt!r}. Give some text, such as "The value".')
     if type(top) is not int or top < 1:
         raise InputError(f"`top` cannot be {top!r}. Give a count of tokens, such as 5.")
-    from normlab.train.weights import predict_with
+    from normlab.train.checkpoint import predict_with
 
     predictions, rows, missing = [], [], []
     for cell in cells:

@@ -1,26 +1,36 @@
-"""Runs jobs on a dask.distributed cluster, and brings their results back to the store."""
+"""Runs jobs on a dask.distributed cluster, and brings their results back to the store.
+
+Each Dask task calls `relay`, which hands its job to an ordinary normlab worker beside it. That
+trains for some seconds and returns its checkpoint, so the driver always holds a recent one. This is
+why a cluster needs no shared disk, and why losing a worker costs so little.
+"""
 
 import contextlib
+import getpass
+import itertools
 import logging
 import pkgutil
 import queue
+import shutil
+import tempfile
+import threading
 import time
 import uuid
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from distributed import Client, Future, KilledWorker
+from distributed import Client, Future, KilledWorker, get_worker
+from filelock import BaseFileLock, FileLock, Timeout
 
 from normlab.core.errors import InputError, NormlabError, describe_exception
 from normlab.core.store.files import replacing
 from normlab.core.store.folder import Store
-from normlab.studies.runner import relay
 from normlab.studies.runner.job import Job, Message
-from normlab.studies.runner.pool import Pool
+from normlab.studies.runner.pool import LocalPool, Pool
 from normlab.train.data.corpus import StoredCorpus
 from normlab.version import IDENTITY
 
@@ -28,6 +38,7 @@ SECONDS_A_TASK = 8.0
 _WEIGHTS_QUICKLY_SENT = 3e6  # at 1 Gbit/s, their checkpoint comes and goes in a tenth of that
 _SECONDS_TO_CONNECT = 5
 _FEWEST_SUBMITTED = 32  # waiting tasks are what makes an adaptive cluster grow
+_IDLE_SECONDS = 30.0  # after which a command is taken to be over, and its processes and files go
 
 
 @dataclass
@@ -82,7 +93,7 @@ class ClusterPool(Pool):
                     [submission.future for submission in self._submissions.values()]
                 )
                 self._client.unsubscribe_topic(self._command)
-                self._client.run(relay.leave, self._command, on_error="ignore", callback_timeout=5)
+                self._client.run(leave, self._command, on_error="ignore", callback_timeout=5)
         self._submissions.clear()
         self._uploads.clear()
         self._disconnect()
@@ -107,7 +118,7 @@ class ClusterPool(Pool):
             uploads = [self._upload(StoredCorpus(Path(job.data_folder), job.data_id).files)]
             uploads += [self._upload([Path(job.bundle_folder, name)]) for name in job.bundles]
             submission.future = self._client.submit(
-                relay.relay,
+                relay,
                 *(IDENTITY, self._command, sent.to_line(), checkpoint, *uploads),
                 key=f"normlab-{job.purpose}-{uuid.uuid4().hex}",
                 priority=-submission.place,
@@ -160,7 +171,7 @@ class ClusterPool(Pool):
         for address, identity in found.items():
             if identity != IDENTITY:
                 theirs = identity if isinstance(identity, str) else "no normlab"
-                raise InputError(relay.different_version(address, theirs, IDENTITY))
+                raise InputError(different_version(address, theirs, IDENTITY))
         if not found:
             note("The scheduler has no workers yet. Waiting for some.")
 
@@ -208,3 +219,110 @@ def _connect(scheduler: Any) -> Client:
             f"Cannot reach a Dask scheduler at {scheduler}. {describe_exception(error)}. Start "
             "one with `dask scheduler`, and give its address, such as tcp://host:8786."
         ) from error
+
+
+@dataclass
+class _Workspace:
+    """What one command keeps on this Dask worker."""
+
+    folder: Path
+    idle: list[LocalPool] = field(default_factory=list)
+    slots: list[BaseFileLock] = field(default_factory=list)
+    busy: int = 0
+    timer: threading.Timer | None = None
+
+
+_workspaces: dict[str, _Workspace] = {}
+_lock = threading.Lock()
+
+
+def relay(
+    identity: str,
+    command: str,
+    line: bytes,
+    checkpoint: bytes | None,
+    *uploads: Mapping[str, bytes],
+) -> tuple[list[bytes], bytes | None]:
+    """Returns the job's notes and final message, and its checkpoint or, once done, weights."""
+    if identity != IDENTITY:
+        text = different_version(get_worker().address, IDENTITY, identity)
+        return [Message(kind="unusable", text=text).to_line()], None
+    job, lines = Job.from_line(line), []
+    with (
+        _borrowed(command, uploads) as (folder, pool),
+        tempfile.TemporaryDirectory(dir=folder) as out,
+    ):
+        here = {"data_folder": str(folder), "bundle_folder": str(folder), "out": out}
+        job = job.model_copy(update=here)
+        path = Store(Path(out)).checkpoint_path(job.id)
+        if checkpoint is not None:
+            path.parent.mkdir(parents=True)
+            path.write_bytes(checkpoint)
+        for count, (_, message) in enumerate(pool.run([job])):
+            if message.kind != "progress":
+                lines.append(message.to_line())
+            elif count % 4 == 0:
+                get_worker().log_event(command, [job.id, message.step, message.loss])
+        left = (path, Store(Path(out)).weights_path(job.id))
+        return lines, next((file.read_bytes() for file in left if file.exists()), None)
+
+
+def different_version(where: str, theirs: str, ours: str) -> str:
+    return (
+        f"The Dask worker at {where} has {theirs}, and this is {ours}. Install the same normlab "
+        "everywhere, and restart the workers."
+    )
+
+
+@contextlib.contextmanager
+def _borrowed(
+    command: str, uploads: tuple[Mapping[str, bytes], ...]
+) -> Iterator[tuple[Path, LocalPool]]:
+    with _lock:
+        if command not in _workspaces:
+            folder = tempfile.mkdtemp(prefix="normlab-", dir=get_worker().local_directory)
+            _workspaces[command] = _Workspace(Path(folder))
+        workspace = _workspaces[command]
+        for name, content in (file for files in uploads for file in files.items()):
+            if not (workspace.folder / name).exists():
+                (workspace.folder / "arriving").write_bytes(content)
+                (workspace.folder / "arriving").rename(workspace.folder / name)
+        if workspace.timer:
+            workspace.timer.cancel()
+        workspace.busy += 1
+        pool = workspace.idle.pop() if workspace.idle else LocalPool(claim_slot(workspace.slots))
+    try:
+        yield workspace.folder, pool
+    finally:
+        with _lock:
+            workspace.idle.append(pool)
+            workspace.busy -= 1
+            if not workspace.busy:
+                workspace.timer = threading.Timer(_IDLE_SECONDS, leave, [command])
+                workspace.timer.daemon = True
+                workspace.timer.start()
+
+
+def claim_slot(held: list[BaseFileLock]) -> int:
+    """The lowest number that no Dask process on this machine holds. It chooses the GPU."""
+    for slot in itertools.count():
+        path = Path(tempfile.gettempdir(), f"normlab-{getpass.getuser()}-slot-{slot}.lock")
+        lock = FileLock(path, blocking=False, thread_local=False)
+        with contextlib.suppress(Timeout):
+            lock.acquire()
+            break
+    held.append(lock)
+    return slot
+
+
+def leave(command: str) -> None:
+    """End a command's idle processes and remove its files, unless it is still training here."""
+    with _lock:
+        if command not in _workspaces or _workspaces[command].busy:
+            return
+        workspace = _workspaces.pop(command)
+    for pool in workspace.idle:
+        pool.close()
+    for slot in workspace.slots:
+        slot.release()
+    shutil.rmtree(workspace.folder, ignore_errors=True)

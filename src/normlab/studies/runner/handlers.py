@@ -9,34 +9,36 @@ from pathlib import Path
 
 import torch
 
-from normlab.core.errors import ModelChangedError
-from normlab.core.records import finite
+from normlab.core.errors import ModelChangedError, ModelFaultError, describe_exception
+from normlab.core.records import Issue, finite
 from normlab.core.spec import NORM, OPTIMIZER, PLACEMENT, SCHEDULE
 from normlab.core.store.folder import Store
 from normlab.core.text import listing
 from normlab.model.placements.built_in import BUILT_IN
-from normlab.studies.runner.examination import examine
 from normlab.studies.runner.job import Job, Message
+from normlab.studies.runner.resources import memory_limit
+from normlab.train.checkpoint import save_weights
 from normlab.train.data.corpus import Corpus, StoredCorpus
 from normlab.train.device import devices_for, free_memory, prepare_device
 from normlab.train.text_problems import built_in_problem
 from normlab.train.trial import Trial
-from normlab.train.user_models.assembly import as_decay, as_norm, as_optimizer
 from normlab.train.user_models.bundle import read_bundle
-from normlab.train.user_models.file_access import check_unchanged, files_read
-from normlab.train.user_models.importing import UserCode
-from normlab.train.user_models.parts import load_part
-from normlab.train.user_models.rehearsal import rehearse
-from normlab.train.user_models.resolved import BuiltInModel, UnvalidatedModel, UserModel
-from normlab.train.user_models.spawning import send_user_code_by_value
-from normlab.train.user_models.validation import validated_problem
-from normlab.train.weights import save_weights
+from normlab.train.user_models.importing import (
+    UserCode,
+    check_unchanged,
+    files_read,
+    send_user_code_by_value,
+)
+from normlab.train.user_models.parts import BuiltInModel, UnvalidatedModel, UserModel, load_part
+from normlab.train.user_models.rehearsal import as_decay, as_norm, as_optimizer, rehearse
+from normlab.train.user_models.validation import find_factory, validate, validated_problem
 
 _PROGRESS_SECONDS = 0.25
 _TIMING_SECONDS = 1.0
 _RESUMING_SHARE = 0.1  # a run that is slow to resume pauses less often
 
 Send = Callable[[Message], None]
+_LEAKS_AND_OVERFLOWS = ("mask-leaks", "mixes-batch", "norm-mixes-positions", "non-finite")
 
 
 def handle(job: Job, send: Send, should_stop: Callable[[], bool]) -> Message:
@@ -158,3 +160,30 @@ def _time_steps(trial: Trial) -> float:
         if elapsed >= _TIMING_SECONDS:
             break
     return elapsed / count
+
+
+def examine(job: Job, code: UserCode, corpus: Corpus, device: str) -> UserModel:
+    assert job.model.bundle
+    memory = free_memory(device) or memory_limit()
+    try:
+        model = validate(code, job.model.bundle, job.spec, corpus, device, memory)
+    except ModelFaultError as error:
+        causes = [issue for issue in _findings(job, code) if issue.code in _LEAKS_AND_OVERFLOWS]
+        where = "".join(f" `inspect` finds why: {i.message} {i.remedy}" for i in causes[:1])
+        raise ModelFaultError(f"{error}{where}") from error
+    if not job.inspects:
+        return model
+    record = model.record.model_copy(update={"findings": _findings(job, code)})
+    return model.model_copy(update={"record": record})
+
+
+def _findings(job: Job, code: UserCode) -> list[Issue]:
+    from normlab.inspection.targets import factory_findings  # slow to import
+
+    model = job.spec.model
+    try:
+        factory = find_factory(code, job.spec, job.vocab)
+        return factory_findings(factory, model.context, job.vocab, model.pretrained)
+    except Exception as error:  # a model that cannot be traced may train all the same
+        message = f"The model could not be inspected. {describe_exception(error)}"
+        return [Issue("not-inspected", message, "Try `normlab inspect` on it.", fault=False)]

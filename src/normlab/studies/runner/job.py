@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from normlab.core.records import Record, RunRecord, TargetRecord, Until
 from normlab.core.spec import RunSpec
-from normlab.train.user_models.resolved import BuiltInModel, JobModel, Part, UserModel
+from normlab.train.user_models.parts import BuiltInModel, JobModel, Part, UserModel
 
 _USUAL_LOOK = 160  # steps
 

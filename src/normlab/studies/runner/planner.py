@@ -25,13 +25,14 @@ from normlab.train.data.prepare import prepare
 from normlab.train.settings import changed_settings, used_settings
 from normlab.train.user_models.bundle import Bundle, most_positions, resolve_target, write_bundle
 from normlab.train.user_models.importing import UserCode
-from normlab.train.user_models.parts import load_part, resolve_part
-from normlab.train.user_models.resolved import (
+from normlab.train.user_models.parts import (
     BuiltInModel,
     JobModel,
     Part,
     UnvalidatedModel,
     UserModel,
+    load_part,
+    resolve_part,
 )
 from normlab.version import NUMERICS
 

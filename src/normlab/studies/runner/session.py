@@ -18,8 +18,7 @@ from normlab.studies.runner.execute import Observer, estimate_seconds, execute, 
 from normlab.studies.runner.job import Job
 from normlab.studies.runner.planner import Planner, Request
 from normlab.studies.runner.pool import Pool
-from normlab.train.data.builtin import CORPORA
-from normlab.train.data.reading import locate
+from normlab.train.data.reading import CORPORA, locate
 from normlab.train.settings import idle_keys
 
 _MOST_KEPT, _LARGEST_KEPT = 16, 4_000_000  # cells whose weights are kept; parameters in each

@@ -81,6 +81,6 @@ def _exit() -> None:
 if __name__ == "__main__":
     main()
 elif __name__ == "__mp_main__":  # a DataLoader's process, whose batches may hold the user's classes
-    from normlab.train.user_models.spawning import send_user_code_by_value
+    from normlab.train.user_models.importing import send_user_code_by_value
 
     send_user_code_by_value()

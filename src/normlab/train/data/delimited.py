@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from normlab.core.errors import InputError
-from normlab.train.data.columns import Row, is_number, same_name
 from normlab.train.data.decoding import TextFile
+from normlab.train.data.tables import Row, is_number, same_name
 
 _ROWS_TO_SNIFF = 50
 _LONGEST_NAME = 60  # a longer cell is data, not a header

@@ -12,10 +12,9 @@ from typing import Any
 from normlab.core.errors import InputError
 from normlab.core.records import Record
 from normlab.core.spec import DataSpec
-from normlab.train.data.builtin import CORPORA
-from normlab.train.data.columns import texts_and_labels
 from normlab.train.data.decoding import TextFile
-from normlab.train.data.reading import locate, rows_or_text
+from normlab.train.data.reading import CORPORA, locate, rows_or_text
+from normlab.train.data.tables import texts_and_labels
 
 _MOST_ROWS, _MOST_HELD_OUT = 50_000, 512  # a trial sees no more
 _FEWEST_ROWS, _FEWEST_HELD_OUT = 64, 32

@@ -1,27 +1,42 @@
-"""Turns data settings into a stored corpus, tokenizing only what the store lacks."""
+"""Turns data settings into a stored corpus, tokenizing only what the store lacks.
+
+The data may also come as token ids: a .npy file, or the .bin files of nanoGPT and llm.c.
+"""
 
 import contextlib
 import hashlib
+import struct
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from normlab.core.errors import DamagedFileError, InputError
 from normlab.core.records import DataRecord
 from normlab.core.spec import DataSpec
 from normlab.core.store.files import digest
 from normlab.core.store.tokens import Tokens, map_tokens, write_tokens
-from normlab.train.data import statistics
-from normlab.train.data.builtin import CORPORA
-from normlab.train.data.corpus import StoredCorpus
-from normlab.train.data.pretokenized import is_tokenized, open_tokens, tokens_sha256
-from normlab.train.data.reading import locate, read_text
-from normlab.train.data.spool import Span, new_spool
-from normlab.train.data.tokenizing import Codec, load_codec, train_bpe
+from normlab.train.data.corpus import (
+    StoredCorpus,
+    baselines,
+    chunks,
+    repeated_rows,
+    repeated_share,
+    scored_part,
+)
+from normlab.train.data.decoding import open_bytes
+from normlab.train.data.reading import CORPORA, locate, read_text
+from normlab.train.data.tokenizing import Codec, Span, load_codec, new_spool, train_bpe
 from normlab.version import NUMERICS
 
 _REPEATED_PASSAGE = 100  # bytes; shorter passages repeat by chance and by idiom
 _REPEATS_WORTH_A_WARNING = 0.05
+LARGEST_VOCAB = 1_000_000
+# llm.c's header is 256 int32: one of these numbers, a version and the count of tokens.
+_LLM_C_TYPES = {20240520: "<u2", 20240801: "<u4"}
+_LLM_C_HEADER = 1024  # bytes
 
 
 @dataclass(frozen=True)
@@ -115,14 +130,14 @@ def _tokenize(
     write_tokens(stored.tokens_path, {k: _ids(part, codec) for k, part in parts.items()}, vocab)
     tokens = map_tokens(stored.tokens_path)
     train, validation = tokens["train"], tokens["validation"]
-    scored = statistics.scored_part(validation, spec.eval_tokens)
+    scored = scored_part(validation, spec.eval_tokens)
     _require_tokens(spec, len(train), len(scored), context)
     is_text = isinstance(splits.validation, Span)
     bytes_per_token = len(splits.validation) / len(validation) if is_text else None
     window = max(16, round(_REPEATED_PASSAGE / (bytes_per_token or 2)))
-    repeated = statistics.repeated_share(train, scored, window)
+    repeated = repeated_share(train, scored, window)
     if isinstance(splits.train, Span) and isinstance(splits.validation, Span):
-        rows = statistics.repeated_rows(splits.train.lines(), splits.validation.lines())
+        rows = repeated_rows(splits.train.lines(), splits.validation.lines())
         repeated = max(repeated, rows)
     record = DataRecord(
         id=stored.id,
@@ -135,7 +150,7 @@ def _tokenize(
         scored_tokens=len(scored),
         bytes_per_token=bytes_per_token,
         repeated_share=repeated,
-        baselines=statistics.baselines(train, scored, vocab),
+        baselines=baselines(train, scored, vocab),
     )
     stored.seal(record, codec, spec.eval_tokens)
     return record
@@ -143,7 +158,7 @@ def _tokenize(
 
 def _ids(part: Span | Tokens, codec: Codec | None) -> Iterable[Tokens]:
     if not isinstance(part, Span):
-        return statistics.chunks(part)
+        return chunks(part)
     assert codec is not None
     return codec.encode(part.pieces())
 
@@ -179,3 +194,74 @@ def _lossy_tokenizer_note(spec: DataSpec, codec: Codec, text: Span) -> list[str]
         f"The tokenizer {spec.tokenizer} does not keep all of the text (case, spacing or unknown "
         "characters), so its bits per byte are lower than a lossless tokenizer's would be."
     ]
+
+
+def is_tokenized(path: Path) -> bool:
+    if path.is_dir():
+        return (path / "train.bin").is_file()
+    is_named_so = path.suffix.lower() == ".npy" or path.name in ("train.bin", "val.bin")
+    return is_named_so or (path.suffix.lower() == ".bin" and _llm_c_header(path) is not None)
+
+
+def open_tokens(path: Path) -> Tokens:
+    """The ids as one sequence, mapped rather than loaded."""
+    try:
+        if path.stat().st_size == 0:
+            raise InputError(f"{path} is empty. Pass a file with token ids.")
+        tokens = _open_npy(path) if path.suffix.lower() == ".npy" else _open_bin(path)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    if tokens.size == 0:
+        raise InputError(f"{path} is empty. Pass a file with token ids.")
+    if tokens.min() < 0 or tokens.max() >= LARGEST_VOCAB:
+        raise InputError(
+            f"{path} has token ids from {tokens.min():,} to {tokens.max():,}. "
+            f"They must lie from 0 to {LARGEST_VOCAB - 1:,}."
+        )
+    return tokens
+
+
+def tokens_sha256(tokens: Tokens) -> str:
+    """The same for the same ids, whatever their integer type."""
+    checksum = hashlib.sha256()
+    for chunk in chunks(tokens):
+        checksum.update(chunk.astype("<u4").tobytes())
+    return checksum.hexdigest()
+
+
+def _open_npy(path: Path) -> Tokens:
+    try:
+        array = np.lib.format.open_memmap(path, mode="r")
+    except (ValueError, EOFError) as error:
+        raise InputError(f"{path} is truncated, or is no .npy array of ids: {error}") from error
+    if array.dtype.kind not in "iu" or array.ndim not in (1, 2):
+        raise InputError(
+            f"{path} holds {array.dtype} in the shape {array.shape}. Token ids are integers, in "
+            "one sequence or in rows."
+        )
+    return np.asarray(array).reshape(-1)
+
+
+def _llm_c_header(path: Path) -> tuple[np.dtype[Any], int] | None:
+    """The type of the ids, and their count."""
+    with open_bytes(path) as file:
+        magic, _version, count = struct.unpack("<3i", file.read(12).ljust(12, b"\0"))
+    return (np.dtype(_LLM_C_TYPES[magic]), count) if magic in _LLM_C_TYPES else None
+
+
+def _open_bin(path: Path) -> Tokens:
+    if header := _llm_c_header(path):
+        kind, count = header
+        if path.stat().st_size != _LLM_C_HEADER + count * kind.itemsize:
+            raise InputError(f"{path} is truncated or damaged: its header counts {count:,} ids.")
+        return np.asarray(np.memmap(path, dtype=kind, mode="r"))[_LLM_C_HEADER // kind.itemsize :]
+    if path.stat().st_size % 2:
+        raise InputError(f"{path} is truncated: it ends in the middle of a 16-bit token id.")
+    tokens = np.asarray(np.memmap(path, dtype="<u2", mode="r"))
+    low_halves, high_halves = tokens[:100_000:2], tokens[1:100_000:2]
+    if len(high_halves) > 16 and high_halves.max() < 16 <= np.median(low_halves):
+        raise InputError(
+            f"{path} seems to hold ids of 32 bits or more, and nanoGPT's have 16. Save them as "
+            "a .npy file, which states its type."
+        )
+    return tokens

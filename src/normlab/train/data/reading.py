@@ -1,5 +1,6 @@
 """Reads a built-in corpus, a file or a folder into one cleaned text."""
 
+import os
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,25 +9,33 @@ from normlab.core.errors import InputError, suggest
 from normlab.core.paths import user_path
 from normlab.core.spec import DataSpec
 from normlab.core.store.folder import STORE_NAME
-from normlab.train.data import builtin
-from normlab.train.data.columns import Row, column_text
 from normlab.train.data.decoding import NoTextError, TextFile, clean, clean_chunks, identify
 from normlab.train.data.delimited import delimited_rows
-from normlab.train.data.spool import Spool
-from normlab.train.data.structured import json_lines_rows, json_rows, parquet_rows
+from normlab.train.data.tables import Row, column_text, json_lines_rows, json_rows, parquet_rows
+from normlab.train.data.tokenizing import Spool
 
 _COMPRESSED = (".gz", ".bz2", ".xz")
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _OUTPUTS = (STORE_NAME, "report.html", "results.json", "results.csv", "figures")
 _NOTES_SHOWN = 20
+CORPORA = {
+    "python-docs": "The Python language reference that ships with CPython. Needs no download.",
+    "tinyshakespeare": "1 MB of Shakespeare, gathered by Andrej Karpathy. Downloaded once.",
+}
+
+SHAKESPEARE_URL = (
+    "https://raw.githubusercontent.com/karpathy/char-rnn/"
+    "6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e/data/tinyshakespeare/input.txt"
+)
+SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 
 
 def read_text(source: str, spec: DataSpec, spool: Spool, notes: list[str]) -> None:
     """Put the text of `source` in `spool`, and note whatever was guessed or left out."""
     if source == "python-docs":
-        spool.write(clean(builtin.python_docs()))
+        spool.write(clean(python_docs()))
         return
-    path = builtin.fetch_shakespeare() if source == "tinyshakespeare" else locate(source)
+    path = fetch_shakespeare() if source == "tinyshakespeare" else locate(source)
     if path.is_dir():
         _read_folder(path, spec, spool, notes)
     else:
@@ -44,7 +53,7 @@ def locate(source: str) -> Path:
         raise InputError(f"Cannot read {source}: {error.strerror}.") from error
     raise InputError(
         f"The data {source!r} does not exist: it is no file, folder or built-in corpus. "
-        f"Check the path, or name a corpus. {suggest(source, builtin.CORPORA)}"
+        f"Check the path, or name a corpus. {suggest(source, CORPORA)}"
     )
 
 
@@ -142,3 +151,35 @@ def _reason_to_skip(path: Path, held_out: Path | None, seen: set[Path]) -> str |
     if beside_a_store or (path / STORE_NAME).is_dir():
         return "holds normlab's own results"
     return None
+
+
+def python_docs() -> str:
+    """The reference without its repeated paragraphs, which would leak into validation."""
+    try:
+        from pydoc_data.topics import topics
+    except ImportError as error:
+        raise InputError(
+            "This Python was built without its reference text (pydoc_data). Pass --data FILE."
+        ) from error
+    paragraphs = (part.strip("\n") for key in sorted(topics) for part in topics[key].split("\n\n"))
+    return "\n\n".join(dict.fromkeys(filter(None, paragraphs)))
+
+
+def fetch_shakespeare() -> Path:
+    import pooch
+
+    pooch.get_logger().setLevel("WARNING")
+    try:
+        path = pooch.retrieve(
+            SHAKESPEARE_URL,
+            known_hash=f"sha256:{SHAKESPEARE_SHA256}",
+            fname="tinyshakespeare.txt",
+            path=os.environ.get("NORMLAB_CACHE") or pooch.os_cache("normlab"),
+        )
+    except (OSError, ValueError) as error:
+        cause = "the download failed" if isinstance(error, OSError) else "its checksum is wrong"
+        raise InputError(
+            f"Cannot get tinyshakespeare: {cause} ({type(error).__name__}). If you are offline, "
+            f"pass a file with --data FILE. The text is at {SHAKESPEARE_URL}"
+        ) from error
+    return Path(path)

@@ -1,8 +1,9 @@
-"""Build a user's model with fresh weights, as a problem to train."""
+"""From a target's code or config to a factory of fresh models, each a problem to train."""
 
+import copy
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -10,17 +11,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from normlab.core.errors import InputError, suggest
+from normlab.core.errors import GATED, InputError, describe_exception, is_gated, suggest
+from normlab.core.paths import user_path
 from normlab.core.spec import RunSpec
 from normlab.core.task import Task
 from normlab.probe.blocks import find_blocks
 from normlab.train.data.corpus import Corpus
+from normlab.train.data.labelled import LabelledTable
 from normlab.train.problem import Problem
 from normlab.train.seeding import seed_streams
 from normlab.train.text_problems import MaskedToken, NextToken
+from normlab.train.user_models import hub
+from normlab.train.user_models.bundle import Bundle
+from normlab.train.user_models.hub import import_transformers
+from normlab.train.user_models.importing import UserCode
 from normlab.train.user_models.task_problem import TaskProblem
 
 TextTask = Literal["next-token", "masked-token"]
+_FRESH = "The weights are fresh, as in training from scratch. For a fine-tune, add --pretrained."
+_TEXTS_MEASURED = 1000
 
 
 class TokenModel(nn.Module):
@@ -132,3 +141,146 @@ def bind_arguments(
             )
         given[name] = offered[name]
     return functools.partial(factory, **given)
+
+
+def factory_for(
+    code: UserCode, spec: RunSpec, vocab: int, makes_task: bool = False
+) -> ModelFactory:
+    """With `makes_task`, the target is a factory that is known to return a Task."""
+    bundle = code.bundle
+    if bundle.kind == "hub":
+        return _hub_factory(bundle, spec, vocab)
+    if spec.model.stand_in:
+        raise InputError(
+            "normlab can shrink only a Hugging Face config. Make your own model smaller with "
+            "--set model.args.NAME=VALUE."
+        )
+    seed_streams(0, "import")
+    target = code.load()
+    torch.set_num_threads(1)  # whatever the user's code has asked for
+    args = spec.model.args
+    if isinstance(target, Task):
+        return ModelFactory(bind_arguments(target.model, args), target)
+    if isinstance(target, nn.Module) or not callable(target):
+        raise InputError(
+            f"{bundle.target} is a {type(target).__name__}. Every trial starts from fresh weights, "
+            "so name a function that builds the model."
+        )
+    make = bind_arguments(target, args, None if makes_task else (vocab, spec.model.context))
+    if makes_task:
+        seed_streams(0, "task")  # any data that it draws is the same for every seed
+        task = make()
+        return ModelFactory(bind_arguments(task.model, {}), task)
+    return ModelFactory(make, "next-token" if spec.model.task == "auto" else spec.model.task)
+
+
+def _hub_factory(bundle: Bundle, spec: RunSpec, vocab: int) -> ModelFactory:
+    transformers = hub.import_transformers()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    config = hub.load_config(bundle, spec.model.args)
+    if spec.model.stand_in:
+        config = hub.shrunken(config)
+        hub.set_vocabulary(config, vocab)
+    config.use_cache = False
+    notes = [] if spec.model.pretrained else [_FRESH]
+
+    def build(head: Any, **options: Any) -> Any:
+        if not spec.model.pretrained:
+            trust = bundle.trust_remote_code
+            return head.from_config(
+                copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust
+            )
+        model, fresh = hub.load_pretrained(bundle, head, config, **options)
+        notes.extend(fresh)
+        return model
+
+    if table := bundle.table:
+        head = transformers.AutoModelForSequenceClassification
+        if type(config) not in head._model_mapping and not getattr(config, "auto_map", None):
+            raise InputError(f"A {config.model_type} model has no head to predict a label with.")
+        tokenizer = load_tokenizer(spec.data.tokenizer, bundle.trust_remote_code)
+        config.num_labels, config.problem_type = table.classes or 1, None
+        config.get_text_config().pad_token_id = tokenizer.pad_token_id
+        notes += truncation_notes(table, tokenizer, spec.model.context)
+        make = functools.partial(build, head, ignore_mismatched_sizes=True)
+        return ModelFactory(make, labelled_task(make, table, tokenizer, spec), notes=notes)
+    heads = {
+        "masked-token": transformers.AutoModelForMaskedLM,
+        "next-token": transformers.AutoModelForCausalLM,
+    }
+    remote = getattr(config, "auto_map", None) or {}
+    fitting = [
+        task
+        for task, auto in heads.items()
+        if type(config) in auto._model_mapping or auto.__name__ in remote
+    ]
+    if config.is_encoder_decoder or not fitting:
+        raise InputError(
+            f"{bundle.target} is a {config.model_type} model, which does not map one sequence of "
+            "tokens to logits. Give it its batches and loss in a normlab.Task."
+        )
+    usual = fitting[-1] if getattr(config, "is_decoder", False) else fitting[0]
+    task: Any = usual if spec.model.task == "auto" else spec.model.task
+    if task not in fitting:
+        raise InputError(f"A {config.model_type} model has no {task} head. Leave out model.task.")
+    mask_token = None
+    if spec.model.pretrained and task == "masked-token":
+        mask_token = load_tokenizer(spec.data.tokenizer, bundle.trust_remote_code).mask_token_id
+    return ModelFactory(functools.partial(build, heads[task]), task, mask_token, notes)
+
+
+def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
+    path = user_path(name)
+    try:
+        tokenizer = import_transformers().AutoTokenizer.from_pretrained(
+            path.parent if path.is_file() else path if path.exists() else name,
+            trust_remote_code=trust_remote_code,
+        )
+    except Exception as error:
+        if is_gated(error):
+            raise InputError(f"{name} {GATED}") from error
+        cause = describe_exception(error).partition("\n")[0][:300]
+        raise InputError(
+            f"Cannot load the tokenizer of {name}. {cause} Set data.tokenizer."
+        ) from error
+    # Given only a config, transformers makes a tokenizer that knows no word.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(f"{name} has no tokenizer. Name one with --set data.tokenizer=NAME.")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token or tokenizer.unk_token
+    return tokenizer
+
+
+def labelled_task(
+    build: Callable[[], Any], table: LabelledTable, tokenizer: Any, spec: RunSpec
+) -> Task:
+    rows = spec.train.batch
+
+    def batch_of(examples: Sequence[tuple[str, float]]) -> dict[str, Tensor]:
+        texts, labels = map(list, zip(*examples, strict=True))
+        shape = {"padding": True, "truncation": True, "max_length": spec.model.context}
+        inputs = tokenizer(texts, **shape, return_tensors="pt", return_token_type_ids=False)
+        kind = torch.long if table.classes else torch.float32
+        return {**inputs, "labels": torch.tensor(labels).to(kind)}
+
+    def drawn(_step: int) -> dict[str, Tensor]:
+        return batch_of([table.train[i] for i in torch.randint(len(table.train), (rows,)).tolist()])
+
+    def loss(model: Any, batch: dict[str, Tensor]) -> Tensor:
+        labels = batch.pop("labels")
+        logits = model(**batch).logits.float()  # (b, classes), or (b, 1)
+        if table.classes:
+            return functional.cross_entropy(logits, labels)
+        return functional.mse_loss(logits[:, 0], labels)
+
+    starts = range(0, len(table.validation), rows)
+    validation = [batch_of(table.validation[start : start + rows]) for start in starts]
+    return Task(build, drawn, loss, validation=validation, in_nats=bool(table.classes))
+
+
+def truncation_notes(table: LabelledTable, tokenizer: Any, context: int) -> list[str]:
+    texts = [text for text, _ in table.train[:_TEXTS_MEASURED]]
+    tokens = tokenizer(texts, truncation=True, max_length=context + 1)["input_ids"]
+    share = sum(len(each) > context for each in tokens) / len(texts)
+    note = f"{share:.0%} of the texts are cut at {context:,} tokens. model.context sets that."
+    return [note] if share >= 0.01 else []

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from normlab.core.errors import InputError, describe_exception, suggest
-from normlab.train.user_models.bundle import Bundle, refusal
-from normlab.train.user_models.config_limits import check_limits
+from normlab.train.user_models.bundle import Bundle, check_limits, refusal
 
 _STAND_IN_HEADS = 2
 _HEADS = ("num_attention_heads", "encoder_attention_heads", "decoder_attention_heads")

@@ -1,21 +1,62 @@
-"""A user's placement, norm, optimizer or schedule: loaded as a model file is, and named."""
+"""What a job trains: its model, and any placement, norm, optimizer or schedule of a user's.
+
+Each holds all that a worker needs to build it.
+"""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from normlab.core.errors import InputError
+from normlab.core.records import Record, TargetRecord
 from normlab.core.spec import NORM, OPTIMIZER, PLACEMENT, SCHEDULE
 from normlab.model.placements.rules import Placement
 from normlab.train.user_models.bundle import Bundle, write_bundle
-from normlab.train.user_models.file_access import files_read
-from normlab.train.user_models.importing import UserCode
-from normlab.train.user_models.resolved import Part
+from normlab.train.user_models.importing import UserCode, files_read
 
 FORMS = {
     NORM: "a class or function that takes a width and gives an nn.Module",
     OPTIMIZER: "a subclass of torch.optim.Optimizer, or a function of (params, lr) or (model, lr)",
     SCHEDULE: "a function of (step, steps) that gives a share of the peak rate",
 }
+
+
+class Part(Record):
+    """A user's placement, norm, optimizer or schedule."""
+
+    bundle: str  # a file name in the job's bundle folder
+    code: str  # its text and the hashes of its modules
+    files: dict[str, str]  # what the code read, with hashes
+
+    @property
+    def fingerprint(self) -> str:
+        return "\n# ".join([self.code, *self.files.values()])
+
+
+class BuiltInModel(Record):
+    """normlab's transformer."""
+
+    kind: Literal["built-in"] = "built-in"
+    bundle: None = None
+    files: dict[str, str] = {}  # that a user's parts read as it was built
+    notes: list[str] = []
+
+
+class UnvalidatedModel(Record):
+    kind: Literal["unvalidated"] = "unvalidated"
+    bundle: str
+
+
+class UserModel(Record):
+    """A validated language model or task. Every run must match its shapes and files."""
+
+    kind: Literal["language-model", "task"]
+    bundle: str
+    record: TargetRecord
+    shapes: str  # a hash
+    files: dict[str, str]
+
+
+JobModel = BuiltInModel | UnvalidatedModel | UserModel
 
 
 def load_part(key: str, code: UserCode) -> Any:

@@ -1,11 +1,17 @@
-"""A user's own model, batches and loss as a problem to train."""
+"""A user's own model, batches and loss as a problem to train.
+
+Its baseline scores a batch with the predictions made for other examples. A task's batches and loss
+are opaque, so its labels cannot be shuffled. The outputs of its layers can be: each is replaced by
+what the same layer gave for another batch.
+"""
 
 import contextlib
 import copy
 import hashlib
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,7 +23,7 @@ from normlab.core.errors import InputError
 from normlab.core.records import COLLAPSE_MARGIN
 from normlab.core.spec import TrainSpec
 from normlab.core.task import Task
-from normlab.probe.blocks import find_blocks
+from normlab.probe.blocks import find_blocks, find_stacks
 from normlab.probe.outcome import Score, beyond_chance
 from normlab.probe.recorder import evaluating
 from normlab.probe.tensors import examples_in
@@ -26,7 +32,6 @@ from normlab.train.loop import Loss
 from normlab.train.optimizer import TorchOptimizers, own_optimizer, standard_optimizer
 from normlab.train.problem import FEW_BATCHES, Problem
 from normlab.train.seeding import seed_streams
-from normlab.train.user_models import shuffling
 from normlab.train.user_models.pickling import tensor_bytes
 
 MOST_VALIDATION_BATCHES = 256
@@ -35,11 +40,12 @@ _LIKELIHOODS = re.compile("NllLoss|LogSoftmax|BinaryCrossEntropy|Logsumexp|LogSi
 _STEPS_FROM_THE_LOSS = 8  # further back, a log-softmax is part of the model
 _FEW_EXAMPLES = 256
 _ROUNDING = 1e-7
+_Outputs = dict[nn.Module, list[Tensor]]  # of each layer, call by call
 
 
 class _Donor(NamedTuple):
     batch: Any
-    outputs: shuffling.Outputs
+    outputs: _Outputs
 
 
 class TaskProblem(Problem):
@@ -128,17 +134,17 @@ class TaskProblem(Problem):
         return Score(loss, baseline, margin, in_nats=self.in_nats, is_blind=is_blind)
 
     def _donor(self, number: int, batch: Any) -> _Donor:
-        with shuffling.recording(self.model) as outputs:
+        with _recording(self.model) as outputs:
             self._scored(number, batch)
         return _Donor(batch, outputs)
 
     def _shuffled(self, number: int, batch: Any, donors: Sequence[_Donor]) -> Tensor:
         lent = [
-            shuffling.rolled(donor.outputs) if _is_same(donor.batch, batch) else donor.outputs
+            _rolled(donor.outputs) if _is_same(donor.batch, batch) else donor.outputs
             for donor in donors
         ]
         turn = number % len(lent)
-        with shuffling.replacing(self.model, lent[turn:] + lent[:turn]):
+        with _replacing(self.model, lent[turn:] + lent[:turn]):
             return self._scored(number, batch)
 
     def _can_shuffle(self, batches: Sequence[Any], donors: Sequence[_Donor]) -> bool:
@@ -226,3 +232,68 @@ def is_in_nats(loss: Tensor) -> bool:
             return True
         nodes = {earlier for node in nodes if node for earlier, _ in node.next_functions}
     return loss.item() < 0
+
+
+@contextlib.contextmanager
+def _recording(model: nn.Module) -> Iterator[_Outputs]:
+    outputs: _Outputs = defaultdict(list)
+
+    def record(layer: nn.Module, output: Tensor) -> Tensor:
+        outputs[layer].append(output.detach().clone())
+        return output
+
+    with _hooked(model, record):
+        yield outputs
+
+
+def _rolled(outputs: _Outputs) -> _Outputs:
+    """For a batch that must lend to itself: each row gets its neighbour's."""
+    return {layer: [each.roll(1, 0) for each in calls] for layer, calls in outputs.items()}
+
+
+@contextlib.contextmanager
+def _replacing(model: nn.Module, donors: Sequence[_Outputs]) -> Iterator[None]:
+    """The rows take turns among the donors, since all of one batch may share a label."""
+    calls: Counter[nn.Module] = Counter()
+
+    def replace(layer: nn.Module, output: Tensor) -> Tensor:
+        lent = [each[layer][calls[layer] % len(each[layer])] for each in donors if each.get(layer)]
+        lent = [_tiled(each, output.shape) for each in lent if each.ndim == output.ndim]
+        calls[layer] += 1
+        for turn, other in enumerate(lent[1:], start=1):
+            lent[0][turn :: len(lent)] = other[turn :: len(lent)]
+        return lent[0] if lent else output
+
+    with _hooked(model, replace):
+        yield
+
+
+def _tiled(tensor: Tensor, shape: torch.Size) -> Tensor:
+    """A copy, repeated or cut along each axis: batches differ in their rows and lengths."""
+    for axis, size in enumerate(shape):
+        indices = torch.arange(size, device=tensor.device) % tensor.shape[axis]
+        tensor = tensor.index_select(axis, indices)
+    return tensor
+
+
+@contextlib.contextmanager
+def _hooked(model: nn.Module, change: Callable[[nn.Module, Tensor], Tensor]) -> Iterator[None]:
+    """Hooks the last block of each stack, and every layer with weights outside the stacks."""
+
+    def hook(layer: nn.Module, _inputs: Any, output: Any) -> Any:
+        is_sequence = type(output) in (tuple, list) and len(output) > 0
+        first = output[0] if is_sequence else output
+        is_dense = isinstance(first, Tensor) and first.layout == torch.strided
+        if not is_dense or first.is_nested or not first.is_floating_point():
+            return output
+        changed = change(layer, first) if first.ndim and first.numel() else first
+        return type(output)([changed, *output[1:]]) if is_sequence else changed
+
+    stacks = find_stacks(model)
+    inside = {module for stack in stacks for block in stack for module in block.modules()}
+    outside = [m for m in model.modules() if m not in inside and [*m.parameters(recurse=False)]]
+    with contextlib.ExitStack() as hooks:
+        for layer in [*(stack[-1] for stack in stacks), *outside]:
+            if not isinstance(layer, torch.jit.ScriptModule):
+                hooks.enter_context(layer.register_forward_hook(hook))
+        yield
