@@ -227,6 +227,10 @@ class RunSpec(_Section):
     model: ModelSpec = ModelSpec()
     train: TrainSpec = TrainSpec()
 
+    def changed(self, section: str, **values: Any) -> "RunSpec":
+        """A copy with these values in one section. They are not checked."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
+
     def flat(self) -> dict[str, Any]:
         """The settings under their dotted keys."""
         sections = self.model_dump().items()

@@ -17,7 +17,7 @@ _SMALLEST_PROBABILITY = 1e-30  # below this, one may have been rounded to zero
 
 
 def use_onednn(model: nn.Module) -> None:
-    """The weights and their names stay as they are."""
+    """Let the linear layers multiply with oneDNN. Their weights and names stay as they are."""
     for module in model.modules():
         if type(module) is nn.Linear:
             module.__class__ = _OneDnnLinear

@@ -33,15 +33,10 @@ def save_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer, history:
     tensors = {f"model/{name}": tensor for name, tensor in _model_state(model).items()}
     state = _outline(optimizer.state(), tensors)
     outline = {"history": history, "optimizer": state, "layout": optimizer.layout}
-    # Copies, since safetensors refuses tensors that share their memory.
-    tensors = {
-        name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()
-    }
+    tensors = _copies(tensors)
     tensors["outline"] = _as_tensor(json.dumps(outline).encode())
     tensors["sha256"] = _as_tensor(_checksum(path, tensors))
-    with replacing(path) as partial:
-        # save_file would leave a temporary file of its own behind after a kill.
-        partial.write_bytes(safetensors.torch.save(tensors))
+    _write(path, tensors)
 
 
 def load_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer) -> Any:
@@ -110,9 +105,7 @@ def _checksum(path: Path, tensors: Mapping[str, Tensor]) -> bytes:
 
 
 def save_weights(path: Path, model: nn.Module) -> None:
-    weights = {n: w.detach().to("cpu", copy=True).contiguous() for n, w in model.named_parameters()}
-    with replacing(path) as partial:
-        partial.write_bytes(safetensors.torch.save(weights))
+    _write(path, _copies(dict(model.named_parameters())))
 
 
 def predict_with(
@@ -127,3 +120,14 @@ def predict_with(
     except (SafetensorError, KeyError, RuntimeError) as error:
         raise DamagedFileError(f"{path} is damaged") from error
     return likeliest_tokens(model, torch.tensor(prompt[-spec.context :]), corpus, top)
+
+
+def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses tensors that share their memory."""
+    return {name: each.detach().to("cpu", copy=True).contiguous() for name, each in tensors.items()}
+
+
+def _write(path: Path, tensors: dict[str, Tensor]) -> None:
+    with replacing(path) as partial:
+        # save_file would leave a temporary file of its own behind after a kill.
+        partial.write_bytes(safetensors.torch.save(tensors))

@@ -3,7 +3,7 @@
 In masked-token prediction, the model sees a sequence with one token in seven hidden.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -33,16 +33,22 @@ def next_token_loss(
     return Loss(cross_entropy + z_loss * logits.logsumexp(dim=-1).square().mean(), cross_entropy)
 
 
-@torch.no_grad()
 def validation_loss(model: nn.Module, tokens: Tensor, context: int, batch: int) -> float:
     """Nats per token, with every token but the first predicted exactly once."""
+    batches = ((each[:, :-1], each[:, 1:]) for each in _covering_windows(tokens, context, batch))
+    return _summed_loss(model, batches) / (len(tokens) - 1)
+
+
+@torch.no_grad()
+def _summed_loss(model: nn.Module, batches: Iterable[tuple[Tensor, Tensor]]) -> float:
+    """The loss of all the targets in batches of inputs and targets, added in double precision."""
     total = 0.0
     with evaluating(model):
-        for windows in _covering_windows(tokens, context, batch):
-            logits = model(windows[:, :-1]).flatten(0, 1)
-            losses = functional.cross_entropy(logits, windows[:, 1:].flatten(), reduction="none")
+        for inputs, targets in batches:
+            logits = model(inputs).flatten(0, 1)
+            losses = functional.cross_entropy(logits, targets.flatten(), reduction="none")
             total += losses.cpu().double().sum().item()
-    return total / (len(tokens) - 1)
+    return total
 
 
 def _covering_windows(tokens: Tensor, context: int, batch: int) -> Iterator[Tensor]:
@@ -87,7 +93,7 @@ def continue_text(
 def likeliest_tokens(
     model: nn.Module, prompt: Tensor, corpus: Corpus, top: int = 5
 ) -> list[tuple[str, float]]:
-    """With their probabilities. Empty if the model's output is not finite."""
+    """The likeliest next tokens with their probabilities; none if the output is not finite."""
     with evaluating(model):
         probabilities = model(prompt[None])[0, -1, : corpus.record.vocab].float().softmax(dim=-1)
     if not probabilities.isfinite().all():
@@ -113,7 +119,6 @@ def masked_loss(model: nn.Module, batch: Tensor, z_loss: float = 0.0) -> Loss:
     return Loss(cross_entropy + z_loss * penalty, cross_entropy)
 
 
-@torch.no_grad()
 def masked_validation_loss(
     model: nn.Module, tokens: Tensor, mask: int, context: int, batch: int
 ) -> float:
@@ -129,16 +134,12 @@ def masked_validation_loss(
     targets = windows.clone()
     if left_over:
         targets[-1, :-left_over] = _UNSCORED
-    total = 0.0
-    with evaluating(model):
-        for turn in range(min(MASKED_ONE_IN, context)):
-            shown = windows.masked_fill(turns == turn, mask)
-            asked = targets.masked_fill(turns != turn, _UNSCORED)
-            for inputs, wanted in zip(shown.split(batch), asked.split(batch), strict=True):
-                logits = model(inputs).flatten(0, 1)
-                losses = functional.cross_entropy(logits, wanted.flatten(), reduction="none")
-                total += losses.cpu().double().sum().item()
-    return total / len(tokens)
+    batches: list[tuple[Tensor, Tensor]] = []
+    for turn in range(min(MASKED_ONE_IN, context)):
+        shown = windows.masked_fill(turns == turn, mask)
+        asked = targets.masked_fill(turns != turn, _UNSCORED)
+        batches += zip(shown.split(batch), asked.split(batch), strict=True)
+    return _summed_loss(model, batches) / len(tokens)
 
 
 def _turns(shape: tuple[int, ...], draw: np.random.Generator) -> NDArray[np.int64]:

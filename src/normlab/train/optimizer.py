@@ -81,7 +81,11 @@ def standard_optimizer(
         if not matrices:
             raise InputError("Muon updates the matrices of a stack of blocks, and none was found.")
         weights = [weight for weight in weights if weight not in matrices]
-        parts.append(_muon(list(matrices), spec))
+        # Matching AdamW's update size lets one train.lr serve both.
+        options: dict[str, Any] = {"momentum": spec.beta1, "weight_decay": spec.weight_decay}
+        parts.append(
+            torch.optim.Muon([*matrices], spec.lr, adjust_lr_fn="match_rms_adamw", **options)
+        )
     groups: list[dict[str, Any]] = [
         {"params": [w for w in weights if w.ndim >= 2], "weight_decay": spec.weight_decay},
         {"params": [w for w in weights if w.ndim < 2], "weight_decay": 0.0},
@@ -114,17 +118,6 @@ def own_optimizer(
     return optimizer
 
 
-def _muon(matrices: list[nn.Parameter], spec: TrainSpec) -> torch.optim.Optimizer:
-    # Matching AdamW's update size lets one train.lr serve both.
-    return torch.optim.Muon(
-        matrices,
-        lr=spec.lr,
-        momentum=spec.beta1,
-        weight_decay=spec.weight_decay,
-        adjust_lr_fn="match_rms_adamw",
-    )
-
-
 def _elementwise(groups: list[dict[str, Any]], spec: TrainSpec) -> torch.optim.Optimizer:
     betas = (spec.beta1, spec.beta2)
     if spec.optimizer == "sgd":
@@ -138,7 +131,11 @@ def _elementwise(groups: list[dict[str, Any]], spec: TrainSpec) -> torch.optim.O
 
 
 class FlatAdamW:
-    """For a model whose weights all get a gradient, or none ever does. They become views."""
+    """AdamW over one buffer for all the weights, so that clipping and the update are one pass each.
+
+    It also spares each worker the 2 s in which torch's optimizers import the compiler. The weights
+    become views of the buffer. Each must get a gradient in every step, or in none.
+    """
 
     name = "AdamW"
     layout = "flat"

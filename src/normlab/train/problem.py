@@ -1,13 +1,16 @@
 """What a trial trains: a model with its batches, its loss and its score."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from normlab.core.records import Prediction
 from normlab.probe.outcome import Score
+from normlab.probe.recorder import evaluating
 from normlab.probe.tensors import examples_in
 from normlab.train.loop import Loss
 from normlab.train.optimizer import Optimizer
@@ -51,7 +54,17 @@ class Problem(ABC):
 
     @abstractmethod
     def brief_score(self) -> Score:
-        """On the few batches alone."""
+        """The score on `few_batches` alone, with its baseline."""
+
+    @contextlib.contextmanager
+    def _scoring(self) -> Iterator[None]:
+        """Put the model and a schedule-free optimizer in eval mode, without gradients."""
+        with evaluating(self.model), torch.no_grad():
+            self.optimizer.set_mode(training=False)
+            try:
+                yield
+            finally:
+                self.optimizer.set_mode(training=True)
 
     def sample(self) -> tuple[str, str]:
         """A prompt and the model's continuation of it, if it writes text."""

@@ -1,8 +1,7 @@
 """A model that learns from a corpus: normlab's own transformer, or a user's."""
 
-import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from statistics import fmean
 
@@ -19,7 +18,6 @@ from normlab.model.layers import MakeNorm
 from normlab.model.placements.built_in import BUILT_IN
 from normlab.model.placements.rules import Placement
 from normlab.probe.outcome import MARGIN, Score, beyond_chance
-from normlab.probe.recorder import evaluating
 from normlab.train.data.corpus import Corpus
 from normlab.train.language import (
     continue_text,
@@ -60,8 +58,7 @@ class NextToken(Problem):
         self.scored = self._tensor(corpus.scored.astype(np.int64))
 
     def batches_at(self, step: int) -> Sequence[Tensor]:
-        batches: Sequence[Tensor] = self._tensor(self._windows(step)).split(self.spec.train.batch)
-        return batches
+        return [*self._tensor(self._windows(step)).split(self.spec.train.batch)]
 
     def loss(self, batch: Tensor) -> Loss:
         return next_token_loss(self.model, batch, self.spec.train.z_loss)
@@ -71,8 +68,7 @@ class NextToken(Problem):
 
     def few_batches(self) -> Sequence[Tensor]:
         batch = self.spec.train.batch
-        batches: Sequence[Tensor] = self._tensor(self._probe(FEW_BATCHES * batch)).split(batch)
-        return batches
+        return [*self._tensor(self._probe(FEW_BATCHES * batch)).split(batch)]
 
     def score(self) -> float:
         context, batch = self.spec.model.context, self.spec.train.batch
@@ -84,21 +80,13 @@ class NextToken(Problem):
 
     def brief_score(self) -> Score:
         losses, gains, surprise = [], [], -np.log(self.corpus.frequencies)
-        with torch.no_grad(), evaluating(self.model), self._scoring():
+        with self._scoring():
             for batch in self.few_batches():
                 targets = self._inputs_and_targets(batch)[1].cpu().numpy()
                 losses.append(self.loss(batch).reported.item())
                 gains.append(float(surprise[targets[targets >= 0]].mean()) - losses[-1])
         loss = fmean(losses)
         return self._beside(loss, loss + fmean(gains), beyond_chance(gains, MARGIN))
-
-    @contextlib.contextmanager
-    def _scoring(self) -> Iterator[None]:
-        self.optimizer.set_mode(training=False)
-        try:
-            yield
-        finally:
-            self.optimizer.set_mode(training=True)
 
     def _beside(self, loss: float, unigram: float, margin: float) -> Score:
         """With a large vocabulary and little text, a blind model may beat the smoothed unigram."""

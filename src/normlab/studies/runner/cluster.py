@@ -171,7 +171,7 @@ class ClusterPool(Pool):
         for address, identity in found.items():
             if identity != IDENTITY:
                 theirs = identity if isinstance(identity, str) else "no normlab"
-                raise InputError(different_version(address, theirs, IDENTITY))
+                raise InputError(_different_version(address, theirs, IDENTITY))
         if not found:
             note("The scheduler has no workers yet. Waiting for some.")
 
@@ -245,7 +245,7 @@ def relay(
 ) -> tuple[list[bytes], bytes | None]:
     """Returns the job's notes and final message, and its checkpoint or, once done, weights."""
     if identity != IDENTITY:
-        text = different_version(get_worker().address, IDENTITY, identity)
+        text = _different_version(get_worker().address, IDENTITY, identity)
         return [Message(kind="unusable", text=text).to_line()], None
     job, lines = Job.from_line(line), []
     with (
@@ -267,7 +267,7 @@ def relay(
         return lines, next((file.read_bytes() for file in left if file.exists()), None)
 
 
-def different_version(where: str, theirs: str, ours: str) -> str:
+def _different_version(where: str, theirs: str, ours: str) -> str:
     return (
         f"The Dask worker at {where} has {theirs}, and this is {ours}. Install the same normlab "
         "everywhere, and restart the workers."

@@ -53,7 +53,7 @@ def stored_runs(
 
 
 def serves(run: RunRecord, job: Job) -> bool:
-    """A task's run without a baseline may have passed for trained, and have collapsed."""
+    """Whether a stored run can stand for a job. A task's needs a baseline to rule out collapse."""
     is_unproven = run.is_judged_by_loss_alone and run.status in ("trained", "collapsed")
     is_cut_short = run.stopped_early and job.until == "end"
     return not is_cut_short and not (is_unproven and job.model.kind == "task")
@@ -107,8 +107,7 @@ def estimate_seconds(pool: Pool, jobs: Sequence[Job]) -> float:
 
 def _timing_job(job: Job) -> Job:
     steps = max(2, job.spec.train.steps)  # a task may have no batch for any later step
-    train = job.spec.train.model_copy(update={"steps": steps, "warmup": max(1000, steps)})
-    spec = job.spec.model_copy(update={"train": train})
+    spec = job.spec.changed("train", steps=steps, warmup=max(1000, steps))
     return job.model_copy(update={"spec": spec, "purpose": "time"})
 
 

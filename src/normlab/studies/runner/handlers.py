@@ -42,7 +42,7 @@ _LEAKS_AND_OVERFLOWS = ("mask-leaks", "mixes-batch", "norm-mixes-positions", "no
 
 
 def handle(job: Job, send: Send, should_stop: Callable[[], bool]) -> Message:
-    """Returns the job's final message."""
+    """Carry out a job, and return its final message."""
     device, model = prepare_device(job.device, job.slot), job.model
     if job.purpose == "survey":
         free = (free_memory(each) for each in devices_for(job.device))
@@ -62,9 +62,7 @@ def handle(job: Job, send: Send, should_stop: Callable[[], bool]) -> Message:
             return Message(kind="answered", model=valid, retire=bool(valid.files))
         assert not isinstance(model, UnvalidatedModel)
         trial = _trial(job, code, corpus, device)
-        files = {
-            name: content for part in job.parts.values() for name, content in part.files.items()
-        }
+        files = dict(file for part in job.parts.values() for file in part.files.items())
         check_unchanged(files)
         if job.purpose == "time":
             return Message(kind="answered", seconds=_time_steps(trial))
@@ -75,7 +73,7 @@ def _validated(
     job: Job, code: dict[str, UserCode], corpus: Corpus, device: str
 ) -> UserModel | BuiltInModel:
     if job.model.bundle:
-        valid = examine(job, code[job.model.bundle], corpus, device)
+        valid = _examine(job, code[job.model.bundle], corpus, device)
         if job.parts:
             _trial(job.model_copy(update={"model": valid}), code, corpus, device)
         return valid
@@ -162,7 +160,8 @@ def _time_steps(trial: Trial) -> float:
     return elapsed / count
 
 
-def examine(job: Job, code: UserCode, corpus: Corpus, device: str) -> UserModel:
+def _examine(job: Job, code: UserCode, corpus: Corpus, device: str) -> UserModel:
+    """Validate a user's model, and inspect it where that helps."""
     assert job.model.bundle
     memory = free_memory(device) or memory_limit()
     try:

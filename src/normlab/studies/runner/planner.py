@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -103,7 +104,7 @@ def cell_title(cell: Cell) -> str:
 
 
 def _validation_key(spec: RunSpec) -> str:
-    """Cache key for model validation."""
+    """Cells with the same key share one validation of their model."""
     parts = {} if spec.model.target else spec.own_parts()
     return digest([spec.model.model_dump(), spec.data.model_dump(), spec.train.batch, parts])
 
@@ -121,10 +122,11 @@ class Planner:
         self.pool: Pool = LocalPool()
         self.data_folder = scratch / "data"
         self.data: dict[DataSpec, DataRecord] = {}
-        self._bundles: dict[str, Bundle] = {}
-        self._parts: dict[tuple[str, str], Part] = {}
-        self._wirings: dict[ModelSpec, list[Wiring]] = {}
-        self._tables: dict[DataSpec, LabelledTable] = {}
+        objects, trust = request.objects, request.trust_remote_code
+        # Each is made once, so that all the runs of a command share one version of it.
+        self._bundle = cache(lambda target: resolve_target(target, objects, trust))
+        self._part = cache(lambda key, name: resolve_part(key, self._bundle(name), scratch))
+        self._table, self._wirings = cache(self._read_table), cache(self._drawn)
         self._validated: dict[str, UserModel | BuiltInModel] = {}
 
     def check(self, cells: Sequence[Cell]) -> None:
@@ -146,11 +148,10 @@ class Planner:
                 self.data[spec] = prepare(text, context, self.data_folder, self.note, self.warn)
         jobs: dict[str, Job] = {}
         for cell in cells:
-            if not cell.spec.model.target:
+            model = cell.spec.model
+            if not model.target:
                 self._check_fits(cell, self.data[cell.spec.data].vocab)
-            is_users = (
-                cell.spec.model.target or cell.spec.own_parts() or cell.spec.model.placement_args
-            )
+            is_users = model.target or cell.spec.own_parts() or model.placement_args
             if is_users and (key := _validation_key(cell.spec)) not in self._validated:
                 jobs[key] = jobs.get(key) or self._validation_job(cell, key)
         if jobs:
@@ -167,22 +168,19 @@ class Planner:
         return job.model_copy(update={"purpose": "validate"})
 
     def _validate(self, jobs: Sequence[Job]) -> None:
-        """On workers, because this process never runs a user's model."""
+        """Validate models on workers, because this process never runs a user's model."""
         self.pool.fit(jobs, None, lambda _: None)
         for job, message in self.pool.run(jobs):
             if message.model is None:
                 raise InputError(f"With {job.label}: {message.text}" if job.label else message.text)
             self._validated[job.id] = message.model
-        models = [self._validated[job.id] for job in jobs]
-        records = [model.record for model in models if isinstance(model, UserModel)]
-        notes = [
-            text for model in models if isinstance(model, BuiltInModel) for text in model.notes
-        ]
-        for text in (*(text for record in records for text in record.notes), *notes):
-            self.note(text)
-        for issue in (each for record in records for each in record.findings):
-            if issue.fault:
-                self.warn(f"Fault {issue.code}: {issue.message} {issue.remedy}")
+        for job in jobs:
+            model = self._validated[job.id]
+            for text in model.notes if isinstance(model, BuiltInModel) else model.record.notes:
+                self.note(text)
+            for issue in model.record.findings if isinstance(model, UserModel) else ():
+                if issue.fault:
+                    self.warn(f"Fault {issue.code}: {issue.message} {issue.remedy}")
 
     def model(self, cell: Cell) -> BuiltInModel | UserModel:
         """What a prepared cell trains."""
@@ -191,7 +189,7 @@ class Planner:
         return self._validated[_validation_key(spec)] if is_validated else BuiltInModel()
 
     def parts(self, cell: Cell) -> dict[str, Part]:
-        """Of a prepared cell, with any files that they read only once the model was built."""
+        """A prepared cell's parts, with any files that they read only once the model was built."""
         model, parts = self.model(cell), self._loaded_parts(cell.spec)
         if isinstance(model, UserModel):  # a task's own optimizer comes first
             return {k: v for k, v in parts.items() if k != OPTIMIZER or not model.record.optimizer}
@@ -229,10 +227,7 @@ class Planner:
             key = model.placement, *model.placement_args.items()
             if model.depth > deepest.setdefault(key, model).depth:
                 deepest[key] = model
-        for model in deepest.values():
-            if model not in self._wirings:
-                self._wirings[model] = self._drawn(model)
-        return [wiring for model in deepest.values() for wiring in self._wirings[model]]
+        return [wiring for model in deepest.values() for wiring in self._wirings(model)]
 
     def _drawn(self, model: ModelSpec) -> list[Wiring]:
         name, values = model.placement, model.placement_args
@@ -265,12 +260,6 @@ class Planner:
             inspects=self.request.inspects,
         )
 
-    def _bundle(self, target: str) -> Bundle:
-        if target not in self._bundles:
-            objects, trust = self.request.objects, self.request.trust_remote_code
-            self._bundles[target] = resolve_target(target, objects, trust)
-        return self._bundles[target]
-
     def _target_bundle(self, spec: RunSpec) -> Bundle:
         bundle = self._bundle(spec.model.target)
         if bundle.kind != "hub" and (spec.model.pretrained or spec.data.label):
@@ -280,18 +269,17 @@ class Planner:
             )
         if not spec.data.label:
             return bundle
-        if spec.data not in self._tables:
-            notes: list[str] = []
-            self._tables[spec.data] = read_labelled(spec.data, notes)
-            for text in notes:
-                self.note(text)
-        return bundle.model_copy(update={"table": self._tables[spec.data]})
+        return bundle.model_copy(update={"table": self._table(spec.data)})
+
+    def _read_table(self, data: DataSpec) -> LabelledTable:
+        notes: list[str] = []
+        table = read_labelled(data, notes)
+        for text in notes:
+            self.note(text)
+        return table
 
     def _loaded_parts(self, spec: RunSpec) -> dict[str, Part]:
-        for key, name in spec.own_parts().items():
-            if (key, name) not in self._parts:
-                self._parts[key, name] = resolve_part(key, self._bundle(name), self.scratch)
-        return {key: self._parts[key, name] for key, name in spec.own_parts().items()}
+        return {key: self._part(key, name) for key, name in spec.own_parts().items()}
 
     def _check_fits(self, cell: Cell, vocab: int) -> None:
         is_here = self.request.scheduler is None and self.request.device == "cpu"

@@ -34,7 +34,7 @@ class Cost:
 
 
 class Session:
-    """Use `open_session` to get one."""
+    """Plans and trains the runs of one command. `open_session` makes one."""
 
     def __init__(self, request: Request, observer: Observer, scratch: Path) -> None:
         self.request, self.observer, self.store = request, observer, Store(request.out)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from normlab.core.errors import InputError
+from normlab.core.text import count
 from normlab.train.data.decoding import TextFile
 from normlab.train.data.tables import Row, is_number, same_name
 
@@ -29,7 +30,7 @@ class _Dialect:
 class _Layout:
     dialect: _Dialect
     names: list[str]
-    above: list[list[str]]  # titles and remarks
+    above: int  # rows of titles and remarks
     header_rows: int
     fit: tuple[bool, bool, float]  # higher is likelier
 
@@ -53,8 +54,7 @@ def delimited_rows(file: TextFile, usual: str, field: str, notes: list[str]) -> 
             errors.append(error)
             continue
         if layout.above:
-            count = "1 row" if len(layout.above) == 1 else f"{len(layout.above)} rows"
-            notes.append(f"{file.path}: skipped {count} above the header.")
+            notes.append(f"{file.path}: skipped {count(layout.above, 'row')} above the header.")
         if layout.header_rows == 2:
             notes.append(f"{file.path}: skipped the row under the header, as part of it.")
         if not layout.header_rows:
@@ -70,9 +70,7 @@ def _raw_if_quotes_join_rows(file: TextFile, layout: _Layout, rows: int) -> _Lay
     if layout.dialect != _Dialect("\t") or len(layout.names) < 2:
         return layout
     raw = replace(layout, dialect=_Dialect("\t", quoted=False))
-    lines = itertools.islice(
-        _records(file, raw.dialect, False), len(raw.above) + raw.header_rows, None
-    )
+    lines = itertools.islice(_records(file, raw.dialect, False), raw.above + raw.header_rows, None)
     widths = Counter(len(cells) for _, cells in lines)
     return raw if set(widths) == {len(raw.names)} and widths.total() > rows else layout
 
@@ -120,19 +118,19 @@ def _sniff(file: TextFile, dialect: _Dialect, wanted: str) -> _Layout | None:
     if not headers:
         names = [str(number) for number in range(1, max(map(len, rows)) + 1)]
         has_columns = width > 1 and agreeing > 0.9 * len(rows)
-        return _Layout(dialect, names, [], 0, (False, has_columns, agreeing / len(rows) / 2))
-    header, above = rows[headers[0]], rows[: headers[0]]
+        return _Layout(dialect, names, 0, 0, (False, has_columns, agreeing / len(rows) / 2))
+    header, above = rows[headers[0]], headers[0]
     padded = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
     if padded and not dialect.padded:
-        return _sniff(file, _Dialect(dialect.delimiter, dialect.quoted, padded=True), wanted)
-    body = rows[headers[0] :]
+        return _sniff(file, replace(dialect, padded=True), wanted)
+    body = rows[above:]
     share = sum(len(row) == len(header) for row in body) / len(body)
     fit = (bool(named), len(header) > 1, share)
     return _Layout(dialect, _distinct(header), above, 1 + _continues_header(body[1:]), fit)
 
 
 def _is_like_the_rest(row: list[str], below: list[list[str]]) -> bool:
-    """Data, though short: it has a label or a kind of id that recurs, or a sentence."""
+    """Whether a short row is data: it has a sentence, or a label or kind of id that recurs."""
     for index, cell in enumerate(row):
         others = {re.sub(r"\d+", "0", each[index]) for each in below if len(each) == len(row)}
         is_sentence = " " in cell.strip() and cell.endswith((".", "!"))
@@ -185,7 +183,7 @@ def _distinct(header: list[str]) -> list[str]:
 
 def _rows(file: TextFile, layout: _Layout) -> Iterator[Row]:
     records = _records(file, layout.dialect, strict=True)
-    for line, cells in itertools.islice(records, len(layout.above) + layout.header_rows, None):
+    for line, cells in itertools.islice(records, layout.above + layout.header_rows, None):
         if len(cells) > len(layout.names):
             raise InputError(
                 f"{file.path}, line {line}: the row has {len(cells)} cells, and the table has "

@@ -60,8 +60,13 @@ def prepare(
     notes: list[str] = []
     codec = None if spec.tokenizer == "bpe" else load_codec(spec.tokenizer)
     with _read(spec, notes) as splits:
-        if codec and isinstance(splits.train, Span) and len(splits.train):
-            notes += _lossy_tokenizer_note(spec, codec, splits.train)
+        sample = splits.train.sample(100_000) if isinstance(splits.train, Span) else ()
+        if codec and not all(map(codec.keeps, sample)):
+            notes.append(
+                f"The tokenizer {spec.tokenizer} does not keep all of the text (case, spacing or "
+                "unknown characters), so its bits per byte are lower than a lossless tokenizer's "
+                "would be."
+            )
         for message in notes:
             note(message)
         recipe = [splits.sha256, splits.validation_sha256, spec.eval_tokens, NUMERICS]
@@ -102,7 +107,12 @@ def _read(spec: DataSpec, notes: list[str]) -> Iterator[_Splits]:
 
 
 def _holds_tokens(source: str) -> bool:
-    return source not in CORPORA and is_tokenized(locate(source))
+    if source in CORPORA:
+        return False
+    if (path := locate(source)).is_dir():
+        return (path / "train.bin").is_file()
+    is_named_so = path.suffix.lower() == ".npy" or path.name in ("train.bin", "val.bin")
+    return is_named_so or (path.suffix.lower() == ".bin" and _llm_c_header(path) is not None)
 
 
 def _training_share(length: int) -> int:
@@ -111,13 +121,13 @@ def _training_share(length: int) -> int:
 
 def _read_tokens(spec: DataSpec) -> _Splits:
     source = locate(spec.source)
-    tokens = open_tokens(source / "train.bin" if source.is_dir() else source)
+    tokens = _open_tokens(source / "train.bin" if source.is_dir() else source)
     if not spec.validation and not source.is_dir():
         cut = _training_share(len(tokens))
-        return _Splits(tokens[:cut], tokens[cut:], tokens_sha256(tokens))
+        return _Splits(tokens[:cut], tokens[cut:], _tokens_sha256(tokens))
     other = locate(spec.validation or spec.source)
-    held_out = open_tokens(other / "val.bin" if other.is_dir() else other)
-    return _Splits(tokens, held_out, tokens_sha256(tokens), tokens_sha256(held_out))
+    held_out = _open_tokens(other / "val.bin" if other.is_dir() else other)
+    return _Splits(tokens, held_out, _tokens_sha256(tokens), _tokens_sha256(held_out))
 
 
 def _tokenize(
@@ -187,23 +197,7 @@ def _require_tokens(spec: DataSpec, train: int, scored: int, context: int) -> No
     )
 
 
-def _lossy_tokenizer_note(spec: DataSpec, codec: Codec, text: Span) -> list[str]:
-    if all(codec.keeps(piece) for piece in text.sample(100_000)):
-        return []
-    return [
-        f"The tokenizer {spec.tokenizer} does not keep all of the text (case, spacing or unknown "
-        "characters), so its bits per byte are lower than a lossless tokenizer's would be."
-    ]
-
-
-def is_tokenized(path: Path) -> bool:
-    if path.is_dir():
-        return (path / "train.bin").is_file()
-    is_named_so = path.suffix.lower() == ".npy" or path.name in ("train.bin", "val.bin")
-    return is_named_so or (path.suffix.lower() == ".bin" and _llm_c_header(path) is not None)
-
-
-def open_tokens(path: Path) -> Tokens:
+def _open_tokens(path: Path) -> Tokens:
     """The ids as one sequence, mapped rather than loaded."""
     try:
         if path.stat().st_size == 0:
@@ -221,8 +215,8 @@ def open_tokens(path: Path) -> Tokens:
     return tokens
 
 
-def tokens_sha256(tokens: Tokens) -> str:
-    """The same for the same ids, whatever their integer type."""
+def _tokens_sha256(tokens: Tokens) -> str:
+    """A hash of the ids that does not depend on their integer type."""
     checksum = hashlib.sha256()
     for chunk in chunks(tokens):
         checksum.update(chunk.astype("<u4").tobytes())

@@ -11,7 +11,13 @@ from normlab.core.spec import DataSpec
 from normlab.core.store.folder import STORE_NAME
 from normlab.train.data.decoding import NoTextError, TextFile, clean, clean_chunks, identify
 from normlab.train.data.delimited import delimited_rows
-from normlab.train.data.tables import Row, column_text, json_lines_rows, json_rows, parquet_rows
+from normlab.train.data.tables import (
+    Row,
+    json_lines_rows,
+    json_rows,
+    parquet_rows,
+    texts_and_labels,
+)
 from normlab.train.data.tokenizing import Spool
 
 _COMPRESSED = (".gz", ".bz2", ".xz")
@@ -58,21 +64,20 @@ def locate(source: str) -> Path:
 
 
 def _read_file(path: Path, spec: DataSpec, spool: Spool, notes: list[str]) -> None:
+    content = rows_or_text(path, spec, spec.field, notes)
+    if isinstance(content, TextFile):
+        chunks = clean_chunks(content)
+        if spec.field:
+            notes.append(f"{path} is read as plain text, so data.field does not apply to it.")
+    else:
+        rows = enumerate(texts_and_labels(path, content, spec.field, "", notes))
+        chunks = ("\n\n" * bool(number) + text for number, (_, text, _) in rows)
     has_text = False
-    for chunk in _file_text(path, spec, notes):
+    for chunk in chunks:
         has_text = has_text or bool(chunk.strip())
         spool.write(chunk)
     if not has_text:
         raise NoTextError(path, "is empty: it has only white space")
-
-
-def _file_text(path: Path, spec: DataSpec, notes: list[str]) -> Iterator[str]:
-    content = rows_or_text(path, spec, spec.field, notes)
-    if not isinstance(content, TextFile):
-        return column_text(path, content, spec.field, notes)
-    if spec.field:
-        notes.append(f"{path} is read as plain text, so data.field does not apply to it.")
-    return clean_chunks(content)
 
 
 def rows_or_text(

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from normlab.core.errors import InputError
+from normlab.core.text import count
 from normlab.train.data.decoding import NoTextError, TextFile, clean
 
 # A row and where it is, such as "line 7".
@@ -28,12 +29,6 @@ _USUAL_SHAPES = (
 )
 _LARGEST_JSON = 100_000_000  # characters; unlike JSON Lines, it cannot be read as a stream
 _SAID = ("content", "value", "text", "parts")  # the keys of OpenAI's, ShareGPT's and Gemini's chats
-
-
-def column_text(path: Path, rows: Iterable[Row], field: str, notes: list[str]) -> Iterator[str]:
-    """The text of each row, with a blank line between rows."""
-    for number, (_, text, _) in enumerate(texts_and_labels(path, rows, field, "", notes)):
-        yield "\n\n" * bool(number) + text
 
 
 def texts_and_labels(
@@ -66,8 +61,8 @@ def texts_and_labels(
     if not has_text:
         raise NoTextError(path, f"is empty: no row has text in {column!r}")
     if blank:
-        count = "1 row" if blank == 1 else f"{blank:,} rows"
-        notes.append(f"{path}: skipped {count} with no text in {column!r}, first at {first_blank}.")
+        skipped = f"{count(blank, 'row')} with no text in {column!r}"
+        notes.append(f"{path}: skipped {skipped}, first at {first_blank}.")
 
 
 def _text(path: Path, place: str, row: Mapping[str, Any], column: str) -> str:

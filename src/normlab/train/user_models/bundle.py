@@ -10,13 +10,14 @@ import json
 import re
 import sys
 from collections.abc import Mapping
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, Literal
 
 from normlab.core.errors import GATED, InputError, describe_exception, is_gated
 from normlab.core.paths import is_library, user_path
 from normlab.core.records import Record
-from normlab.core.store.files import digest, file_digest, writing
+from normlab.core.store.files import digest, writing
 from normlab.core.task import is_built
 from normlab.train.data.decoding import identify
 from normlab.train.data.labelled import LabelledTable
@@ -53,7 +54,7 @@ class Bundle(Record):
 
     @property
     def id(self) -> str:
-        """Depends on the code, and not on where it is kept."""
+        """A hash of the code, which does not depend on where it is kept."""
         name = {"file": self.target.rpartition(":")[2], "module": self.target}.get(self.kind)
         texts = {module: source.text for module, source in self.modules.items()}
         tables = [self.table.model_dump()] if self.table else []
@@ -73,11 +74,13 @@ def resolve_target(
         path = str(user_path(target).resolve()) if user_path(target).exists() else target
         text, trust = _hub_config(target), trust_remote_code
         return Bundle(target=target, kind="hub", content=text, path=path, trust_remote_code=trust)
-    home = target.rpartition(":")[0]
-    folders = _search_folders(home)
+    home, folders = target.rpartition(":")[0], [str(Path.cwd())]  # where imports look first
     if not home.endswith(".py"):
         modules = _sources({home.partition(".")[0]}, folders)
         return Bundle(target=target, kind="module", modules=modules, folders=_with_path(folders))
+    if not user_path(home).is_file():
+        raise InputError(f"{home} does not exist. Check the path.")
+    folders.insert(0, str(user_path(home).resolve().parent))
     source = _read(user_path(home))
     return Bundle(
         target=target,
@@ -117,8 +120,8 @@ def _sources(names: set[str], folders: list[str]) -> dict[str, Source]:
 
 def _read(file: Path) -> Source:
     try:
-        text = importlib.util.decode_source(file.read_bytes())
-        return Source(path=str(file.resolve()), text=text, sha256=file_digest(file))
+        text = importlib.util.decode_source(content := file.read_bytes())
+        return Source(path=str(file.resolve()), text=text, sha256=sha256(content).hexdigest())
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from error
     except (SyntaxError, UnicodeError) as error:
@@ -134,7 +137,17 @@ def _hub_config(target: str) -> str:
     path = user_path(target)
     if not path.exists():
         path = _download_config(target)
-    config = read_config(path / "config.json" if path.is_dir() else path, target)
+    with identify(path / "config.json" if path.is_dir() else path).open() as file:
+        text = file.read(LARGEST_CONFIG + 1)
+    if len(text) > LARGEST_CONFIG:
+        raise InputError(f"{target} is too large: the limit for a config is 10 MB.")
+    try:
+        config = json.loads(text)
+    except RecursionError:
+        raise _too_deep(target) from None
+    except ValueError as error:
+        raise InputError(f"{target} is not valid JSON: {error}.") from None
+    check_limits(config, target)
     if not isinstance(config, dict) or not config.keys() & {"model_type", "auto_map"}:
         raise InputError(f'{target} has no "model_type", so it is no Hugging Face config.')
     return json.dumps(config, sort_keys=True)
@@ -157,7 +170,7 @@ def _download_config(name: str) -> Path:
 
 
 def write_bundle(bundle: Bundle, folder: Path) -> str:
-    """Returns the file's name."""
+    """Save a bundle in `folder`, and return the name of its file."""
     name = f"{digest(bundle.model_dump())[:20]}.json"
     with writing(folder / name):
         (folder / name).write_text(json.dumps(bundle.model_dump()), encoding="ascii")
@@ -205,30 +218,6 @@ def refusal(name: str, action: str, error: Exception) -> InputError:
         f"Cannot {action} {name}. {cause} Check the name and the network; a model of your own is "
         "written file.py:name."
     )
-
-
-def _search_folders(home: str) -> list[str]:
-    """Where the file or module before the colon looks first for what it imports."""
-    if not home.endswith(".py"):
-        return [str(Path.cwd())]
-    if not user_path(home).is_file():
-        raise InputError(f"{home} does not exist. Check the path.")
-    return [str(user_path(home).resolve().parent), str(Path.cwd())]
-
-
-def read_config(path: Path, target: str) -> Any:
-    with identify(path).open() as file:
-        text = file.read(LARGEST_CONFIG + 1)
-    if len(text) > LARGEST_CONFIG:
-        raise InputError(f"{target} is too large: the limit for a config is 10 MB.")
-    try:
-        config = json.loads(text)
-    except RecursionError:
-        raise _too_deep(target) from None
-    except ValueError as error:
-        raise InputError(f"{target} is not valid JSON: {error}.") from None
-    check_limits(config, target)
-    return config
 
 
 def check_limits(value: Any, target: str, name: str = "", depth: int = 0) -> None:

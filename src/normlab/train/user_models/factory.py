@@ -23,7 +23,6 @@ from normlab.train.seeding import seed_streams
 from normlab.train.text_problems import MaskedToken, NextToken
 from normlab.train.user_models import hub
 from normlab.train.user_models.bundle import Bundle
-from normlab.train.user_models.hub import import_transformers
 from normlab.train.user_models.importing import UserCode
 from normlab.train.user_models.task_problem import TaskProblem
 
@@ -119,16 +118,8 @@ def bind_arguments(
         raise InputError(f"model.args.{name}: the factory has no such argument. {remedy}")
     for name in (n for n, p in named.items() if p.default is p.empty and n not in given):
         if name not in offered:
-            is_plain = named[name].annotation in (
-                int,
-                float,
-                bool,
-                str,
-                "int",
-                "float",
-                "bool",
-                "str",
-            )
+            kind = named[name].annotation  # a type, or its name
+            is_plain = getattr(kind, "__name__", kind) in ("int", "float", "bool", "str")
             if not is_plain and name.endswith(("config", "cfg", "args")):
                 raise InputError(
                     f"The factory needs its argument {name}, an object that no flag can give. Name "
@@ -233,7 +224,7 @@ def _hub_factory(bundle: Bundle, spec: RunSpec, vocab: int) -> ModelFactory:
 def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
     path = user_path(name)
     try:
-        tokenizer = import_transformers().AutoTokenizer.from_pretrained(
+        tokenizer = hub.import_transformers().AutoTokenizer.from_pretrained(
             path.parent if path.is_file() else path if path.exists() else name,
             trust_remote_code=trust_remote_code,
         )

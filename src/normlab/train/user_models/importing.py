@@ -28,7 +28,7 @@ from normlab.core.paths import is_library
 from normlab.core.store.files import digest, file_digest
 from normlab.train.user_models.bundle import Bundle
 
-FILE_MODULE_PREFIX = "normlab_user_"
+_FILE_MODULE_PREFIX = "normlab_user_"
 # An editable install makes these look like the user's own, but they cannot be imported twice.
 _IMPORTED_ONCE = ("numpy", "torch", "transformers")
 _LARGEST_HASHED = 256_000_000  # bytes; a larger file is known by its size and time
@@ -118,7 +118,7 @@ class UserCode(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     @functools.cached_property
     def _file(self) -> types.ModuleType:
-        module = types.ModuleType(FILE_MODULE_PREFIX + digest(self.bundle.content)[:12])
+        module = types.ModuleType(_FILE_MODULE_PREFIX + digest(self.bundle.content)[:12])
         module.__file__ = self.bundle.path
         sys.modules[module.__name__] = module  # dataclasses look their module up there
         self.exec_module(module)
@@ -194,6 +194,11 @@ def _hash(file: Path) -> str:
 
 
 def send_user_code_by_value() -> None:
+    """Let a DataLoader's spawned processes, as on Windows and macOS, have a user's code.
+
+    They get their dataset as a pickle, which names its class. No fresh process can import one that
+    came from a bundle or a notebook, so such a class travels whole.
+    """
     ForkingPickler.reducer_override = _reduced  # type: ignore[method-assign]
 
 
@@ -201,7 +206,7 @@ def _reduced(self: Any, obj: Any) -> Any:
     if not isinstance(obj, type | types.FunctionType):
         return NotImplemented
     module = sys.modules.get(obj.__module__)
-    if module and module.__name__.startswith(FILE_MODULE_PREFIX):
+    if module and module.__name__.startswith(_FILE_MODULE_PREFIX):
         cloudpickle.register_pickle_by_value(module)
     elif module and obj.__module__ != "__main__" and "<" not in obj.__qualname__:
         return NotImplemented

@@ -69,7 +69,7 @@ def load_part(key: str, code: UserCode) -> Any:
 
 
 def resolve_part(key: str, bundle: Bundle, folder: Path) -> Part:
-    """Its fingerprint goes into the name of every run, so that an edit never reuses one."""
+    """Load a part once to fingerprint it. That names its runs, so an edit never reuses one."""
     with UserCode(bundle) as code, files_read(bundle) as files:
         load_part(key, code)
     hashes = [f"{name} {source.sha256}" for name, source in bundle.modules.items()]

@@ -92,9 +92,12 @@ def pickle_object(target: object) -> Pickled:
         ) from error
 
 
-def tensor_bytes(tensor: Any) -> bytes:
-    flat = tensor.detach().cpu().reshape(-1).clone()
-    return bytes(flat.view(sys.modules["torch"].uint8).numpy())
+def tensors_sha256(tensors: Iterable[Any]) -> str:
+    content = hashlib.sha256()
+    for tensor in tensors:
+        flat = tensor.detach().cpu().reshape(-1).clone()
+        content.update(bytes(flat.view(sys.modules["torch"].uint8).numpy()))
+    return content.hexdigest()
 
 
 def _pickled(target: object, is_by_value: Callable[[str], bool]) -> Pickled:
@@ -168,7 +171,7 @@ class _Hasher(_Pickler):
             return self._class_content(item)
         torch = sys.modules.get("torch")
         if torch and isinstance(item, torch.Tensor) and item.layout == torch.strided:
-            return str(item.dtype), tuple(item.shape), hashlib.sha256(tensor_bytes(item)).digest()
+            return str(item.dtype), tuple(item.shape), bytes.fromhex(tensors_sha256([item]))
         return None
 
     def _class_content(self, kind: type) -> Any:

@@ -7,7 +7,6 @@ what the same layer gave for another batch.
 
 import contextlib
 import copy
-import hashlib
 import math
 import re
 from collections import Counter, defaultdict
@@ -22,17 +21,16 @@ from torch.utils._pytree import tree_leaves, tree_map
 from normlab.core.errors import InputError
 from normlab.core.records import COLLAPSE_MARGIN
 from normlab.core.spec import TrainSpec
-from normlab.core.task import Task
+from normlab.core.task import Batches, Task
 from normlab.probe.blocks import find_blocks, find_stacks
 from normlab.probe.outcome import Score, beyond_chance
-from normlab.probe.recorder import evaluating
 from normlab.probe.tensors import examples_in
 from normlab.train.batches import BatchStream
 from normlab.train.loop import Loss
 from normlab.train.optimizer import TorchOptimizers, own_optimizer, standard_optimizer
 from normlab.train.problem import FEW_BATCHES, Problem
 from normlab.train.seeding import seed_streams
-from normlab.train.user_models.pickling import tensor_bytes
+from normlab.train.user_models.pickling import tensors_sha256
 
 MOST_VALIDATION_BATCHES = 256
 DRAWN_VALIDATION_BATCHES = 16
@@ -64,7 +62,11 @@ class TaskProblem(Problem):
         self.model, self.blocks = model.to(device), find_blocks(model)
         self._batches = BatchStream(task.batches, seed)
         self._scores_with_gradients = False
-        self.validation = self._read_validation()  # now: a loader may not be read twice at once
+        # Read now, since a loader may not be read twice at once.
+        source, most = task.validation, MOST_VALIDATION_BATCHES
+        if source is None:
+            source, most = task.batches, DRAWN_VALIDATION_BATCHES
+        self.validation = _first_batches(source, most)
         if any(map(nn.parameter.is_lazy, model.parameters())):
             seed_streams(seed, "lazy weights")
             self.loss(self.probe_batch())
@@ -74,12 +76,6 @@ class TaskProblem(Problem):
             else standard_optimizer(model, self.blocks, spec)
         )
         self.optimizer.set_mode(training=True)
-
-    def _read_validation(self) -> list[Any]:
-        given = self.task.validation is not None
-        source = self.task.batches if self.task.validation is None else self.task.validation
-        most = MOST_VALIDATION_BATCHES if given else DRAWN_VALIDATION_BATCHES
-        return BatchStream(source, 0, "validation").first_pass(most, DRAWN_VALIDATION_BATCHES)
 
     def batches_at(self, step: int) -> Sequence[Any]:
         numbers = range(step * self.spec.accumulate, (step + 1) * self.spec.accumulate)
@@ -156,13 +152,6 @@ class TaskProblem(Problem):
         with torch.enable_grad():
             return has_others and not self._shuffled(0, first, donors).requires_grad
 
-    @contextlib.contextmanager
-    def _scoring(self) -> Iterator[None]:
-        with evaluating(self.model), torch.no_grad():
-            self.optimizer.set_mode(training=False)
-            yield
-            self.optimizer.set_mode(training=True)
-
     def _scored(self, number: int, batch: Any) -> Tensor:
         seed_streams(0, f"score{number}")  # a loss may draw noise or a mask
         try:
@@ -189,17 +178,17 @@ class TaskProblem(Problem):
         return tree_map(copied, batch)
 
 
+def _first_batches(source: Batches, most: int) -> list[Any]:
+    return BatchStream(source, 0, "validation").first_pass(most, DRAWN_VALIDATION_BATCHES)
+
+
 def data_fingerprint(task: Task) -> str:
     """A hash of the first batches, wherever they were read from; none if they do not repeat."""
 
     def of_one_draw() -> str:
-        content = hashlib.sha256()
-        for source in (each for each in (task.batches, task.validation) if each is not None):
-            most = DRAWN_VALIDATION_BATCHES
-            for batch in BatchStream(source, 0, "validation").first_pass(most, most):
-                for part in _dense_tensors(batch):
-                    content.update(tensor_bytes(part))
-        return content.hexdigest()
+        sources = (each for each in (task.batches, task.validation) if each is not None)
+        batches = (b for each in sources for b in _first_batches(each, DRAWN_VALIDATION_BATCHES))
+        return tensors_sha256(part for batch in batches for part in _dense_tensors(batch))
 
     first = of_one_draw()
     return first if first == of_one_draw() else ""
@@ -247,7 +236,7 @@ def _recording(model: nn.Module) -> Iterator[_Outputs]:
 
 
 def _rolled(outputs: _Outputs) -> _Outputs:
-    """For a batch that must lend to itself: each row gets its neighbour's."""
+    """Give each row its neighbour's outputs, for a batch that must lend to itself."""
     return {layer: [each.roll(1, 0) for each in calls] for layer, calls in outputs.items()}
 
 

@@ -1,7 +1,6 @@
 """Validate a user's model before training: refuse one whose result would mislead."""
 
 import contextlib
-import hashlib
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -22,7 +21,7 @@ from normlab.train.seeding import seed_streams
 from normlab.train.user_models.factory import ModelFactory, factory_for
 from normlab.train.user_models.importing import UserCode, check_unchanged, files_read
 from normlab.train.user_models.parts import UserModel
-from normlab.train.user_models.pickling import tensor_bytes
+from normlab.train.user_models.pickling import tensors_sha256
 from normlab.train.user_models.task_problem import (
     MOST_VALIDATION_BATCHES,
     TaskProblem,
@@ -109,15 +108,12 @@ def _examine(
             )
         return needed
 
-    fresh = spec.model_copy(update={"model": spec.model.model_copy(update={"pretrained": False})})
-    fitting(
-        _size_without_building(
-            factory_for(code, fresh, vocab) if spec.model.pretrained else factory
-        )
-    )
+    fresh = factory
+    if spec.model.pretrained:  # so that no weights are loaded only to be counted
+        fresh = factory_for(code, spec.changed("model", pretrained=False), vocab)
+    fitting(_size_without_building(fresh))
     # Two sequences show what a batch will need, and cannot themselves exhaust the memory.
-    train = spec.train.model_copy(update={"batch": _PROBED_ROWS, "accumulate": 1})
-    few = spec.model_copy(update={"train": train})
+    few = spec.changed("train", batch=_PROBED_ROWS, accumulate=1)
     problem = factory.problem(few, corpus, 0, device)
     built_shapes = _shapes(problem)
     notes = [*bundle.notes, *factory.notes]
@@ -133,10 +129,7 @@ def _examine(
     if any(len({*map(type, stack)}) > 1 for stack in find_stacks(problem.model)):
         shapes.append(("mixed stack",))  # 0.1.0 missed some such blocks: reuse none of its runs
     if spec.model.pretrained:  # a checkpoint may change under its name
-        content = hashlib.sha256()
-        for weight in problem.model.parameters():
-            content.update(tensor_bytes(weight))
-        shapes.append((content.hexdigest(),))
+        shapes.append((tensors_sha256(problem.model.parameters()),))
     parameters = sum(weight.numel() for weight in problem.model.parameters())
     record = TargetRecord(
         id=digest(shapes),
