@@ -38,7 +38,7 @@ def arguments(name, folder):
         pools = zip(PACKAGES, source_lines()[False], strict=True)
         rows = [(line, package) for package, lines in pools for line in lines]
         csv.writer(file).writerows([("text", "package"), *rows])
-    recipe |= {"model.context": 16, "train.batch": 16}
+    recipe |= {"model.context": 16, "train.batch": 16, "train.beta2": 0.95}
     return family.pretrained, {"pretrained": True, "data": table, "label": "package", "set": recipe}
 
 

@@ -8,7 +8,7 @@ import threading
 import pytest
 from helpers import saved
 
-from normlab import InputError
+from normlab import InputError, Placement, Task
 from normlab.train.user_models.bundle import resolve_target
 from normlab.train.user_models.importing import UserCode
 
@@ -133,3 +133,8 @@ def test_a_notebooks_function_is_named_by_its_content_in_any_process():
     first, run_again, *edited = in_one_process = names("1")
     assert first == run_again and len({first, *edited}) == 4
     assert names("2") == in_one_process
+
+
+def test_an_object_that_refers_to_normlab_keeps_its_released_name():
+    names = [resolve_target("<a>", {"<a>": each}).id for each in (Task(dict, [1], max), Placement)]
+    assert names == ["b6e48900ed53434fd467", "aa4ac13d155cad8976a9"]

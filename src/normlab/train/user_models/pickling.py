@@ -21,6 +21,13 @@ from normlab.core.errors import InputError, describe_exception
 from normlab.core.paths import is_library
 
 _BOOKKEEPING = ("__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "_abc_impl")
+# A pickle names the modules that it refers to. Hashing their released names keeps runs' names.
+_RELEASED_MODULES = {
+    "normlab.core.errors": "normlab.errors",
+    "normlab.core.task": "normlab.task",
+    "normlab.model.placements.rules": "normlab.placements.rules",
+    __name__: "normlab.user_models.pickling",
+}
 
 
 def own_modules(names: Iterable[str], folders: Sequence[str] = ()) -> dict[str, Path]:
@@ -156,7 +163,8 @@ class _Hasher(_Pickler):
 
     def persistent_id(self, item: Any) -> Any:
         if type(item) is str:  # pickle would record whether two equal strings are one object
-            return int.from_bytes(hashlib.sha256(item.encode(errors="replace")).digest())
+            text = _RELEASED_MODULES.get(item, item).encode(errors="replace")
+            return int.from_bytes(hashlib.sha256(text).digest())
         if isinstance(item, types.ModuleType):
             self.modules.add(item.__name__)
         elif isinstance(item, type | types.FunctionType | functools._lru_cache_wrapper):
