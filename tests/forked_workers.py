@@ -19,7 +19,8 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 
 def _start_server():
     _CONTEXT.set_forkserver_preload([__name__, "normlab.studies.runner.handlers", "torch._dynamo"])
-    here = {"PYTHONPATH": str(Path(__file__).parent), "PYTHONSAFEPATH": "1"}
+    folders = Path(__file__).parent, Path(pool.__file__).parents[3]  # the normlab under test
+    here = {"PYTHONPATH": os.pathsep.join(map(str, folders)), "PYTHONSAFEPATH": "1"}
     with mock.patch.dict(os.environ, pool._environment("cpu") | here):
         forkserver.ensure_running()
 
