@@ -3,7 +3,8 @@
     python benchmarks/watch_accuracy.py [--fitted-only]
 
 It judges the stored numbers of 144 small runs. With another --out it trains them again, in about 40
-minutes on two cores, and goes on from where it was. The watcher's rules and its rivals' are fixed on the fitted families alone.
+minutes on two cores, and goes on from where it was. The watcher's rules and its rivals' are
+fixed on the fitted families alone.
 """
 
 import argparse

@@ -3,10 +3,11 @@
 import itertools
 
 import pytest
-from normlab.live.sampling import MOST_READINGS, next_reading, thin
-from normlab.probe.judge import Judge
+from normlab.live.sampling import thin
 
-from normlab.core.readings import Reading
+from normlab.core.readings import MOST_READINGS, Reading
+from normlab.probe.judging.judge import Judge
+from normlab.probe.monitor import next_reading
 
 
 def reading(step, head=None, signal=(), **fields):

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 from normlab.probe.blocks import find_blocks
-from normlab.probe.recorder import Recorder, likeness, stream_size, take_snapshot
+from normlab.probe.recorder import Recorder, take_snapshot
+from normlab.probe.signal import likeness, stream_size
 
 
 def test_likeness_is_the_mean_cosine_over_pairs_of_different_tokens():

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
+from normlab.probe.judging.collapse import Signal
 from normlab.probe.recorder import Recorder
-from normlab.probe.signal import Signal
 from normlab.probe.weights import WeightChange
 
 

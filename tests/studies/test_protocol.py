@@ -10,7 +10,7 @@ from helpers import write_tiny_study
 import normlab
 from normlab import report  # now, so that its kinds register before the registry is patched
 from normlab.core.records import Record
-from normlab.reporting.finding import Finding
+from normlab.reporting.finding import Answer
 from normlab.reporting.results import StudyResult, study_result
 from normlab.reporting.summary import Summary
 from normlab.studies.design.files import load_study
@@ -39,7 +39,7 @@ def test_a_fourth_kind_is_estimated_trained_stored_and_redrawn(monkeypatch):
 
         @staticmethod
         def report(study, cells, notes):
-            finding = Finding(f"Climbed to {study.experiment[1]['depths'][-1]}.")
+            finding = Answer(f"Climbed to {study.experiment[1]['depths'][-1]}.")
             return study_result(study, cells, Summary("Ladder", finding, [], notes)), []
 
     request = Request(study, ["ladder"], Path("out"), jobs=1)

@@ -11,10 +11,7 @@ from normlab.core.spec import ARGS
 from normlab.core.store.folder import PAGE, Store
 from normlab.core.store.outputs import check_outputs
 from normlab.inspection.records import Family, Fault, Inspection
-from normlab.inspection.report import InspectResult, inspect_result, save_inspection
-from normlab.inspection.structure import differences
 from normlab.inspection.report import InspectResult, differences, inspect_result, save_inspection
-from normlab.reporting.files import PAGE
 from normlab.studies.design.files import toml_value
 from normlab.train.settings import checked_value, flatten
 

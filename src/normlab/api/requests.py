@@ -15,7 +15,7 @@ from normlab.core.task import Task
 from normlab.model.placements.holdings import constants
 from normlab.studies.design.files import bundled_studies, load_study, study_from_table, toml_value
 from normlab.studies.design.grid import Study
-from normlab.studies.runner.planner import Request
+from normlab.studies.runner.planner import Request, with_fine_tune_defaults
 from normlab.train.settings import flatten
 from normlab.train.user_models.bundle import resolve_target
 from normlab.train.user_models.importing import UserCode
@@ -59,7 +59,8 @@ class Options:
         command += ["--trust-remote-code"] * self.trust_remote_code
         out = Path("normlab-runs", study.name) if self.out is None else user_path(self.out)
         how = self.jobs, self.device, self.scheduler, self.objects, self.trust_remote_code
-        return Request(self._with_constants(study.changed(changes)), command, out, *how)
+        study = with_fine_tune_defaults(study.changed(changes), self.objects)
+        return Request(self._with_constants(study), command, out, *how)
 
     def _with_constants(self, study: Study) -> Study:
         """The study, with the constants of the user's placements loaded and checked."""

@@ -137,7 +137,8 @@ class WatchRecord:
     def of(cls, stored: dict[str, Any]) -> Self:
         findings = [Finding(**each) for each in stored["findings"]]
         readings = [Reading(**each) for each in stored["readings"]]
-        return cls(**stored | {"findings": findings, "readings": readings})
+        parts: dict[str, Any] = {"findings": findings, "readings": readings}
+        return cls(**stored | parts)
 
     def add(self, reading: Reading) -> None:
         """Past a limit, the reading that leaves the smallest hole goes, so they stay spread."""

@@ -27,7 +27,7 @@ from normlab.reporting.figure import (
     tooltip,
 )
 from normlab.reporting.files import write_report
-from normlab.reporting.finding import Finding
+from normlab.reporting.finding import Answer
 from normlab.reporting.line_layout import line_layers
 from normlab.reporting.measures import CAPTIONS, Caption
 from normlab.reporting.results import Result
@@ -91,10 +91,10 @@ class InspectResult(Result):
 def inspect_result(inspection: Inspection) -> InspectResult:
     target, analysis, mismatches = inspection.target, inspection.reading, inspection.mismatches
     faults = [_worded(issue) for issue in analysis.findings if issue.fault]
-    alert = Finding(f"{count(len(faults), 'fault')} found.", faults) if faults else None
+    alert = Answer(f"{count(len(faults), 'fault')} found.", faults) if faults else None
     described = _describe(analysis)
     checks = [*inspection.matches, *(f"Mismatch: {mismatch}." for mismatch in mismatches)]
-    finding = Finding(described.headline, [*described.details, *checks])
+    finding = Answer(described.headline, [*described.details, *checks])
     notes = [
         f"{_MODES[analysis.mode]} The model has {analysis.parameters:,} parameters.",
         *analysis.notes,
@@ -220,13 +220,13 @@ def _profile(analysis: Analysis, name: str) -> Figure:
     )
 
 
-def _describe(analysis: Analysis) -> Finding:
+def _describe(analysis: Analysis) -> Answer:
     families = Counter(each.placement for each in analysis.sublayers if each.counted)
     shares = listing([f"{amount} {family}" for family, amount in families.most_common()])
     meaning = _MEANINGS.get(analysis.placement, f"of its sublayers, {shares}")
     remarks = [_worded(issue) for issue in analysis.findings if not issue.fault]
     if not analysis.sublayers:
-        return Finding("Placement: unknown. No residual path was found.", remarks)
+        return Answer("Placement: unknown. No residual path was found.", remarks)
     answers = {True: "yes", False: "no", None: "unknown"}
     facts = (
         f"Norm: {_NORMS.get(analysis.norm, 'none')}. Embedding norm: "
@@ -239,7 +239,7 @@ def _describe(analysis: Analysis) -> Finding:
             f" These inputs left {analysis.unread_share:.0%} of the weights unused and unread."
         )
     verdict = f"Faults: {', '.join(analysis.faults)}." if analysis.faults else _NO_FAULT
-    return Finding(headline, [facts, *remarks, verdict])
+    return Answer(headline, [facts, *remarks, verdict])
 
 
 def _module_pattern(path: str) -> str:

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import Any, Literal
 
-from normlab.core.readings import Finding, Reading
+from normlab.core.readings import Finding, Reading, WatchRecord
 from normlab.core.store.folder import PAGE
 from normlab.live import ranks
 from normlab.live.launch import MARKER, own_environment
@@ -137,5 +137,5 @@ class Outlet:
                 self._scribe.stdin.flush()
 
 
-def _without_readings(record: Any) -> dict[str, Any]:
+def _without_readings(record: WatchRecord) -> dict[str, Any]:
     return vars(record) | {"findings": [*map(vars, record.findings)], "readings": []}

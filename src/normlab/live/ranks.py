@@ -24,10 +24,11 @@ def say(text: str) -> None:
     """On rank 0's standard error. A stream that fails must not end the training."""
     if rank():
         return
-    line, stream = f"normlab: {printable(text)}\n", sys.stderr
+    line = f"normlab: {printable(text)}\n"
+    stream, is_real = sys.stderr, sys.stderr is sys.__stderr__
     with contextlib.suppress(OSError, ValueError, AttributeError):
         stream.flush()
-        if stream is sys.__stderr__:  # what stays in its buffer would fail again at the exit
+        if is_real:  # what stays in its buffer would fail again at the exit
             os.write(stream.fileno(), line.encode(stream.encoding, "backslashreplace"))
         else:
             stream.write(line)

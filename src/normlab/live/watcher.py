@@ -265,14 +265,14 @@ class Watcher:
             return Recorder(module, find_blocks(module))
         monitors = (run.monitor for run in self._runs)
         wanting = next((m for m in monitors if m.model is module and m.wants_pass), None)
-        return wanting and Recorder(module, wanting.blocks)
+        return Recorder(module, wanting.blocks) if wanting else None
 
     def _before_backward(self, tensors: Any) -> Loss:
         for run in self._runs:
             run.monitor.before_backward()
         self._report()
         if type(tensors) is Tensor and tensors.numel() == 1:
-            return read_loss(tensors, self._run and self._run.monitor.examples)
+            return read_loss(tensors, self._run.monitor.examples if self._run else None)
         return Loss()
 
     def _after_backward(self, tensors: Any, loss: Loss, reached: list[Run]) -> None:
@@ -304,7 +304,7 @@ class Watcher:
                 run.monitor.take_others_update()
         self._idle_updates += self._run not in owners
         if self._rival and self._run in owners and self._rival.monitor.steps:
-            self._run.warn(  # type: ignore[union-attr]
+            self._run.warn(
                 f"Two models are trained in turn, and only the first is watched "
                 f"({self.record.model}). normlab.watch(model) chooses."
             )

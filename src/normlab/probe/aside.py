@@ -97,8 +97,8 @@ class Probe:
                     # Fresh running statistics would shrink the signal.
                     module.running_mean = module.running_var = None
                 module.training = False  # not .eval(), in which LoRA may merge its weights
-                if is_sharded and hasattr(module, "reshard"):
-                    undo.callback(module.reshard)  # weights left gathered would miss an update
+                if is_sharded and callable(reshard := getattr(module, "reshard", None)):
+                    undo.callback(reshard)  # weights left gathered would miss an update
             if not is_sharded:  # whose hooks gather and free the weights
                 _mute_outside_hooks(modules)
             yield
@@ -167,9 +167,11 @@ def preserved(model: nn.Module, is_alone: bool = False) -> Iterator[None]:
         undo.enter_context(torch.random.fork_rng(devices=devices))
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
-        seeds = [random.seed, np.random.seed, torch.default_generator.manual_seed]
-        for seed in seeds + [torch.cuda.manual_seed] * len(devices):
-            seed(0)
+        random.seed(0)
+        np.random.seed(0)
+        torch.default_generator.manual_seed(0)
+        if devices:
+            torch.cuda.manual_seed(0)
         shortcuts = torch.backends.mha
         undo.callback(shortcuts.set_fastpath_enabled, shortcuts.get_fastpath_enabled())
         shortcuts.set_fastpath_enabled(False)
@@ -188,7 +190,7 @@ class _State(internals.DispatchMode):
     """Containers are copied beforehand, and a tensor only when it is about to be written to."""
 
     def __init__(self, undo: contextlib.ExitStack, is_alone: bool) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._undo, self._is_alone, self._seen = undo, is_alone, dict[int, Any]()
         self._unwritten: dict[int | None, list[Tensor]] = defaultdict(list)  # by their storage
 
@@ -208,7 +210,7 @@ class _State(internals.DispatchMode):
 
     def _keep_object(self, value: Any) -> list[Any]:
         """Returns what it holds."""
-        undo = self._undo.callback
+        undo: Callable[..., object] = self._undo.callback
         if isinstance(value, Tensor):
             if (storage := internals.storage_id(value)) is not None and not value.is_inference():
                 self._unwritten[storage].append(alias := value.data)

@@ -47,7 +47,7 @@ class Loss:
 
     tensors: dict[str, Tensor] = field(default_factory=dict)
     task: str = ""
-    ignored: int | None = None  # the label that does not count, if the labels are classes
+    ignored: int = -100  # the class that does not count
     labels: Tensor | None = None  # classes, as (examples, positions)
     is_fixed_factor: bool = False  # the loss was multiplied by a Python number
 
@@ -83,8 +83,9 @@ class Loss:
         for ids in (each[:, ahead:] for each in tokens if each.device == self.labels.device):
             if len(ids) == len(self.labels) and abs(ids.shape[1] - self.labels.shape[1]) < 3:
                 labels = self.labels[:, : ids.shape[1]]
-                matches = (ids[:, : labels.shape[1]] == labels) & (labels != self.ignored)
-                shares.append(matches.sum() / (labels != self.ignored).sum().clamp(min=8))
+                counts = labels != self.ignored
+                matches = (ids[:, : labels.shape[1]] == labels) & counts
+                shares.append(matches.sum() / counts.sum().clamp(min=8))
         return torch.stack(shares).max() if shares else None
 
 
@@ -170,7 +171,7 @@ def _unflattened(node: Any, rows: int) -> tuple[int, int]:
         node = node.next_functions[0][0]
         if not _name(node).startswith(("LogSoftmax", "ToCopy", "Clone", "View", "Unsafe", "Res")):
             break
-        shape = saved_value(node, "self_sym_sizes") or ()
+        shape = list(saved_value(node, "self_sym_sizes") or ())
         if len(shape) > 2 and math.prod(shape[:-1]) == rows:
             return shape[0], rows // shape[0]
     return rows, 1
@@ -185,7 +186,7 @@ def _is_soft_cross_entropy(node: Any) -> bool:
 
 def _nodes_under(loss: Tensor) -> Iterator[Any]:
     """Nearest first. What lies under a loss function is the model's."""
-    waiting, seen = deque([(loss.grad_fn, 0)]), set()
+    waiting, seen = deque([(loss.grad_fn, 0)]), set[Any]()
     while waiting and len(seen) < _MOST_NODES:
         node, depth = waiting.popleft()
         if node is not None and node not in seen:

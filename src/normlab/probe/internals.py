@@ -46,7 +46,7 @@ def has_compiled() -> bool:
 
 def never_compiled(function: FunctionT) -> FunctionT:
     """As torch.compiler.disable, but the compiler is imported only when it is first called."""
-    return torch._disable_dynamo(function)  # type: ignore[no-any-return]
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
 
 
 def steps_under_way() -> int:
@@ -152,7 +152,7 @@ def is_compiled_in_place(module: nn.Module) -> bool:
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """Without the wrappers of torch.compile and of data parallelism."""
-    wrappers = nn.parallel.DistributedDataParallel | nn.DataParallel
+    wrappers = nn.parallel.DistributedDataParallel, nn.DataParallel
     while hasattr(model, "_orig_mod") or isinstance(model, wrappers):
         model = model.get_submodule("_orig_mod" if hasattr(model, "_orig_mod") else "module")
     return model

@@ -20,7 +20,7 @@ from normlab.core.readings import ROUNDING, Reading, Setup, Step
 from normlab.probe import internals
 from normlab.probe.blocks import find_stacks
 from normlab.probe.courier import Courier, Numbers
-from normlab.probe.gain import Loss
+from normlab.probe.gain import Loss, Tally
 from normlab.probe.recorder import Recorder, by_block, measure, rounded
 from normlab.probe.signal import signal, stream_size
 from normlab.probe.weights import Place, Unmoved, WeightChange, checksum, joined_norm, places
@@ -295,8 +295,9 @@ class Monitor:
         def on_numbers(numbers: Numbers) -> None:
             self.is_updated_by_hand |= bool(numbers["moved"]) and not self.steps
 
-        if (now := self._checksum()) is not None and not self._is_sharded:
-            self._courier.post({"moved": now != self._first_checksum}, on_numbers)
+        now, first = self._checksum(), self._first_checksum
+        if now is not None and first is not None and not self._is_sharded:
+            self._courier.post({"moved": now != first}, on_numbers)
             self._courier.send()
             self._courier.collect(wait)
         return self.is_updated_by_hand
@@ -368,7 +369,7 @@ class Monitor:
 
     def _add_losses(self, row: Step, losses: Sequence[Loss], numbers: Numbers) -> float:
         """Returns the factor by which the gradients are too large."""
-        scale, values, tallies = None, [], []
+        scale, values, tallies = None, list[float](), list[Tally]()
         for number, loss in enumerate(losses):
             own = {name: numbers[f"{number} {name}"] for name in loss.tensors}
             scale = loss.scale(own, self._was_scaled)

@@ -184,7 +184,7 @@ class Recorder:
             is_swapped = self._is_time_first or len(stream) != examples
             return stream.transpose(0, 1) if is_swapped else stream
         if stream.ndim == 2 - is_input and len(stream) % examples == 0:
-            return stream.unflatten(0, (examples, -1))
+            return torch.unflatten(stream, 0, (examples, -1))
         return stream
 
 

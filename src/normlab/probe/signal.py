@@ -83,7 +83,8 @@ def _kept(each: Sample) -> Tensor:
 def stream_size(stream: Tensor) -> Tensor:
     """The root mean square of a stream's entries."""
     dtype = torch.promote_types(stream.dtype, torch.float32)
-    return torch.linalg.vector_norm(stream, dtype=dtype) / math.sqrt(stream.numel())
+    norm: Tensor = torch.linalg.vector_norm(stream, dtype=dtype)
+    return norm / math.sqrt(stream.numel())
 
 
 def likeness(stream: Tensor) -> Tensor:

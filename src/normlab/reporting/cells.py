@@ -21,7 +21,7 @@ from normlab.core.records import (
 )
 from normlab.core.spec import RunSpec
 from normlab.core.text import number
-from normlab.train.settings import resolve
+from normlab.train.settings import resolve_stored
 
 LEVEL = 0.95
 
@@ -103,7 +103,7 @@ class CellRuns:
 
     @cached_property
     def spec(self) -> RunSpec:
-        return resolve(self.record.settings)
+        return resolve_stored(self.record.settings)
 
     @property
     def label(self) -> str:

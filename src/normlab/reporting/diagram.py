@@ -8,12 +8,10 @@ import textwrap
 from collections.abc import Sequence
 from html import escape
 
-from normlab.core.text import printable
-from normlab.core.wiring import Operation, Residual, Wiring
-from normlab.reporting.figure import FONT, Figure
 from normlab.core.labels import factor_label, key_label
 from normlab.core.records import RunRecord
 from normlab.core.spec import PLACEMENT
+from normlab.core.text import printable
 from normlab.core.wiring import Operation, Residual, Wiring
 from normlab.reporting.cells import CellRuns, varied_keys
 from normlab.reporting.figure import (
@@ -27,7 +25,6 @@ from normlab.reporting.figure import (
     quantity,
     short,
 )
-from normlab.reporting.summary import printable
 
 _WIDTH = 330
 _MAIN_X, _SIDE_X = 78, 226

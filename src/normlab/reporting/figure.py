@@ -8,9 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from normlab.core.text import printable
-from normlab.core.text import rounded, terse
-from normlab.reporting.summary import printable
+from normlab.core.text import printable, rounded, terse
 
 Spec = dict[str, Any]
 # A key in any part of a specification. Its function gives the keys that differ in a PDF.

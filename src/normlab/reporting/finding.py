@@ -13,7 +13,7 @@ HIGHER_RATES, LOWER_RATES = (1, 1.5, 2.5, 4), (0.2, 0.4, 0.7, 1)
 
 
 @dataclass(frozen=True)
-class Finding:
+class Answer:
     headline: str
     details: list[str] = field(default_factory=list)
     rates_to_try: list[float] = field(default_factory=list)
@@ -22,7 +22,7 @@ class Finding:
         return " ".join([self.headline, *self.details])
 
 
-def so_far(finding: Finding, cells: Sequence[CellRuns]) -> Finding:
+def so_far(finding: Answer, cells: Sequence[CellRuns]) -> Answer:
     share = share_done(cells)
     return replace(finding, headline=f"So far ({share}): {finding.headline}") if share else finding
 

@@ -4,8 +4,6 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 
-from normlab.core.readings import Snapshot
-from normlab.core.records import CurvePoint
 from normlab.core.records import CurvePoint, RunRecord
 from normlab.core.spec import WARMUP
 from normlab.reporting.cells import CellRuns, grouped, varied_keys

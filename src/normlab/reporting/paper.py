@@ -5,8 +5,9 @@ import re
 import textwrap
 from collections.abc import Collection, Iterator, Sequence
 
+from normlab.core.text import printable
 from normlab.reporting.figure import Figure, Spec, svg_of, svg_size, tiled
-from normlab.reporting.summary import Table, printable
+from normlab.reporting.summary import Table
 
 FORMATS = ("pdf", "tex")
 FOLDER = "paper"

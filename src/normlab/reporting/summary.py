@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from normlab.core.labels import value_label
 from normlab.core.paths import command_line
-from normlab.reporting.finding import Finding
+from normlab.reporting.finding import Answer
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,13 @@ class FigureName:
 @dataclass(frozen=True)
 class Summary:
     title: str
-    finding: Finding
+    finding: Answer
     tables: list[Table]
     notes: list[str]
     command: list[str] = field(default_factory=list)
     study_file: str = ""  # TOML that repeats the study
     paste: str = ""  # settings that the result recommends
-    alert: Finding | None = None  # comes before all else
+    alert: Answer | None = None  # comes before all else
     chapters: list[Chapter] = field(default_factory=list)  # on the page only
     curves: dict[str, list[float]] = field(default_factory=dict)  # of the loss; in a terminal only
     fitting_command: str = ""  # in place of one that is over its budget

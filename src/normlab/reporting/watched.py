@@ -25,7 +25,7 @@ from normlab.reporting.figure import (
     tooltip,
 )
 from normlab.reporting.files import write_report
-from normlab.reporting.finding import Finding
+from normlab.reporting.finding import Answer
 from normlab.reporting.frames import Frames, as_frame, block_frame
 from normlab.reporting.heatmaps import heatmap
 from normlab.reporting.line_layout import early_step_axis, line_layers
@@ -68,7 +68,7 @@ class WatchResult(Result):
 
 def watch_result(record: WatchRecord, folder: Path | None) -> WatchResult:
     details = [f"{alarm.message} {alarm.remedy}" for alarm in record.findings]
-    finding = Finding(
+    finding = Answer(
         f"After {count(record.steps, 'step')}: {record.status}. {_meaning(record)}", details
     )
     notes = [*record.notes, *filter(None, [_ENDINGS.get(record.ending)])]

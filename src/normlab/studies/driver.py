@@ -12,20 +12,14 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, TypeVar, cast
 
 from normlab.core.errors import DamagedFileError, InputError, OutOfTimeError
-from normlab.core.records import (
-    LONGEST_LOOK,
-    MEASURES,
-    Record,
-    RunRecord,
-    StudyRecord,
-    TargetRecord,
-)
-from normlab.core.store.folder import Store
+from normlab.core.readings import MEASURES
+from normlab.core.records import LONGEST_LOOK, Record, RunRecord, StudyRecord, TargetRecord
+from normlab.core.store.folder import PAGE, Store
 from normlab.core.text import count, duration, first_few
 from normlab.reporting.cells import CellRuns, gather
 from normlab.reporting.figure import Figure
-from normlab.reporting.files import CSV_FILES, PAGE, write_report
-from normlab.reporting.finding import Finding
+from normlab.reporting.files import CSV_FILES, write_report
+from normlab.reporting.finding import Answer
 from normlab.reporting.results import Result, StudyResult
 from normlab.reporting.summary import Summary, Table
 from normlab.studies.design.grid import Cell, Seeded
@@ -197,7 +191,7 @@ def dry_run(experiment: Experiment[Any], request: Request, observer: Observer) -
     seeded = [(cell, seeds) for cell, seeds in plan.seeded if seeds]
     rows = [[cell_title(cell), _steps(cell), f"{len(seeds):,}"] for cell, seeds in seeded]
     table = Table(count(len(rows), "cell"), ["Cell", "Steps", "Seeds"], rows)
-    name, finding = request.study.name, Finding(headline, list(filter(None, details)))
+    name, finding = request.study.name, Answer(headline, list(filter(None, details)))
     data = plan.study.data.get(plan.study.cells[0].data or "")
     return DryRunResult(
         _summary=Summary(name, finding, [table], session.notes),

@@ -11,7 +11,7 @@ from typing import Literal
 from normlab.core.records import Issue, RunRecord
 from normlab.core.spec import RATE
 from normlab.core.text import rounded
-from normlab.probe.outcome import FEWEST_STEPS, WEAK_SIGNAL
+from normlab.probe.judging.thresholds import FEWEST_STEPS, WEAK
 from normlab.reporting.cells import CellRuns, Factors, by_rate, grouped, minus
 
 Start = Literal["collapses", "learns", "unclear"]
@@ -69,7 +69,7 @@ class Look:
     def is_slow(self) -> bool:
         """Unclear though healthy, so that a higher rate is likelier to start than a lower one."""
         return self.start == "unclear" and all(
-            (run.signal is None or run.signal >= WEAK_SIGNAL)
+            (run.signal is None or run.signal >= WEAK)
             and (run.loss or 0) <= (run.initial_loss or 0)
             for run in self.runs
         )

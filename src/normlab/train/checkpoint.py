@@ -1,4 +1,8 @@
-"""An unfinished run on disk: weights, optimizer state and history, under one checksum."""
+"""A run on disk: the checkpoint of an unfinished one, and the weights of a finished one.
+
+A checkpoint holds weights, optimizer state and history under one checksum. The final weights are
+kept so that the model can be asked for predictions.
+"""
 
 import hashlib
 import json
@@ -12,7 +16,12 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from normlab.core.errors import DamagedFileError
+from normlab.core.spec import ModelSpec
 from normlab.core.store.files import replacing
+from normlab.model.init import build_model
+from normlab.model.placements.built_in import BUILT_IN
+from normlab.train.data.corpus import Corpus
+from normlab.train.language import likeliest_tokens
 from normlab.train.optimizer import Optimizer
 
 
@@ -24,15 +33,10 @@ def save_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer, history:
     tensors = {f"model/{name}": tensor for name, tensor in _model_state(model).items()}
     state = _outline(optimizer.state(), tensors)
     outline = {"history": history, "optimizer": state, "layout": optimizer.layout}
-    # Copies, since safetensors refuses tensors that share their memory.
-    tensors = {
-        name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()
-    }
+    tensors = _copies(tensors)
     tensors["outline"] = _as_tensor(json.dumps(outline).encode())
     tensors["sha256"] = _as_tensor(_checksum(path, tensors))
-    with replacing(path) as partial:
-        # save_file would leave a temporary file of its own behind after a kill.
-        partial.write_bytes(safetensors.torch.save(tensors))
+    _write(path, tensors)
 
 
 def load_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer) -> Any:
@@ -98,3 +102,32 @@ def _checksum(path: Path, tensors: Mapping[str, Tensor]) -> bytes:
         checksum.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
         checksum.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
     return checksum.digest()
+
+
+def save_weights(path: Path, model: nn.Module) -> None:
+    _write(path, _copies(dict(model.named_parameters())))
+
+
+def predict_with(
+    path: Path, spec: ModelSpec, corpus: Corpus, prompt: list[int], top: int
+) -> list[tuple[str, float]]:
+    with torch.random.fork_rng(devices=[]):
+        model = build_model(spec, BUILT_IN[spec.placement], torch.ones(corpus.record.vocab), seed=0)
+    try:
+        saved = safetensors.torch.load(path.read_bytes())
+        for name, weight in model.named_parameters():
+            weight.data.copy_(saved[name])
+    except (SafetensorError, KeyError, RuntimeError) as error:
+        raise DamagedFileError(f"{path} is damaged") from error
+    return likeliest_tokens(model, torch.tensor(prompt[-spec.context :]), corpus, top)
+
+
+def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses tensors that share their memory."""
+    return {name: each.detach().to("cpu", copy=True).contiguous() for name, each in tensors.items()}
+
+
+def _write(path: Path, tensors: dict[str, Tensor]) -> None:
+    with replacing(path) as partial:
+        # save_file would leave a temporary file of its own behind after a kill.
+        partial.write_bytes(safetensors.torch.save(tensors))

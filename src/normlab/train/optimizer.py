@@ -81,7 +81,11 @@ def standard_optimizer(
         if not matrices:
             raise InputError("Muon updates the matrices of a stack of blocks, and none was found.")
         weights = [weight for weight in weights if weight not in matrices]
-        parts.append(_muon(list(matrices), spec))
+        # Matching AdamW's update size lets one train.lr serve both.
+        options: dict[str, Any] = {"momentum": spec.beta1, "weight_decay": spec.weight_decay}
+        parts.append(
+            torch.optim.Muon([*matrices], spec.lr, adjust_lr_fn="match_rms_adamw", **options)
+        )
     groups: list[dict[str, Any]] = [
         {"params": [w for w in weights if w.ndim >= 2], "weight_decay": spec.weight_decay},
         {"params": [w for w in weights if w.ndim < 2], "weight_decay": 0.0},
@@ -114,17 +118,6 @@ def own_optimizer(
     return optimizer
 
 
-def _muon(matrices: list[nn.Parameter], spec: TrainSpec) -> torch.optim.Optimizer:
-    # Matching AdamW's update size lets one train.lr serve both.
-    return torch.optim.Muon(
-        matrices,
-        lr=spec.lr,
-        momentum=spec.beta1,
-        weight_decay=spec.weight_decay,
-        adjust_lr_fn="match_rms_adamw",
-    )
-
-
 def _elementwise(groups: list[dict[str, Any]], spec: TrainSpec) -> torch.optim.Optimizer:
     betas = (spec.beta1, spec.beta2)
     if spec.optimizer == "sgd":
@@ -135,3 +128,71 @@ def _elementwise(groups: list[dict[str, Any]], spec: TrainSpec) -> torch.optim.O
         )
     is_real = not any(weight.is_complex() for group in groups for weight in group["params"])
     return torch.optim.AdamW(groups, spec.lr, betas, spec.eps, fused=is_real)
+
+
+class FlatAdamW:
+    """AdamW over one buffer for all the weights, so that clipping and the update are one pass each.
+
+    It also spares each worker the 2 s in which torch's optimizers import the compiler. The weights
+    become views of the buffer. Each must get a gradient in every step, or in none.
+    """
+
+    name = "AdamW"
+    layout = "flat"
+
+    def __init__(self, model: nn.Module, spec: TrainSpec) -> None:
+        self.beta2: float | None = spec.beta2
+        self._spec = spec
+        self._weights = sorted(model.parameters(), key=lambda weight: weight.ndim < 2)
+        sizes = [weight.numel() for weight in self._weights]
+        self._flat = torch.cat([weight.detach().flatten() for weight in self._weights])
+        self._gradient, self._mean, self._square = (torch.zeros_like(self._flat) for _ in range(3))
+        for weight, part in zip(self._weights, self._flat.split(sizes), strict=True):
+            weight.data = part.view_as(weight)
+        self._slots = [
+            part.view_as(weight)
+            for weight, part in zip(self._weights, self._gradient.split(sizes), strict=True)
+        ]
+        self._matrices = sum(weight.numel() for weight in self._weights if weight.ndim >= 2)
+        self._steps = torch.zeros(())
+        self._largest_norm = 0.0
+
+    def set_mode(self, training: bool) -> None:
+        pass
+
+    def clip(self, largest_norm: float) -> None:
+        self._largest_norm = largest_norm
+
+    @torch.no_grad()
+    def step(self, rate: float) -> None:
+        spec, pairs = self._spec, zip(self._slots, self._weights, strict=True)
+        slots, gradients = zip(*((s, w.grad) for s, w in pairs if w.grad is not None), strict=True)
+        torch._foreach_copy_(slots, gradients)
+        for weight in self._weights:
+            weight.grad = None
+        excess = None
+        if self._largest_norm:
+            norm = self._gradient.dot(self._gradient).sqrt()
+            excess = ((norm + 1e-6) / self._largest_norm).clamp(min=1.0)
+        if spec.weight_decay:
+            self._flat[: self._matrices].mul_(1 - rate * spec.weight_decay)
+        self._steps += 1
+        # The kernel behind torch.optim.AdamW(fused=True), without the compiler that it imports.
+        torch._fused_adam_(
+            *([self._flat], [self._gradient], [self._mean], [self._square], [], [self._steps]),
+            lr=rate,
+            beta1=spec.beta1,
+            beta2=spec.beta2,
+            weight_decay=0.0,
+            eps=spec.eps,
+            amsgrad=False,
+            maximize=False,
+            grad_scale=excess,
+        )
+
+    def state(self) -> Any:
+        return [self._steps, self._mean, self._square]
+
+    def restore(self, state: Any) -> None:
+        for own, saved in zip(self.state(), state, strict=True):
+            own.copy_(saved)

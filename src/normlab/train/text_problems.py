@@ -1,8 +1,7 @@
 """A model that learns from a corpus: normlab's own transformer, or a user's."""
 
-import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from statistics import fmean
 
@@ -18,21 +17,21 @@ from normlab.model.init import build_model, random_seed
 from normlab.model.layers import MakeNorm
 from normlab.model.placements.built_in import BUILT_IN
 from normlab.model.placements.rules import Placement
-from normlab.probe.aside import evaluating
 from normlab.probe.judging.thresholds import BEATS_BASELINE
 from normlab.probe.judging.trial import Score, beyond_chance
 from normlab.train.data.corpus import Corpus
-from normlab.train.flat_adamw import FlatAdamW
 from normlab.train.language import (
     continue_text,
+    hide_some,
     likeliest_tokens,
+    masked_loss,
+    masked_validation_loss,
     next_token_loss,
     prediction_spread,
     validation_loss,
 )
 from normlab.train.loop import Loss
-from normlab.train.masking import hide_some, masked_loss, masked_validation_loss
-from normlab.train.optimizer import Optimizer, standard_optimizer
+from normlab.train.optimizer import FlatAdamW, Optimizer, standard_optimizer
 from normlab.train.problem import FEW_BATCHES, Problem
 from normlab.train.seeding import seed_streams
 
@@ -60,8 +59,7 @@ class NextToken(Problem):
         self.scored = self._tensor(corpus.scored.astype(np.int64))
 
     def batches_at(self, step: int) -> Sequence[Tensor]:
-        batches: Sequence[Tensor] = self._tensor(self._windows(step)).split(self.spec.train.batch)
-        return batches
+        return [*self._tensor(self._windows(step)).split(self.spec.train.batch)]
 
     def loss(self, batch: Tensor) -> Loss:
         return next_token_loss(self.model, batch, self.spec.train.z_loss)
@@ -71,8 +69,7 @@ class NextToken(Problem):
 
     def few_batches(self) -> Sequence[Tensor]:
         batch = self.spec.train.batch
-        batches: Sequence[Tensor] = self._tensor(self._probe(FEW_BATCHES * batch)).split(batch)
-        return batches
+        return [*self._tensor(self._probe(FEW_BATCHES * batch)).split(batch)]
 
     def score(self) -> float:
         context, batch = self.spec.model.context, self.spec.train.batch
@@ -84,21 +81,13 @@ class NextToken(Problem):
 
     def brief_score(self) -> Score:
         losses, gains, surprise = [], [], -np.log(self.corpus.frequencies)
-        with torch.no_grad(), evaluating(self.model), self._scoring():
+        with self._scoring():
             for batch in self.few_batches():
                 targets = self._inputs_and_targets(batch)[1].cpu().numpy()
                 losses.append(self.loss(batch).reported.item())
                 gains.append(float(surprise[targets[targets >= 0]].mean()) - losses[-1])
         loss = fmean(losses)
         return self._beside(loss, loss + fmean(gains), beyond_chance(gains, BEATS_BASELINE))
-
-    @contextlib.contextmanager
-    def _scoring(self) -> Iterator[None]:
-        self.optimizer.set_mode(training=False)
-        try:
-            yield
-        finally:
-            self.optimizer.set_mode(training=True)
 
     def _beside(self, loss: float, unigram: float, margin: float) -> Score:
         """With a large vocabulary and little text, a blind model may beat the smoothed unigram."""

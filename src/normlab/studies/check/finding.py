@@ -6,9 +6,9 @@ from typing import Literal
 from normlab.core.labels import value_label
 from normlab.core.spec import WARMUP, is_own
 from normlab.core.text import count, duration, listing, percent
-from normlab.probe.outcome import FEWEST_STEPS
+from normlab.probe.judging.thresholds import FEWEST_STEPS
 from normlab.reporting.cells import CellRuns, share_done
-from normlab.reporting.finding import Finding, caveats, fallback_sentences, fate, warmup_length
+from normlab.reporting.finding import Answer, caveats, fallback_sentences, fate, warmup_length
 from normlab.studies.check.verdict import Need, overrun_sentence, rescued, suspicion
 from normlab.studies.search import Look, Start, blocking_faults, highest_safe
 
@@ -24,7 +24,7 @@ def rule_of_thumb(cell: CellRuns) -> int | None:
     return None if beta2 is None or beta2 >= 1 else round(2 / (1 - beta2))
 
 
-def check_finding(need: Need, looks: Sequence[Look]) -> Finding:
+def check_finding(need: Need, looks: Sequence[Look]) -> Answer:
     on, look, rules = need.with_warmup, looks[0], need.rules
     if rules.quick:
         headline, details = f"{look.start}: {start_sentence(looks)}", []
@@ -54,7 +54,7 @@ def check_finding(need: Need, looks: Sequence[Look]) -> Finding:
     scored = [cell for cell in (need.without_warmup, on) if cell.scores]
     details += [_scope(cell) for cell in (on, look.cell) if cell.runs][:1]
     details += caveats(scored) if scored else []
-    return Finding(headline, list(filter(None, details)))
+    return Answer(headline, list(filter(None, details)))
 
 
 def _answer(need: Need) -> str:

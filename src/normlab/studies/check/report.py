@@ -10,7 +10,7 @@ from normlab.core.spec import RATE, WARMUP, is_own
 from normlab.core.text import count, number, percent
 from normlab.reporting.cells import CellRuns
 from normlab.reporting.figure import PALETTE, Figure
-from normlab.reporting.finding import Finding
+from normlab.reporting.finding import Answer
 from normlab.reporting.frames import run_fields
 from normlab.reporting.heatmaps import depth_figures, heatmap
 from normlab.reporting.lines import loss_figure, schedule_figure
@@ -98,9 +98,9 @@ def check_report(
     return result, _figures(need) or _look_figures(quick_cells)
 
 
-def _alert(findings: Sequence[Issue]) -> Finding | None:
+def _alert(findings: Sequence[Issue]) -> Answer | None:
     faults = [f"{each.code}: {each.message} {each.remedy}" for each in findings if each.fault]
-    return Finding(f"The model has {count(len(faults), 'fault')}.", faults) if faults else None
+    return Answer(f"The model has {count(len(faults), 'fault')}.", faults) if faults else None
 
 
 def _tables(need: Need) -> list[Table]:

@@ -12,8 +12,8 @@ from normlab.core.errors import InputError, suggest
 from normlab.core.paths import python_file, user_path
 from normlab.core.spec import ARGS, CONSTANTS, KEYS, PART_KEYS, SECTIONS
 from normlab.studies.design.grid import SEARCHES, Study
-from normlab.train.data.builtin import CORPORA
 from normlab.train.data.decoding import identify
+from normlab.train.data.reading import CORPORA
 from normlab.train.settings import choices, flatten
 
 LARGEST_FILE = 1_000_000  # bytes

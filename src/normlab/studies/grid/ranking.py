@@ -8,14 +8,11 @@ from statistics import fmean
 from normlab.core.labels import cell_label, value_label
 from normlab.core.records import RunRecord, perplexity
 from normlab.core.spec import PLACEMENT, RATE
-from normlab.core.text import count, listing
-from normlab.probe.judging.thresholds import FEWEST_STEPS
-from normlab.reporting.cells import CellRuns, Factors, grouped
 from normlab.core.text import count, listing, number
-from normlab.probe.outcome import FEWEST_STEPS
+from normlab.probe.judging.thresholds import FEWEST_STEPS
 from normlab.reporting.cells import CellRuns, Estimate, Factors, estimate, grouped
 from normlab.reporting.figure import BLUE, Figure, category, layer, quantity, short, tooltip
-from normlab.reporting.finding import LOWER_RATES, Finding, fate, scaled_rates, within
+from normlab.reporting.finding import LOWER_RATES, Answer, fate, scaled_rates, within
 from normlab.reporting.summary import Table
 from normlab.reporting.tables import INTERVAL, estimate_columns
 from normlab.studies.grid.rates import RateSweep
@@ -99,12 +96,12 @@ def safe_rate(looks: Sequence[Look]) -> float | None:
     return safe.rate if safe else None
 
 
-def ranking_finding(ranked: Sequence[Standing]) -> Finding:
+def ranking_finding(ranked: Sequence[Standing]) -> Answer:
     trained = [each for each in ranked if not each.sweep.best.fails]
     if not trained:
         lowest = ranked[0].sweep.cells[0]
         headline = "No rate that was tried trained. Try lower rates, or more steps."
-        return Finding(headline, [], scaled_rates(lowest, LOWER_RATES))
+        return Answer(headline, [], scaled_rates(lowest, LOWER_RATES))
     said = []
     for where in dict.fromkeys(each.where for each in trained):
         said += _compared([each for each in trained if each.where == where])
@@ -123,7 +120,7 @@ def ranking_finding(ranked: Sequence[Standing]) -> Finding:
             f"For {listing(noisy)}, the highest or lowest rate tried is as good as the best, "
             "within the seeds' spread, so a better rate may lie further out."
         )
-    return Finding(said[0], said[1:])
+    return Answer(said[0], said[1:])
 
 
 def _compared(group: Sequence[Standing]) -> list[str]:
@@ -234,7 +231,7 @@ def survival_table(found: Sequence[Survival]) -> Table | None:
     )
 
 
-def survival_finding(found: Sequence[Survival]) -> Finding:
+def survival_finding(found: Sequence[Survival]) -> Answer:
     def named(test: Callable[[Survival], bool], text: str) -> list[str]:
         labels = [f"“{each.cell.label}”" for each in found if test(each)]
         return [text.format(listing(labels))] if labels else []
@@ -254,4 +251,4 @@ def survival_finding(found: Sequence[Survival]) -> Finding:
     )
     said += named(lambda each: each.outlasts_ramp, "The ramp ends too low to tell for {}.")
     said += named(lambda each: each.stops_at_unigram, "Nothing beyond the unigram is gained by {}.")
-    return Finding(said[0], said[1:])
+    return Answer(said[0], said[1:])

@@ -10,7 +10,7 @@ from normlab.core.spec import PLACEMENT, RATE, WARMUP
 from normlab.core.text import first_few, listing, number
 from normlab.reporting.cells import CellRuns, Factors, by_rate, grouped, varied_keys
 from normlab.reporting.figure import ColourScale, Figure, Spec, category, layer, short, tooltip
-from normlab.reporting.finding import HIGHER_RATES, LOWER_RATES, Finding, scaled_rates, within
+from normlab.reporting.finding import HIGHER_RATES, LOWER_RATES, Answer, scaled_rates, within
 from normlab.reporting.line_layout import MOST_PANELS
 from normlab.reporting.summary import Table
 from normlab.studies.grid.warmup import model_name, warmup_pair
@@ -96,11 +96,11 @@ def _no_worse_than_at_init(cell: CellRuns) -> float:
     )
 
 
-def across_rates(sweeps: Sequence[RateSweep], found: Sequence[Window]) -> Finding:
+def across_rates(sweeps: Sequence[RateSweep], found: Sequence[Window]) -> Answer:
     all_cells = by_rate(cell for sweep in sweeps for cell in sweep.cells)
     if not any(cell.trains for cell in all_cells):
         headline = "No rate in the grid trained in every seed. Try lower rates, or more steps."
-        return Finding(headline, [], scaled_rates(all_cells[0], LOWER_RATES))
+        return Answer(headline, [], scaled_rates(all_cells[0], LOWER_RATES))
     details = _at_best_rates(sweeps)
     working = [sweep for sweep in sweeps if sweep.highest_rate]
     if on_edge := [sweep for sweep in working if sweep.best_is_on_edge]:
@@ -111,7 +111,7 @@ def across_rates(sweeps: Sequence[RateSweep], found: Sequence[Window]) -> Findin
             "find a better one, and change the order."
         )
     if not found:
-        return Finding(details[0], details[1:])
+        return Answer(details[0], details[1:])
     if mixed := sorted({rate for window in found for rate in window.mixed}):
         details.append(
             f"At {listing(list(map(value_label, mixed)))}, some seeds train and others do not, so "
@@ -125,11 +125,11 @@ def across_rates(sweeps: Sequence[RateSweep], found: Sequence[Window]) -> Findin
     ]
     if deciding:
         opening = "Warmup decides whether the model trains at these rates"
-        return Finding(f"{opening}: {first_few(deciding, 6)}.", details)
+        return Answer(f"{opening}: {first_few(deciding, 6)}.", details)
     headline = "At none of these rates does warmup decide in every seed whether a model trains."
     if all(cell.trains for cell in all_cells):
-        return Finding(headline, details, scaled_rates(all_cells[-1], HIGHER_RATES))
-    return Finding(headline, [*details, "The window may lie between two rates of the grid."])
+        return Answer(headline, details, scaled_rates(all_cells[-1], HIGHER_RATES))
+    return Answer(headline, [*details, "The window may lie between two rates of the grid."])
 
 
 def _at_best_rates(sweeps: Sequence[RateSweep]) -> list[str]:

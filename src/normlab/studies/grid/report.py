@@ -8,8 +8,7 @@ from typing import Any
 
 from normlab.core.labels import cell_label
 from normlab.core.readings import MEASURES
-from normlab.core.records import StudyRecord
-from normlab.core.records import MEASURES, Record, StudyRecord, perplexity
+from normlab.core.records import Record, StudyRecord, perplexity
 from normlab.core.spec import CONSTANTS, PLACEMENT, RATE
 from normlab.core.store.folder import Store
 from normlab.core.text import count, number, sentence
@@ -27,7 +26,7 @@ from normlab.reporting.diagram import roads_figure, wiring_figure
 from normlab.reporting.figure import Figure
 from normlab.reporting.finding import (
     LOWER_RATES,
-    Finding,
+    Answer,
     caveats,
     fallback_sentences,
     fate,
@@ -172,13 +171,13 @@ def _with_named_variants(cells: Sequence[CellRuns]) -> Sequence[CellRuns]:
     return [named(cell) if cell.factors_among(constants) else cell for cell in cells]
 
 
-def find(cells: Sequence[CellRuns], ranked: Sequence[ranking.Standing] = ()) -> Finding:
+def find(cells: Sequence[CellRuns], ranked: Sequence[ranking.Standing] = ()) -> Answer:
     """The finding that suits what the study varies. `ranked` comes from a search of rates."""
     if not any(cell.runs for cell in cells):
-        return Finding("No run has finished, so there is no finding yet.")
+        return Answer("No run has finished, so there is no finding yet.")
     if empty := sum(not cell.runs for cell in cells):
         lack = f"there is no result for {empty:,} of {count(len(cells), 'cell')}"
-        return Finding(f"No finding yet: {lack}.", _facts(cells)[:_MOST_DETAILS])
+        return Answer(f"No finding yet: {lack}.", _facts(cells)[:_MOST_DETAILS])
     if not (scored := [cell for cell in cells if cell.scores]):
         return so_far(_at_init(cells), cells)
     if survived := ranking.survivals(cells):
@@ -224,27 +223,27 @@ def _facts(cells: Sequence[CellRuns]) -> list[str]:
     return [sentence(fact(cell)) for cell in cells if cell.loss]
 
 
-def _best_and_worst(cells: Sequence[CellRuns]) -> Finding:
+def _best_and_worst(cells: Sequence[CellRuns]) -> Answer:
     facts, data = _facts(cells), [cell.data for cell in cells if cell.data]
     if len(cells) == 1:
-        return Finding(facts[0])
+        return Answer(facts[0])
     if len({cell.basis for cell in cells}) == 1:
         if all(cell.fails for cell in cells):
-            return Finding("No cell trained. Try lower rates, or more steps.", facts)
+            return Answer("No cell trained. Try lower rates, or more steps.", facts)
         size = f"the latter's {cells[0].measure} is {{}} the former's"
-        return Finding(_comparison(cells, [cell.scores for cell in cells], size), facts)
+        return Answer(_comparison(cells, [cell.scores for cell in cells], size), facts)
     if len(data) < len(cells) or len({cell.basis[1] for cell in cells}) > 1:
-        return Finding("The cells learn different tasks, so they are not ranked.", facts)
+        return Answer("The cells learn different tasks, so they are not ranked.", facts)
     texts = {(each.sha256, each.validation_sha256) for each in data}
     if len(texts) > 1 or any(each.bytes_per_token is None for each in data):
-        return Finding("The cells are scored on different text, so they are not ranked.", facts)
+        return Answer("The cells are scored on different text, so they are not ranked.", facts)
     log_bits = [
         {s: math.log(each.bits_per_byte(v) or 1e-9) for s, v in cell.scores.items()}
         for cell, each in zip(cells, data, strict=True)
     ]
     headline = _comparison(cells, log_bits, "the latter needs {} the bits per byte")
     warning = "Perplexities of different tokenizers cannot be compared; bits per byte can."
-    return Finding(headline, [warning, *facts])
+    return Answer(headline, [warning, *facts])
 
 
 def _comparison(cells: Sequence[CellRuns], scores: Sequence[BySeed], size: str) -> str:
@@ -256,14 +255,14 @@ def _comparison(cells: Sequence[CellRuns], scores: Sequence[BySeed], size: str) 
     return f"{opening} “{cells[best].label}” does better than “{cells[worst].label}”{ending}"
 
 
-def _at_init(cells: Sequence[CellRuns]) -> Finding:
+def _at_init(cells: Sequence[CellRuns]) -> Answer:
     ratios = [(cell.log_grad_ratio.mean, cell) for cell in cells if cell.log_grad_ratio]
     caveat = (
         "Nothing was trained. The ratio depends on the init as well as the placement, and does "
         "not show whether a model will train."
     )
     if not ratios:
-        return Finding("The gradient ratio is undefined: a block gets no gradient.", [caveat])
+        return Answer("The gradient ratio is undefined: a block gets no gradient.", [caveat])
     (low, lowest), (high, highest) = (pick(ratios, key=lambda r: r[0]) for pick in (min, max))
     span = f"{number(math.exp(low))} times the first block's"
     if lowest is not highest:
@@ -288,4 +287,4 @@ def _at_init(cells: Sequence[CellRuns]) -> Finding:
             f"{count(len(both), 'setting')}, and is the further from 1 in "
             f"{sum(abs(a) > abs(b) for a, b in both)}.",
         )
-    return Finding(f"Before any update, the last block's gradient is {span}.", details)
+    return Answer(f"Before any update, the last block's gradient is {span}.", details)

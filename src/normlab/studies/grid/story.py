@@ -9,17 +9,16 @@ from typing import Any
 
 from normlab.core.errors import DamagedFileError, InputError
 from normlab.core.labels import factor_label
+from normlab.core.paths import command_line
 from normlab.core.readings import Snapshot
 from normlab.core.records import Prediction, RunRecord
-from normlab.core.paths import command_line
-from normlab.core.records import Prediction, RunRecord, Snapshot
 from normlab.core.spec import PLACEMENT, WARMUP
 from normlab.core.store.folder import Store
 from normlab.core.text import count, number, percent, quoted, rounded, sentence
 from normlab.core.wiring import Wiring
 from normlab.reporting.cells import CellRuns, varied_keys
 from normlab.reporting.diagram import has_norm_on_road
-from normlab.reporting.finding import Finding
+from normlab.reporting.finding import Answer
 from normlab.reporting.lines import gradient_ratios
 from normlab.reporting.results import Result
 from normlab.reporting.summary import Chapter, FigureName, Summary, Table
@@ -257,7 +256,7 @@ def predict(
         raise InputError(f'The prompt cannot be {prompt!r}. Give some text, such as "The value".')
     if type(top) is not int or top < 1:
         raise InputError(f"`top` cannot be {top!r}. Give a count of tokens, such as 5.")
-    from normlab.train.weights import predict_with
+    from normlab.train.checkpoint import predict_with
 
     predictions, rows, missing = [], [], []
     for cell in cells:
@@ -285,7 +284,7 @@ def predict(
     lack += "They are not kept for your own code." if all(is_own) else _how_to_get_them(command)
     if not rows:
         raise InputError(lack)
-    finding = Finding(f"What each model expects after {quoted(prompt)}")
+    finding = Answer(f"What each model expects after {quoted(prompt)}")
     table = Table("The likeliest next tokens", ["Cell", "Status", "Next token"], rows)
     summary = Summary(finding.headline, finding, [table], [lack] * bool(missing))
     return PredictionResult(_summary=summary, prompt=prompt, predictions=predictions)

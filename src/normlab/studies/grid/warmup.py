@@ -13,7 +13,7 @@ from normlab.reporting.cells import CellRuns, Estimate, Factors, grouped, minus,
 from normlab.reporting.finding import (
     HIGHER_RATES,
     LOWER_RATES,
-    Finding,
+    Answer,
     fate,
     scaled_rates,
     warmup_length,
@@ -127,7 +127,7 @@ def interactions(cells: Sequence[CellRuns]) -> list[Interaction]:
     ]
 
 
-def about_warmup(cells: Sequence[CellRuns]) -> Finding:
+def about_warmup(cells: Sequence[CellRuns]) -> Answer:
     groups, compared = warmup_pairs(cells), interactions(cells)
     pairs = [pair for group in groups.values() for pair in group]
     details = [_interaction_sentence(each) for each in compared]
@@ -147,7 +147,7 @@ def about_warmup(cells: Sequence[CellRuns]) -> Finding:
     # The placement that is expected to show the effect tells which way the window lies.
     telling = [pair for pair in pairs if pair.placement == "post"] or pairs
     if any(pair.needs_warmup for pair in telling):
-        return Finding(headline, details)
+        return Answer(headline, details)
     too_high = any(not pair.long.trains for pair in telling)
     details.append(
         "Warmup decides the outcome only within a window of learning rates, and the window "
@@ -155,7 +155,7 @@ def about_warmup(cells: Sequence[CellRuns]) -> Finding:
         + ("Try lower rates, or more steps." if too_high else "Try higher rates.")
     )
     rates = scaled_rates(telling[0].long, LOWER_RATES if too_high else HIGHER_RATES)
-    return Finding(headline, details, rates)
+    return Answer(headline, details, rates)
 
 
 def _outcomes(pairs: Sequence[WarmupPair]) -> str:

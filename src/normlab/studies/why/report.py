@@ -28,7 +28,7 @@ from normlab.reporting.figure import (
 from normlab.reporting.finding import (
     HIGHER_RATES,
     LOWER_RATES,
-    Finding,
+    Answer,
     caveats,
     fate,
     scaled_rates,
@@ -225,17 +225,17 @@ def _ranking_figure(explanation: Explanation, ranked: Sequence[Candidate]) -> Fi
     return Figure("ranking", "How much of the penalty each change removes", reading, [panel])
 
 
-def why_finding(plan: WhyRecord, explanation: Explanation, cells: Sequence[CellRuns]) -> Finding:
+def why_finding(plan: WhyRecord, explanation: Explanation, cells: Sequence[CellRuns]) -> Answer:
     if plan.explained is None and not all(cell.runs for cell in cells):
-        return Finding(f"The penalty of removing {plan.step} has not been measured in full yet.")
+        return Answer(f"The penalty of removing {plan.step} has not been measured in full yet.")
     return so_far(_finding(plan, explanation), cells)
 
 
-def _finding(plan: WhyRecord, explanation: Explanation) -> Finding:
+def _finding(plan: WhyRecord, explanation: Explanation) -> Answer:
     step, penalty = _NAMES.get(plan.step, plan.step), explanation.penalty
     off, on = explanation.without_step, explanation.with_step
     if not penalty:
-        return Finding(f"The penalty of removing {step} has not been measured yet.")
+        return Answer(f"The penalty of removing {step} has not been measured yet.")
     details = [
         f"Without {step}, {on.measure} is {off.loss_text} against {on.loss_text}: "
         f"{penalty} as high."
@@ -253,21 +253,21 @@ def _finding(plan: WhyRecord, explanation: Explanation) -> Finding:
     confirmed = [each for each in explanation.candidates if each.confirmed]
     if not confirmed:
         best = listing([_quoted(each) for each in screened[:3]])
-        return Finding(f"Screening is not confirmation, but it puts {best} first.", details)
+        return Answer(f"Screening is not confirmation, but it puts {best} first.", details)
     details += _verdicts(confirmed) + _passed_over(plan, explanation)
-    return Finding(_answer(step, explanation, confirmed), details + scope)
+    return Answer(_answer(step, explanation, confirmed), details + scope)
 
 
-def _without_candidates(step: str, explanation: Explanation, details: list[str]) -> Finding:
+def _without_candidates(step: str, explanation: Explanation, details: list[str]) -> Answer:
     recipe = explanation.with_step
     if explanation.penalty_verdict == "present":
-        return Finding(f"Removing {step} has a penalty. No change has been tried yet.", details)
+        return Answer(f"Removing {step} has a penalty. No change has been tried yet.", details)
     if explanation.penalty_verdict == "fails-either-way":
         headline = (
             f"The recipe fails with {step} and without it, so there is no penalty to explain. "
             "Try a lower rate, or more steps."
         )
-        return Finding(headline, details, scaled_rates(recipe, LOWER_RATES))
+        return Answer(headline, details, scaled_rates(recipe, LOWER_RATES))
     headline = (
         f"Removing {step} has no penalty here (under {math.exp(SMALLEST_PENALTY) - 1:.0%}), so "
         "there is nothing to explain. It may matter at a higher rate."
@@ -275,7 +275,7 @@ def _without_candidates(step: str, explanation: Explanation, details: list[str])
         else f"No penalty for removing {step} could be told from chance, so nothing is explained. "
         "Try more seeds, or a higher rate."
     )
-    return Finding(headline, details, scaled_rates(recipe, HIGHER_RATES[1:]))
+    return Answer(headline, details, scaled_rates(recipe, HIGHER_RATES[1:]))
 
 
 def _quoted(candidate: Candidate) -> str:

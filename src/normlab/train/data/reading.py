@@ -1,5 +1,6 @@
 """Reads a built-in corpus, a file or a folder into one cleaned text."""
 
+import os
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,33 +9,39 @@ from normlab.core.errors import InputError, suggest
 from normlab.core.paths import user_path
 from normlab.core.spec import DataSpec
 from normlab.core.store.folder import STORE_NAME
-from normlab.train.data import builtin
-from normlab.train.data.columns import Row, column_text
-from normlab.train.data.decoding import (
-    NoTextError,
-    TextFile,
-    accented_example,
-    clean,
-    clean_chunks,
-    identify,
-    is_utf8_read_otherwise,
-)
+from normlab.train.data.decoding import NoTextError, TextFile, clean, clean_chunks, identify
 from normlab.train.data.delimited import delimited_rows
-from normlab.train.data.spool import Spool
-from normlab.train.data.structured import json_lines_rows, json_rows, parquet_rows
+from normlab.train.data.tables import (
+    Row,
+    json_lines_rows,
+    json_rows,
+    parquet_rows,
+    texts_and_labels,
+)
+from normlab.train.data.tokenizing import Spool
 
 _COMPRESSED = (".gz", ".bz2", ".xz")
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _OUTPUTS = (STORE_NAME, "report.html", "results.json", "results.csv", "figures")
 _NOTES_SHOWN = 20
+CORPORA = {
+    "python-docs": "The Python language reference that ships with CPython. Needs no download.",
+    "tinyshakespeare": "1 MB of Shakespeare, gathered by Andrej Karpathy. Downloaded once.",
+}
+
+SHAKESPEARE_URL = (
+    "https://raw.githubusercontent.com/karpathy/char-rnn/"
+    "6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e/data/tinyshakespeare/input.txt"
+)
+SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 
 
 def read_text(source: str, spec: DataSpec, spool: Spool, notes: list[str]) -> None:
     """Put the text of `source` in `spool`, and note whatever was guessed or left out."""
     if source == "python-docs":
-        spool.write(clean(builtin.python_docs()))
+        spool.write(clean(python_docs()))
         return
-    path = builtin.fetch_shakespeare() if source == "tinyshakespeare" else locate(source)
+    path = fetch_shakespeare() if source == "tinyshakespeare" else locate(source)
     if path.is_dir():
         _read_folder(path, spec, spool, notes)
     else:
@@ -52,26 +59,25 @@ def locate(source: str) -> Path:
         raise InputError(f"Cannot read {source}: {error.strerror}.") from error
     raise InputError(
         f"The data {source!r} does not exist: it is no file, folder or built-in corpus. "
-        f"Check the path, or name a corpus. {suggest(source, builtin.CORPORA)}"
+        f"Check the path, or name a corpus. {suggest(source, CORPORA)}"
     )
 
 
 def _read_file(path: Path, spec: DataSpec, spool: Spool, notes: list[str]) -> None:
+    content = rows_or_text(path, spec, spec.field, notes)
+    if isinstance(content, TextFile):
+        chunks = clean_chunks(content)
+        if spec.field:
+            notes.append(f"{path} is read as plain text, so data.field does not apply to it.")
+    else:
+        rows = enumerate(texts_and_labels(path, content, spec.field, "", notes))
+        chunks = ("\n\n" * bool(number) + text for number, (_, text, _) in rows)
     has_text = False
-    for chunk in _file_text(path, spec, notes):
+    for chunk in chunks:
         has_text = has_text or bool(chunk.strip())
         spool.write(chunk)
     if not has_text:
         raise NoTextError(path, "is empty: it has only white space")
-
-
-def _file_text(path: Path, spec: DataSpec, notes: list[str]) -> Iterator[str]:
-    content = rows_or_text(path, spec, spec.field, notes)
-    if not isinstance(content, TextFile):
-        return column_text(path, content, spec.field, notes)
-    if spec.field:
-        notes.append(f"{path} is read as plain text, so data.field does not apply to it.")
-    return clean_chunks(content)
 
 
 def rows_or_text(
@@ -82,13 +88,8 @@ def rows_or_text(
     if suffix == ".parquet":
         return parquet_rows(path)
     file = identify(path, spec.encoding)
-    if file.guessed:
-        example = f", which gives “{words}”" if (words := accented_example(file)) else ""
-        notes.append(
-            f"{path}: guessed the encoding {file.encoding}{example}. data.encoding overrides it."
-        )
-    elif spec.encoding and is_utf8_read_otherwise(file):
-        notes.append(f"Warning: {path} is valid UTF-8, but is read as {spec.encoding}.")
+    if file.note:
+        notes.append(file.note)
     if suffix in (".jsonl", ".ndjson"):
         return json_lines_rows(file)
     if suffix in _DELIMITERS:
@@ -155,3 +156,35 @@ def _reason_to_skip(path: Path, held_out: Path | None, seen: set[Path]) -> str |
     if beside_a_store or (path / STORE_NAME).is_dir():
         return "holds normlab's own results"
     return None
+
+
+def python_docs() -> str:
+    """The reference without its repeated paragraphs, which would leak into validation."""
+    try:
+        from pydoc_data.topics import topics
+    except ImportError as error:
+        raise InputError(
+            "This Python was built without its reference text (pydoc_data). Pass --data FILE."
+        ) from error
+    paragraphs = (part.strip("\n") for key in sorted(topics) for part in topics[key].split("\n\n"))
+    return "\n\n".join(dict.fromkeys(filter(None, paragraphs)))
+
+
+def fetch_shakespeare() -> Path:
+    import pooch
+
+    pooch.get_logger().setLevel("WARNING")
+    try:
+        path = pooch.retrieve(
+            SHAKESPEARE_URL,
+            known_hash=f"sha256:{SHAKESPEARE_SHA256}",
+            fname="tinyshakespeare.txt",
+            path=os.environ.get("NORMLAB_CACHE") or pooch.os_cache("normlab"),
+        )
+    except (OSError, ValueError) as error:
+        cause = "the download failed" if isinstance(error, OSError) else "its checksum is wrong"
+        raise InputError(
+            f"Cannot get tinyshakespeare: {cause} ({type(error).__name__}). If you are offline, "
+            f"pass a file with --data FILE. The text is at {SHAKESPEARE_URL}"
+        ) from error
+    return Path(path)

@@ -1,25 +1,32 @@
 """A snapshot of a target's code or config, from which any process can build it.
 
-Every run of a command then trains the same code, even if its file is edited meanwhile.
+Every run of a command then trains the same code, even if its file is edited meanwhile. A config is
+read within limits that keep a mistake from hanging the machine.
 """
 
 import base64
 import importlib.util
 import json
+import re
 import sys
 from collections.abc import Mapping
+from hashlib import sha256
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from normlab.core.errors import GATED, InputError, describe_exception, is_gated
 from normlab.core.paths import is_library, user_path
 from normlab.core.records import Record
-from normlab.core.store.files import digest, file_digest, writing
+from normlab.core.store.files import digest, writing
 from normlab.core.task import is_built
+from normlab.train.data.decoding import identify
 from normlab.train.data.labelled import LabelledTable
-from normlab.train.user_models.config_limits import read_config
-from normlab.train.user_models.dependencies import imported_names, own_modules
-from normlab.train.user_models.pickling import pickle_object
+from normlab.train.user_models.pickling import imported_names, own_modules, pickle_object
+
+LARGEST_CONFIG = 10_000_000  # characters; one with 21,000 class names has 2 million
+DEEPEST_NESTING = 32
+MOST_LAYERS = 2048  # or experts. Each is built as Python objects, even where it has no weights.
+_COUNT_OF_MODULES = re.compile(r"(^|[._])(layers?|blocks|depths?|experts)$")
 
 
 class Source(Record):
@@ -47,7 +54,7 @@ class Bundle(Record):
 
     @property
     def id(self) -> str:
-        """Depends on the code, and not on where it is kept."""
+        """A hash of the code, which does not depend on where it is kept."""
         name = {"file": self.target.rpartition(":")[2], "module": self.target}.get(self.kind)
         texts = {module: source.text for module, source in self.modules.items()}
         tables = [self.table.model_dump()] if self.table else []
@@ -67,11 +74,13 @@ def resolve_target(
         path = str(user_path(target).resolve()) if user_path(target).exists() else target
         text, trust = _hub_config(target), trust_remote_code
         return Bundle(target=target, kind="hub", content=text, path=path, trust_remote_code=trust)
-    home = target.rpartition(":")[0]
-    folders = _search_folders(home)
+    home, folders = target.rpartition(":")[0], [str(Path.cwd())]  # where imports look first
     if not home.endswith(".py"):
         modules = _sources({home.partition(".")[0]}, folders)
         return Bundle(target=target, kind="module", modules=modules, folders=_with_path(folders))
+    if not user_path(home).is_file():
+        raise InputError(f"{home} does not exist. Check the path.")
+    folders.insert(0, str(user_path(home).resolve().parent))
     source = _read(user_path(home))
     return Bundle(
         target=target,
@@ -111,8 +120,8 @@ def _sources(names: set[str], folders: list[str]) -> dict[str, Source]:
 
 def _read(file: Path) -> Source:
     try:
-        text = importlib.util.decode_source(file.read_bytes())
-        return Source(path=str(file.resolve()), text=text, sha256=file_digest(file))
+        text = importlib.util.decode_source(content := file.read_bytes())
+        return Source(path=str(file.resolve()), text=text, sha256=sha256(content).hexdigest())
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from error
     except (SyntaxError, UnicodeError) as error:
@@ -128,10 +137,27 @@ def _hub_config(target: str) -> str:
     path = user_path(target)
     if not path.exists():
         path = _download_config(target)
-    config = read_config(path / "config.json" if path.is_dir() else path, target)
+    with identify(path / "config.json" if path.is_dir() else path).open() as file:
+        text = file.read(LARGEST_CONFIG + 1)
+    if len(text) > LARGEST_CONFIG:
+        raise InputError(f"{target} is too large: the limit for a config is 10 MB.")
+    try:
+        config = json.loads(text)
+    except RecursionError:
+        raise _too_deep(target) from None
+    except ValueError as error:
+        raise InputError(f"{target} is not valid JSON: {error}.") from None
+    check_limits(config, target)
     if not isinstance(config, dict) or not config.keys() & {"model_type", "auto_map"}:
         raise InputError(f'{target} has no "model_type", so it is no Hugging Face config.')
     return json.dumps(config, sort_keys=True)
+
+
+def most_positions(bundle: Bundle) -> int | None:
+    """The longest sequence that a Hugging Face model takes, if its config states one."""
+    config = json.loads(bundle.content) if bundle.kind == "hub" else {}
+    most = config.get("max_position_embeddings", config.get("n_positions"))
+    return most if isinstance(most, int) and most > 1 else None
 
 
 def _download_config(name: str) -> Path:
@@ -144,7 +170,7 @@ def _download_config(name: str) -> Path:
 
 
 def write_bundle(bundle: Bundle, folder: Path) -> str:
-    """Returns the file's name."""
+    """Save a bundle in `folder`, and return the name of its file."""
     name = f"{digest(bundle.model_dump())[:20]}.json"
     with writing(folder / name):
         (folder / name).write_text(json.dumps(bundle.model_dump()), encoding="ascii")
@@ -194,10 +220,18 @@ def refusal(name: str, action: str, error: Exception) -> InputError:
     )
 
 
-def _search_folders(home: str) -> list[str]:
-    """Where the file or module before the colon looks first for what it imports."""
-    if not home.endswith(".py"):
-        return [str(Path.cwd())]
-    if not user_path(home).is_file():
-        raise InputError(f"{home} does not exist. Check the path.")
-    return [str(user_path(home).resolve().parent), str(Path.cwd())]
+def check_limits(value: Any, target: str, name: str = "", depth: int = 0) -> None:
+    if depth > DEEPEST_NESTING:
+        raise _too_deep(target)
+    if isinstance(value, dict):
+        for key, item in value.items() if name != "label2id" else ():
+            check_limits(item, target, key, depth + 1)
+    elif isinstance(value, list):
+        for item in value:
+            check_limits(item, target, name, depth + 1)
+    elif isinstance(value, int) and value > MOST_LAYERS and _COUNT_OF_MODULES.search(name):
+        raise InputError(f"{target} has {name} = {value:,}, and the limit is {MOST_LAYERS:,}.")
+
+
+def _too_deep(target: str) -> InputError:
+    return InputError(f"{target} is nested too deeply: the limit is {DEEPEST_NESTING} levels.")

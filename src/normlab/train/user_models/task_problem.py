@@ -1,11 +1,16 @@
-"""A user's own model, batches and loss as a problem to train."""
+"""A user's own model, batches and loss as a problem to train.
+
+Its baseline scores a batch with the predictions made for other examples. A task's batches and loss
+are opaque, so its labels cannot be shuffled. The outputs of its layers can be: each is replaced by
+what the same layer gave for another batch.
+"""
 
 import contextlib
 import copy
-import hashlib
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,9 +21,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from normlab.core.errors import InputError
 from normlab.core.records import COLLAPSE_MARGIN
 from normlab.core.spec import TrainSpec
-from normlab.core.task import Task
-from normlab.probe.aside import evaluating
-from normlab.probe.blocks import find_blocks
+from normlab.core.task import Batches, Task
+from normlab.probe.blocks import find_blocks, find_stacks
 from normlab.probe.judging.trial import Score, beyond_chance
 from normlab.probe.tensors import examples_in
 from normlab.train.batches import BatchStream
@@ -26,8 +30,7 @@ from normlab.train.loop import Loss
 from normlab.train.optimizer import TorchOptimizers, own_optimizer, standard_optimizer
 from normlab.train.problem import FEW_BATCHES, Problem
 from normlab.train.seeding import seed_streams
-from normlab.train.user_models import shuffling
-from normlab.train.user_models.pickling import tensor_bytes
+from normlab.train.user_models.pickling import tensors_sha256
 
 MOST_VALIDATION_BATCHES = 256
 DRAWN_VALIDATION_BATCHES = 16
@@ -35,11 +38,12 @@ _LIKELIHOODS = re.compile("NllLoss|LogSoftmax|BinaryCrossEntropy|Logsumexp|LogSi
 _STEPS_FROM_THE_LOSS = 8  # further back, a log-softmax is part of the model
 _FEW_EXAMPLES = 256
 _ROUNDING = 1e-7
+_Outputs = dict[nn.Module, list[Tensor]]  # of each layer, call by call
 
 
 class _Donor(NamedTuple):
     batch: Any
-    outputs: shuffling.Outputs
+    outputs: _Outputs
 
 
 class TaskProblem(Problem):
@@ -58,7 +62,11 @@ class TaskProblem(Problem):
         self.model, self.blocks = model.to(device), find_blocks(model)
         self._batches = BatchStream(task.batches, seed)
         self._scores_with_gradients = False
-        self.validation = self._read_validation()  # now: a loader may not be read twice at once
+        # Read now, since a loader may not be read twice at once.
+        source, most = task.validation, MOST_VALIDATION_BATCHES
+        if source is None:
+            source, most = task.batches, DRAWN_VALIDATION_BATCHES
+        self.validation = _first_batches(source, most)
         if any(map(nn.parameter.is_lazy, model.parameters())):
             seed_streams(seed, "lazy weights")
             self.loss(self.probe_batch())
@@ -68,12 +76,6 @@ class TaskProblem(Problem):
             else standard_optimizer(model, self.blocks, spec)
         )
         self.optimizer.set_mode(training=True)
-
-    def _read_validation(self) -> list[Any]:
-        given = self.task.validation is not None
-        source = self.task.batches if self.task.validation is None else self.task.validation
-        most = MOST_VALIDATION_BATCHES if given else DRAWN_VALIDATION_BATCHES
-        return BatchStream(source, 0, "validation").first_pass(most, DRAWN_VALIDATION_BATCHES)
 
     def batches_at(self, step: int) -> Sequence[Any]:
         numbers = range(step * self.spec.accumulate, (step + 1) * self.spec.accumulate)
@@ -128,17 +130,17 @@ class TaskProblem(Problem):
         return Score(loss, baseline, margin, in_nats=self.in_nats, is_blind=is_blind)
 
     def _donor(self, number: int, batch: Any) -> _Donor:
-        with shuffling.recording(self.model) as outputs:
+        with _recording(self.model) as outputs:
             self._scored(number, batch)
         return _Donor(batch, outputs)
 
     def _shuffled(self, number: int, batch: Any, donors: Sequence[_Donor]) -> Tensor:
         lent = [
-            shuffling.rolled(donor.outputs) if _is_same(donor.batch, batch) else donor.outputs
+            _rolled(donor.outputs) if _is_same(donor.batch, batch) else donor.outputs
             for donor in donors
         ]
         turn = number % len(lent)
-        with shuffling.replacing(self.model, lent[turn:] + lent[:turn]):
+        with _replacing(self.model, lent[turn:] + lent[:turn]):
             return self._scored(number, batch)
 
     def _can_shuffle(self, batches: Sequence[Any], donors: Sequence[_Donor]) -> bool:
@@ -149,13 +151,6 @@ class TaskProblem(Problem):
         )
         with torch.enable_grad():
             return has_others and not self._shuffled(0, first, donors).requires_grad
-
-    @contextlib.contextmanager
-    def _scoring(self) -> Iterator[None]:
-        with evaluating(self.model), torch.no_grad():
-            self.optimizer.set_mode(training=False)
-            yield
-            self.optimizer.set_mode(training=True)
 
     def _scored(self, number: int, batch: Any) -> Tensor:
         seed_streams(0, f"score{number}")  # a loss may draw noise or a mask
@@ -183,17 +178,17 @@ class TaskProblem(Problem):
         return tree_map(copied, batch)
 
 
+def _first_batches(source: Batches, most: int) -> list[Any]:
+    return BatchStream(source, 0, "validation").first_pass(most, DRAWN_VALIDATION_BATCHES)
+
+
 def data_fingerprint(task: Task) -> str:
     """A hash of the first batches, wherever they were read from; none if they do not repeat."""
 
     def of_one_draw() -> str:
-        content = hashlib.sha256()
-        for source in (each for each in (task.batches, task.validation) if each is not None):
-            most = DRAWN_VALIDATION_BATCHES
-            for batch in BatchStream(source, 0, "validation").first_pass(most, most):
-                for part in _dense_tensors(batch):
-                    content.update(tensor_bytes(part))
-        return content.hexdigest()
+        sources = (each for each in (task.batches, task.validation) if each is not None)
+        batches = (b for each in sources for b in _first_batches(each, DRAWN_VALIDATION_BATCHES))
+        return tensors_sha256(part for batch in batches for part in _dense_tensors(batch))
 
     first = of_one_draw()
     return first if first == of_one_draw() else ""
@@ -226,3 +221,68 @@ def is_in_nats(loss: Tensor) -> bool:
             return True
         nodes = {earlier for node in nodes if node for earlier, _ in node.next_functions}
     return loss.item() < 0
+
+
+@contextlib.contextmanager
+def _recording(model: nn.Module) -> Iterator[_Outputs]:
+    outputs: _Outputs = defaultdict(list)
+
+    def record(layer: nn.Module, output: Tensor) -> Tensor:
+        outputs[layer].append(output.detach().clone())
+        return output
+
+    with _hooked(model, record):
+        yield outputs
+
+
+def _rolled(outputs: _Outputs) -> _Outputs:
+    """Give each row its neighbour's outputs, for a batch that must lend to itself."""
+    return {layer: [each.roll(1, 0) for each in calls] for layer, calls in outputs.items()}
+
+
+@contextlib.contextmanager
+def _replacing(model: nn.Module, donors: Sequence[_Outputs]) -> Iterator[None]:
+    """The rows take turns among the donors, since all of one batch may share a label."""
+    calls: Counter[nn.Module] = Counter()
+
+    def replace(layer: nn.Module, output: Tensor) -> Tensor:
+        lent = [each[layer][calls[layer] % len(each[layer])] for each in donors if each.get(layer)]
+        lent = [_tiled(each, output.shape) for each in lent if each.ndim == output.ndim]
+        calls[layer] += 1
+        for turn, other in enumerate(lent[1:], start=1):
+            lent[0][turn :: len(lent)] = other[turn :: len(lent)]
+        return lent[0] if lent else output
+
+    with _hooked(model, replace):
+        yield
+
+
+def _tiled(tensor: Tensor, shape: torch.Size) -> Tensor:
+    """A copy, repeated or cut along each axis: batches differ in their rows and lengths."""
+    for axis, size in enumerate(shape):
+        indices = torch.arange(size, device=tensor.device) % tensor.shape[axis]
+        tensor = tensor.index_select(axis, indices)
+    return tensor
+
+
+@contextlib.contextmanager
+def _hooked(model: nn.Module, change: Callable[[nn.Module, Tensor], Tensor]) -> Iterator[None]:
+    """Hooks the last block of each stack, and every layer with weights outside the stacks."""
+
+    def hook(layer: nn.Module, _inputs: Any, output: Any) -> Any:
+        is_sequence = type(output) in (tuple, list) and len(output) > 0
+        first = output[0] if is_sequence else output
+        is_dense = isinstance(first, Tensor) and first.layout == torch.strided
+        if not is_dense or first.is_nested or not first.is_floating_point():
+            return output
+        changed = change(layer, first) if first.ndim and first.numel() else first
+        return type(output)([changed, *output[1:]]) if is_sequence else changed
+
+    stacks = find_stacks(model)
+    inside = {module for stack in stacks for block in stack for module in block.modules()}
+    outside = [m for m in model.modules() if m not in inside and [*m.parameters(recurse=False)]]
+    with contextlib.ExitStack() as hooks:
+        for layer in [*(stack[-1] for stack in stacks), *outside]:
+            if not isinstance(layer, torch.jit.ScriptModule):
+                hooks.enter_context(layer.register_forward_hook(hook))
+        yield
