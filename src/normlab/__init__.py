@@ -12,7 +12,8 @@ from normlab.version import __version__
 if TYPE_CHECKING:
     from normlab.api.catalog import catalog, new
     from normlab.api.inspection import inspect
-    from normlab.api.studies import check, report, run, why
+    from normlab.api.reports import report
+    from normlab.api.studies import check, run, why
     from normlab.core.task import Task
     from normlab.live.auto_warmup import AutoWarmup
     from normlab.live.watcher import watch
@@ -45,9 +46,10 @@ _HOMES = {
     "inspect": "api.inspection",
     "Placement": "model.placements.rules",
     "Task": "core.task",
+    "report": "api.reports",
     "watch": "live.watcher",
     **dict.fromkeys(["catalog", "new"], "api.catalog"),
-    **dict.fromkeys(["check", "report", "run", "why"], "api.studies"),
+    **dict.fromkeys(["check", "run", "why"], "api.studies"),
 }
 
 

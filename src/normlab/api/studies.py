@@ -10,25 +10,13 @@ from normlab.api.progress import Progress
 from normlab.api.requests import Options, PathLike, short_name
 from normlab.core.errors import InputError
 from normlab.core.labels import value_label
-from normlab.core.paths import user_path
-from normlab.core.readings import WatchRecord
 from normlab.core.spec import TARGET, WARMUP
-from normlab.core.store.folder import PAGE, STORE_NAME, Store
-from normlab.core.text import count
-from normlab.inspection.report import save_inspection, stored_inspection
-from normlab.live.folder import stored_record
-from normlab.reporting.cells import gather
-from normlab.reporting.files import write_paper
-from normlab.reporting.paper import FORMATS
-from normlab.reporting.results import Result, StudyResult
-from normlab.reporting.tensorboard import export_scalars, study_scalars
-from normlab.reporting.watched import save_watch, watch_scalars
 from normlab.studies import driver
 from normlab.studies.check.plan import SEED_COUNTS, TRIAL_WARMUP, Check, trial_study
 from normlab.studies.check.report import CheckResult
 from normlab.studies.check.verdict import CheckRecord
 from normlab.studies.design.grid import Study
-from normlab.studies.driver import Experiment, ResultT, publish, read_runs, stored_study
+from normlab.studies.driver import Experiment, ResultT
 from normlab.studies.grid.plan import Grid
 from normlab.studies.grid.report import GridResult
 from normlab.studies.runner.execute import Observer
@@ -188,59 +176,6 @@ def check(
     )
     request = replace(request, study=study, inspects=True)
     return _carry_out(Check(study, rules, request.command), request, dry_run, progress)
-
-
-def report(
-    out: PathLike,
-    *,
-    format: str | Sequence[str] = (),
-    tensorboard: PathLike | None = None,
-    progress: bool = True,
-) -> StudyResult | Any:
-    """Draw the report of a study, a watched run or an inspection again. Nothing is trained.
-
-    Args:
-        out: Its output folder.
-        format: "pdf", "tex" or both: also write figures and tables for a paper, to `out/paper`.
-        tensorboard: A folder to export the runs' curves to.
-    """
-    formats = (format if isinstance(format, str) else ",".join(format)).replace(",", " ").split()
-    if unknown := [name for name in formats if name.lower() not in FORMATS]:
-        raise InputError(
-            f"--format takes pdf, tex or pdf,tex, and not {unknown[0]!r}. The page, SVG, PNG, JSON "
-            "and CSV files are always written."
-        )
-    folder = user_path(out)
-    store = Store(folder.parent if folder.name in (STORE_NAME, PAGE) else folder)
-    with _observer(progress) as observer:
-        result = _redrawn(store, tensorboard, observer)
-        if formats:
-            write_paper(store, result, [name.lower() for name in formats], observer.note)
-    return result
-
-
-def _redrawn(store: Store, tensorboard: PathLike | None, observer: Observer) -> Result:
-    if store.inspection_path.exists() and not (
-        store.study_path.exists() or store.watch_path.exists()
-    ):
-        if tensorboard is not None:
-            raise InputError(
-                f"{store.out} holds an inspection, which has no curves for TensorBoard."
-            )
-        return save_inspection(store, stored_inspection(store))
-    is_watched = store.watch_path.exists() and not store.study_path.exists()
-    record = stored_record(store) if is_watched else stored_study(store)
-    if tensorboard is not None:
-        runs = (
-            {"watch": watch_scalars(record)}
-            if isinstance(record, WatchRecord)
-            else study_scalars(gather(record, read_runs(store, record)[0]))
-        )
-        export_scalars(runs, user_path(tensorboard))
-        observer.note(f"Exported {count(len(runs), 'run')}: tensorboard --logdir {tensorboard}")
-    if not isinstance(record, WatchRecord):
-        return publish(store, record, observer.note)
-    return save_watch(store, record, observer.note, exports=True)
 
 
 def _check_limits(limits: Mapping[str, float]) -> None:

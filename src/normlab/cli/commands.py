@@ -163,47 +163,50 @@ def inspect(
 
 
 def watch(
-    script: str,
+    command: Annotated[str, Parameter(allow_leading_hyphen=True)],
     /,
     *arguments: Annotated[str, Parameter(allow_leading_hyphen=True)],
     out: Annotated[str | None, Parameter(metavar="DIR")] = None,
     stop: bool = False,
     replay: bool = False,
+    log: Annotated[str, Parameter(metavar="wandb,tensorboard")] = "",
 ) -> int:
-    """Run a training script unchanged, and say so if its model stops reading its input.
+    """Run a training script or command unchanged, and say so if its run goes wrong.
 
     Args:
-        script: A Python file. normlab's options go before it.
-        arguments: The script's own.
+        command: A Python script, -m MODULE, or any command. normlab's options go before it.
+        arguments: Its own.
         out: The folder for the page and results.json; by default a new one in normlab-runs.
         stop: End a run that has collapsed or diverged, with exit 1.
         replay: Also run the first batch again now and then, without dropout, for the signal.
+        log: Also put the measures and findings into the run that the script has opened there.
     """
     from normlab.live.launch import launch
 
-    return launch([script, *arguments], out, stop, replay)
+    return launch([command, *arguments], out, stop, replay, log)
 
 
 def report(
-    folder: str | None = None,
-    /,
-    *,
+    *folders: str,
     format: Annotated[list[str] | None, Parameter(metavar="pdf,tex", json_list=False)] = None,
     tensorboard: Annotated[str | None, Parameter(metavar="DIR")] = None,
+    out: Annotated[str | None, Parameter(metavar="DIR")] = None,
     output: Output | None = None,
 ) -> None:
     """Draw the report of a study, a watched run or an inspection again, finished or not.
 
     Args:
-        folder: Its output folder.
+        folders: Its output folder; or several watched runs' folders, to show them side by side.
         format: Also write the figures (pdf) or the tables (tex) for a paper, to its folder "paper".
         tensorboard: Also export the curves to this folder.
+        out: The folder for several runs' page; by default normlab-runs/compared.
     """
-    if folder is None:
+    if not folders:
         words = ["normlab", "report", tensorboard or "normlab-runs/warmup"]
         words += ["--tensorboard", f"{tensorboard}/tensorboard"] if tensorboard else []
         raise normlab.InputError(f"Name the output folder to report, as in: {command_line(words)}")
-    present(partial(normlab.report, folder, format=format or (), tensorboard=tensorboard), output)
+    options: dict[str, Any] = {"format": format or (), "tensorboard": tensorboard, "into": out}
+    present(partial(normlab.report, folders, **options), output)
 
 
 def list_(*, json: bool = False) -> None:

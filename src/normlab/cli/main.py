@@ -54,12 +54,15 @@ def _with_script_set_off(arguments: Sequence[str]) -> list[str]:
     for index in range(1, len(words)) if words[:1] == ["watch"] else ():
         if words[index] == "--":
             break
-        if not words[index].startswith("-") and words[index - 1] != "--out":
+        is_value = words[index - 1] in ("--out", "--log")
+        if words[index] == "-m" or not (words[index].startswith("-") or is_value):
             return [*words[:index], "--", *words[index:]]
     return words
 
 
 def main() -> None:
+    if sys.argv[2:3] == ["watch"] and sys.argv[1].startswith(("--local_rank=", "--local-rank=")):
+        sys.argv.append(sys.argv.pop(1))  # DeepSpeed's launcher means it for the script
     if sys.argv[1:2] == ["watch"]:  # the streams are the script's
         sys.exit(execute(sys.argv[1:]))
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it tidies up

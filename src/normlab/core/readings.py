@@ -15,7 +15,22 @@ Code = Literal[
     "weights-not-trained",
     "attention-logits-grow",
     "loss-explodes",
+    "loss-spike",
+    "loss-regressed",
+    "rate-jump",
+    "labels-unrelated",
+    "labels-missing",
+    "labels-leak",
+    "labels-sorted",
+    "gradients-pile-up",
+    "gradients-dropped",
+    "eval-mode",
+    "input-scale",
+    "optimizer-reset",
+    "schedule-restarted",
 ]
+# What changed where the loss left its trend.
+Cause = Literal["", "rate", "gradient", "logits", "batch", "weights"]
 Ending = Literal["running", "finished", "stopped", "interrupted", "killed"]
 Family = Literal["", "pre-norm", "post-norm"]
 ROUNDING = 1e-12  # the signal that identical examples give
@@ -56,7 +71,10 @@ class Reading(Snapshot):
 
     rate: float | None = None  # the highest of any group, at this step
     loss: float | None = None  # the mean since the last reading
-    gain: float | None = None  # likewise, as a share of the loss that ignoring the input gives
+    highest_loss: float | None = None
+    gain: float | None = (
+        None  # over those steps, as a share of the loss that ignoring the input gives
+    )
     low_precision: bool = False  # 16 bits or TF32, whose rounding puts a floor under the signal
 
 
@@ -69,6 +87,7 @@ class Setup:
     has_auto_warmup: bool = False
     has_vanishing_eps: bool = False  # an optimizer's eps rounds to zero in the weights' dtype
     clips: bool = False
+    counts_updates: bool = False  # as Adam does, and SGD does not
     earlier_updates: int = 0  # that the optimizer had made before it was watched
     input_size: float | None = None  # the root mean square of a floating-point input
     input_signal: float | None = None  # the share of its energy that differs between examples
@@ -94,6 +113,7 @@ class Step:
     carries_gradient: bool = False  # the last step's gradient was still there
     clips_late: bool = False  # clipping was called, but not between backward and the update
     in_eval_mode: bool = False
+    has_input_gradient: bool = False  # a skipped pass was for the input, as in an attack
     origin: str = ""  # where a NaN or an infinity arose, if that is known
     # Only with a reading:
     reading: Reading | None = None
@@ -109,9 +129,11 @@ class Finding:
     message: str
     remedy: str
     until: int | None = None  # the step at which it stopped standing
+    cause: Cause = ""
 
     def __str__(self) -> str:
-        return f"{self.message} {self.remedy}"
+        over = "" if self.until is None else f" It was over by step {self.until:,}."
+        return f"{self.message} {self.remedy}{over}"
 
 
 @dataclass(kw_only=True)
@@ -129,6 +151,9 @@ class WatchRecord:
     steps: int = 0
     ending: Ending = "running"
     error: str = ""  # the class of the exception that ended it, and its line
+    resumes: list[int] = field(default_factory=list)  # the steps from which it went on
+    updates_ahead: int = 0  # of the optimizer's own count over `steps`
+    updated: float | None = None  # the time of the last news from the run
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)
@@ -139,6 +164,14 @@ class WatchRecord:
         readings = [Reading(**each) for each in stored["readings"]]
         parts: dict[str, Any] = {"findings": findings, "readings": readings}
         return cls(**stored | parts)
+
+    def metrics(self) -> dict[str, float]:
+        """The latest reading as numbers for a logger."""
+        if not self.readings:
+            return {}
+        last = self.readings[-1]
+        values = {"step": last.step, "signal": self.signal, "gain": last.gain} | scalars(last)
+        return {f"normlab/{name}": value for name, value in values.items() if value is not None}
 
     def add(self, reading: Reading) -> None:
         """Past a limit, the reading that leaves the smallest hole goes, so they stay spread."""

@@ -32,7 +32,7 @@ def without_secrets(command: Sequence[str]) -> list[str]:
             name, value = assignment.groups()
             is_harmless = _HARMLESS.fullmatch(value) and not _SECRET_NAME.search(name)
             word = f"{name}={value if is_harmless else HIDDEN}"
-        elif not has_script and (before == "-m" and _MODULE.fullmatch(word)):
+        elif not has_script and before == "-m" and _MODULE.fullmatch(word):
             has_script = True
         elif not (_FLAG.fullmatch(word) or _HARMLESS.fullmatch(word)):
             word = word if not has_script and _SCRIPT.fullmatch(word) else HIDDEN

@@ -16,7 +16,7 @@ from normlab.live.watcher import Watcher
 def attach() -> None:
     settings = json.loads(os.environ[SETTINGS])
     out = settings["out"] and Path(settings["out"])
-    outlet = Outlet(out, Path(settings["home"]), True, settings["python"])
+    outlet = Outlet(out, Path(settings["home"]), log=settings["log"], python=settings["python"])
     options = {name: settings[name] for name in ("stop", "replay", "command")}
     watcher = Watcher(outlet, name=_script_name(), **options).__enter__()
     leave, exits = sys.exit, list[SystemExit]()

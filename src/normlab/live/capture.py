@@ -166,15 +166,14 @@ class Capture:
         return is_trained and not _is_relay(module) and self._is_wanted(module)
 
 
-def weights_under(loss: Tensor) -> set[Tensor]:
-    """The parameters that a backward pass from it reaches."""
+def leaves_under(loss: Tensor) -> set[Tensor]:
+    """The weights and inputs that a backward pass from it reaches."""
     waiting, seen = [loss.grad_fn], set[Any]()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [source for source, _ in node.next_functions]
-    leaves = (getattr(node, "variable", None) for node in seen)
-    return {leaf for leaf in leaves if isinstance(leaf, nn.Parameter)}
+    return {node.variable for node in seen if hasattr(node, "variable")}
 
 
 def owner_of(weights: set[Tensor]) -> nn.Module | None:

@@ -35,6 +35,10 @@ def stored_record(store: Store) -> WatchRecord:
     return record
 
 
+def default_name(record: WatchRecord) -> str:
+    return f"watch-{record.name.removesuffix('.py')}"
+
+
 def new_folder(parent: Path, name: str, first: int = 1) -> Path:
     """With a number if need be: unlike a study's runs, a watched run cannot be redone."""
     with writing(parent):

@@ -5,6 +5,7 @@ The command takes this process's place. So its streams, signals and exit code ar
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,35 +18,47 @@ from normlab.core.errors import InputError
 from normlab.core.paths import user_path
 from normlab.core.secrets import without_secrets
 from normlab.live.folder import checked_folder
+from normlab.live.loggers import checked_loggers
 
 SETTINGS, MARKER = "NORMLAB_WATCH", "NORMLAB_MARKER"
 _STARTUP = str(Path(__file__).with_name("startup"))
 
 
-def launch(words: Sequence[str], out: str | None, stop: bool, replay: bool) -> int:
-    """`words` are a Python script with its arguments."""
-    command = _command(words)
+def launch(words: Sequence[str], out: str | None, stop: bool, replay: bool, log: str) -> int:
+    """`words` are a Python script, `-m MODULE` or any command, with the arguments."""
+    program, command = _resolved(words)
+    loggers = checked_loggers(log)
     flags = ["--out", out or ""] * (out is not None) + ["--stop"] * stop + ["--replay"] * replay
+    flags += ["--log", ",".join(loggers)] * bool(loggers)
     settings = {
         "out": None if out is None else str(checked_folder(out)),
         "home": str(Path.cwd()),
         "python": sys.executable,
         "stop": stop,
         "replay": replay,
+        "log": loggers,
         "command": without_secrets(["normlab", "watch", *flags, *words]),
     }
     environment = os.environ | {
         SETTINGS: json.dumps(settings),
-        MARKER: str(Path(tempfile.gettempdir(), f"normlab-{uuid.uuid4().hex}")),
-        "NORMLAB_FIRST_PROCESS": str(os.getpid()),
+        "NORMLAB_STARTUP": _STARTUP,
         "PYTHONPATH": os.pathsep.join([_STARTUP, *_python_path()]),
     }
+    if _is_python(program):  # it will say so if nothing was watched
+        environment[MARKER] = str(Path(tempfile.gettempdir(), f"normlab-{uuid.uuid4().hex}"))
+        environment["NORMLAB_FIRST_PROCESS"] = str(os.getpid())
+    else:
+        sys.stderr.write(f"normlab: Watching any Python that {Path(program).name} starts here.\n")
+        sys.stderr.flush()
     if os.name != "posix":  # Windows cannot replace a process, and sends Ctrl-C to both
         signal.signal(signal.SIGINT, lambda *_: None)
-        return subprocess.call(command, env=environment)
+        return subprocess.call(command, executable=program, env=environment)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python has set them to be ignored
         signal.signal(number, signal.SIG_DFL)
-    return os.execve(command[0], command, environment)
+    try:
+        return os.execve(program, command, environment)
+    except OSError as error:
+        raise InputError(f"{words[0]} cannot be run: {error.strerror}.") from error
 
 
 def own_environment() -> dict[str, str]:
@@ -62,10 +75,27 @@ def _python_path() -> list[str]:
     return [path for path in paths.split(os.pathsep) if path != _STARTUP] if paths else []
 
 
-def _command(words: Sequence[str]) -> list[str]:
-    script = user_path(words[0])
-    if not script.is_file():
-        raise InputError(f"{words[0]} is no file. Name the Python script that trains.")
-    if script.suffix in (".ipynb", ".sh"):
-        raise InputError(f"{words[0]} is no Python script. In code, use `with normlab.watch():`.")
-    return [sys.executable, str(script) if words[0].startswith("~") else words[0], *words[1:]]
+def _resolved(words: Sequence[str]) -> tuple[str, list[str]]:
+    """The program's file, and its arguments from its name on."""
+    name, path = words[0], user_path(words[0])
+    first = str(path) if name.startswith("~") else name
+    program = None if path.suffix == ".py" and path.is_file() else shutil.which(first)
+    if program:
+        return program, [first, *words[1:]]
+    if path.suffix == ".ipynb":
+        raise InputError(f"{name} is a notebook. In its code, use `with normlab.watch():`.")
+    if path.suffix == ".sh" and path.is_file():
+        raise InputError(f"Name the shell that runs {name}: normlab watch -- bash {name}")
+    if name != "-m" and not path.is_file():
+        is_module = "." in name and path.suffix != ".py" and name.replace(".", "").isidentifier()
+        hint = f"For a module, use: normlab watch -m {name}" if is_module else "Name what trains."
+        raise InputError(f"{name} is no file and no command. {hint}")
+    # Python's own options, as in `python -u -m normlab`, are meant for the script.
+    options = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
+    python = [sys.executable, *(option for option in options if option != "-m")]
+    return sys.executable, [*python, first, *words[1:]]
+
+
+def _is_python(program: str) -> bool:
+    with Path(program).open("rb") as file:
+        return Path(program).name.startswith("python") or b"python" in file.readline(256)

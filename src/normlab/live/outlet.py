@@ -1,4 +1,4 @@
-"""Where a watcher's words and numbers go. Each thing is said once.
+"""Where a watcher's words and numbers go: standard error, the script's loggers, and the scribe.
 
 The files are written by the scribe, a process of its own. So the training never waits for a disk
 or loads what draws a page, and what it has sent is kept even if it is killed.
@@ -10,16 +10,22 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from normlab.core.readings import Finding, Reading, WatchRecord
+from normlab.core.errors import describe_exception, is_from_signal_handler
+from normlab.core.readings import Finding, Reading, Step, WatchRecord
 from normlab.core.store.folder import PAGE
 from normlab.live import ranks
 from normlab.live.launch import MARKER, own_environment
+from normlab.live.loggers import logger_named
+from normlab.live.resuming import find_earlier
 from normlab.live.run import Run
 
 _SECONDS_BETWEEN_NEWS = 2.0
+_COMEBACKS = ("signal-lost", "loss-explodes", "loss-spike", "loss-regressed", "rate-jump")
 
 
 class Outlet:
@@ -27,23 +33,45 @@ class Outlet:
         self,
         out: Path | Literal[False] | None,
         home: Path,
-        progress: bool,
+        progress: bool = True,
+        log: Sequence[str] = (),
         python: str = sys.executable,
     ) -> None:
         """Without `out`, each run gets a new folder under `home`. `python` has normlab."""
         self.folder: Path | None = None  # of the present run
+        self.new_findings: list[Finding] = []  # for whoever asked to hear of them
         self._out, self._home, self._progress, self._python = out, home, progress, python
+        self._loggers = {name: logger_named(name) for name in log}
+        self._unused_loggers = set(log)
         self._scribe: subprocess.Popen[bytes] | None = None
-        self._run: Run | None = None
-        self._runs, self._is_open, self._next_news = 0, False, 0.0
+        self._runs, self._is_open, self._next_news = 1, False, 0.0
+        self._kept = 0  # steps of the record in the folder that the present run continues
         self._said: set[object] = set()
         self._findings: list[Finding] = []  # as last sent
         self._reading: Reading | None = None  # the last that was sent
 
     def say(self, text: str, topic: object = None) -> None:
+        """Each thing once."""
         if (topic or text) not in self._said and self._progress:
             ranks.say(text)
         self._said.add(topic or text)
+
+    def find_earlier(self, record: WatchRecord, first: Step) -> tuple[WatchRecord, int] | None:
+        """The stored record that a process's first run continues, and from which step."""
+        if self._out is False or self._runs > 1:
+            return None
+        if (found := find_earlier(self._out, self._home, record, first)) is None:
+            return None
+        self.folder, earlier, step = found
+        self.continue_from(earlier, step)
+        return earlier, step
+
+    def continue_from(self, earlier: WatchRecord, step: int) -> None:
+        """Has the files written. The next update goes on in the same folder."""
+        if self._is_open:
+            self._ask(close=True)
+        self._is_open, self._kept = False, step
+        self._findings = [replace(each, until=each.until or step) for each in earlier.findings]
 
     def update(self, run: Run) -> None:
         """Passes on whatever is new. It is called at every step."""
@@ -54,26 +82,36 @@ class Outlet:
             self.say(text)
         latest = record.readings[-1] if record.readings else None
         is_urgent = record.findings != self._findings
-        for finding in record.findings if is_urgent else ():
-            self.say(str(finding), (finding.code, finding.step))
-            if finding.until is not None and finding.code in ("signal-lost", "loss-explodes"):
-                self.say(f"By step {finding.until:,} the run has recovered.")
-        if is_urgent or latest is not self._reading or time.monotonic() >= self._next_news:
-            sent = self._reading.step if self._reading else -1
-            new = [vars(reading) for reading in record.readings[-8:] if reading.step > sent]
-            self._send(record=_without_readings(record), readings=new, is_urgent=is_urgent)
-            self._findings, self._reading = [*record.findings], latest
-            self._next_news = time.monotonic() + _SECONDS_BETWEEN_NEWS
+        if is_urgent:
+            self._tell_findings(record)
+        if is_urgent or latest is not self._reading:
+            self._log(record)
+        elif time.monotonic() < self._next_news:
+            return
+        sent = self._reading.step if self._reading else -1
+        new = [reading for reading in record.readings if reading.step > sent]
+        self._send(record=_as_json(record, new), is_urgent=is_urgent)
+        self._reading, self._next_news = latest, time.monotonic() + _SECONDS_BETWEEN_NEWS
 
     def finish(self, run: Run) -> None:
+        record = run.record
         if not self._is_open:
             self._open(run)
+        self._log(record)
         self._next_news = 0.0
         self.update(run)
-        self._ask(run, close=True)
-        self._is_open, record = False, run.record
+        self._ask(close=True)
+        self._is_open, self._kept = False, record.steps
+        for name in self._unused_loggers:
+            self.say(f"Nothing was logged to {name}: {self._loggers[name].missing}.")
         report = f" Report: {self.folder / PAGE}" if self.folder else ""
-        self.say(f"{record.status} after {record.steps:,} steps.{report}")
+        steps = f"after {record.steps:,} steps"
+        ending = f"{record.error} {steps}, while {record.status}" if record.error else ""
+        self.say(f"{ending or f'{record.status} {steps}'}.{report}")
+
+    def begin_next_run(self) -> None:
+        self._runs, self.folder, self._kept, self._findings = self._runs + 1, None, 0, []
+        self._said.clear()
 
     def close(self) -> None:
         if scribe := self._scribe:
@@ -86,27 +124,52 @@ class Outlet:
         if self._scribe and self._scribe.stdin:
             self._scribe.stdin.close()
             self._scribe.returncode = 0  # it is not this process's to wait for
-        self._scribe, self._out = None, False if self._run else self._out
+        self._scribe = None
+
+    def _tell_findings(self, record: WatchRecord) -> None:
+        known = {(each.code, each.step): each for each in self._findings}
+        for finding in record.findings:
+            before = known.get((finding.code, finding.step))
+            if before is None:
+                self.say(f"{finding.message} {finding.remedy}")
+                self.new_findings.append(finding)
+            is_over = finding.until is not None and (before is None or before.until is None)
+            if (
+                is_over
+                and finding.code in _COMEBACKS
+                and record.status in ("learning", "plateau", "unknown")
+            ):
+                self.say(f"By step {finding.until:,} the run has come back.")
+        self._findings = [*record.findings]
+
+    def _log(self, record: WatchRecord) -> None:
+        for name, logger in list(self._loggers.items()):
+            values = record.metrics()
+            step = int(values.pop("normlab/step", 0))
+            findings = "\n\n".join(f"{each.code}: {each}" for each in record.findings)
+            texts = {"normlab/status": record.status, "normlab/findings": findings or "None."}
+            try:
+                self._unused_loggers -= {name} if logger.log(step, values, texts) else set()
+            except Exception as error:
+                if is_from_signal_handler(error):
+                    raise
+                del self._loggers[name]
+                self._unused_loggers -= {name}
+                self.say(f"Logging to {name} has ended. {describe_exception(error)}.")
 
     def _open(self, run: Run) -> None:
-        is_new = run is not self._run
-        if is_new:
-            self._runs, self.folder, self._findings = self._runs + 1, None, []
-            self._said.clear()
+        self._is_open = True
+        self._reading = run.record.readings[-1] if run.record.readings else None
+        self._log(run.record)
         if marker := os.environ.get(MARKER):
             with contextlib.suppress(OSError):
                 Path(marker).touch()
-        self._run, self._is_open, record = run, True, run.record
-        self._reading = record.readings[-1] if record.readings else None
-        if self._out is False:
-            return
         out = self._out and (self._out / f"run-{self._runs}" if self._runs > 1 else self._out)
-        place = {"out": self.folder or out, "home": self._home, "is_new": self.folder is None}
-        readings = [*map(vars, record.readings)]
-        answer = self._ask(run, open=place, record=_without_readings(record), readings=readings)
+        place = {"out": self.folder or out, "home": self._home, "kept": self._kept}
+        answer = self._ask(open=place, record=_as_json(run.record, run.record.readings))
         self.folder = Path(answer["folder"]) if "folder" in answer else None
 
-    def _ask(self, run: Run, **message: Any) -> dict[str, Any]:
+    def _ask(self, **message: Any) -> dict[str, Any]:
         if self._out is False:
             return {}
         try:
@@ -137,5 +200,6 @@ class Outlet:
                 self._scribe.stdin.flush()
 
 
-def _without_readings(record: WatchRecord) -> dict[str, Any]:
-    return vars(record) | {"findings": [*map(vars, record.findings)], "readings": []}
+def _as_json(record: WatchRecord, readings: Sequence[Reading]) -> dict[str, Any]:
+    parts = {"findings": record.findings, "readings": readings}
+    return vars(record) | {name: [*map(vars, own)] for name, own in parts.items()}

@@ -2,7 +2,8 @@
 
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from torch import nn
 from torch.optim import Optimizer
@@ -20,16 +21,23 @@ from normlab.probe.recorder import Recorder
 from normlab.probe.weights import weights_in
 
 _STEPS_TO_TELL_GAPS = 8
+_DROPS_TO_EXAMINE = 16
 
 
 class Run:
     def __init__(
-        self, model: nn.Module, record: WatchRecord, replays: bool, ran: Sequence[nn.Module]
+        self,
+        model: nn.Module,
+        record: WatchRecord,
+        replays: bool,
+        ran: Sequence[nn.Module],
+        find_earlier: Callable[["Run", Step], tuple[WatchRecord, int] | None],
     ) -> None:
-        """`ran` are the modules of its first pass."""
+        """`ran` are the modules of its first pass. `find_earlier` gives a record that this run
+        continues, and from which step."""
         self.monitor = monitor = Monitor(model, self._on_step, ran)
         self.judge = Judge(monitor.stack_ends, monitor.block_names)
-        self.record, self.passes = record, 0
+        self.record, self.passes, self.reaches_inputs = record, 0, False
         self.warnings: list[str] = []  # the notes that are also said aloud
         self.replay = Replay(model, is_alone=True) if replays else None
         record.model, record.blocks = type(model).__name__, monitor.block_names
@@ -37,7 +45,13 @@ class Run:
         record.parameters = sum(weight.numel() for weight in model.parameters())
         self._strangers = weakref.WeakSet[Optimizer]()
         self._measured: set[str] = set()
-        self._has_named_gaps = False
+        self._has_named_gaps, self._find_earlier = False, find_earlier
+        self._steps_before = self._dropped_passes = 0
+
+    @property
+    def has_begun_to_drop(self) -> bool:
+        """Whether a few passes have just gone without an update. They may be for an input."""
+        return 0 < self._dropped_passes <= _DROPS_TO_EXAMINE
 
     def owns(self, optimizer: Optimizer) -> bool:
         monitor = self.monitor
@@ -91,9 +105,30 @@ class Run:
         self.replay = None
         self.warn(f"The model is not replayed, since {reason}. The real pass is still watched.")
 
+    def _begin(self, first: Step) -> None:
+        record, updates = self.record, first.setup.earlier_updates if first.setup else 0
+        if found := self._find_earlier(self, first):
+            earlier, step = found
+            record.readings = [each for each in earlier.readings if each.step <= step]
+            record.resumes = [*(each for each in earlier.resumes if each < step), step]
+            findings = [each for each in earlier.findings if each.step <= step]
+            self.judge.resume(record.readings, findings, step, first)
+            self._steps_before = step
+        record.updates_ahead = updates - self._steps_before
+
     def _on_step(self, step: Step) -> None:
         judge, record = self.judge, self.record
+        if not record.steps and not step.is_skipped:
+            self._begin(step)
+        step.step += self._steps_before
+        if step.reading and self._steps_before:
+            step.reading = replace(step.reading, step=step.step)
+        is_sound = math.isfinite((step.loss or 0) + (step.gradient_norm or 0))
+        self._dropped_passes += step.is_skipped and is_sound
+        step.has_input_gradient = self.reaches_inputs
         judge.add(step)
+        if judge.wants_reading:
+            self.monitor.ask_for_reading()
         record.steps, record.status, record.findings = judge.step, judge.status, judge.findings
         if step.reading:
             record.add(step.reading)
@@ -105,7 +140,7 @@ class Run:
             found["signal"] = judge.signal.value
             found["logits"] = (step.reading and any(step.reading.logit)) or None
             self._measured |= {name for name, value in found.items() if value is not None}
-            if judge.step >= _STEPS_TO_TELL_GAPS:
+            if self.monitor.steps >= _STEPS_TO_TELL_GAPS:
                 self._name_gaps()
 
     def _name_gaps(self) -> None:

@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from normlab.core.errors import NormlabError, describe_exception
-from normlab.core.readings import Reading, WatchRecord
+from normlab.core.readings import WatchRecord
 from normlab.core.store.files import write_document
 from normlab.core.store.folder import Store
-from normlab.live.folder import claimed, new_folder, set_aside, stored_record
+from normlab.live.folder import claimed, default_name, new_folder, set_aside, stored_record
 
 _SECONDS_BETWEEN_PAGES = 30.0
 
@@ -34,11 +34,11 @@ class Scribe:
 
     def hear(self, message: dict[str, Any]) -> dict[str, Any] | None:
         if "record" in message:
-            readings = [] if "open" in message else self.record.readings
-            self.record = WatchRecord.of(message["record"])
-            self.record.readings = readings
-            for reading in message["readings"]:
-                self.record.add(Reading(**reading))
+            earlier = [] if "open" in message else self.record.readings
+            self.record = record = WatchRecord.of(message["record"])
+            new, record.readings, record.updated = record.readings, earlier, time.time()
+            for reading in new:
+                record.add(reading)
             later = 0 if message.get("is_urgent") else self._drawn + _SECONDS_BETWEEN_PAGES
             self.due = later if self.due is None else min(self.due, later)
         if "open" not in message and "close" not in message:
@@ -51,11 +51,14 @@ class Scribe:
         notes, self._notes = self._notes, []
         return answer | {"notes": notes}
 
-    def _open(self, out: str | None, home: str, is_new: bool) -> dict[str, Any]:
-        name = f"watch-{self.record.name.removesuffix('.py')}"
-        folder = Path(out) if out else new_folder(Path(home, "normlab-runs"), name)
+    def _open(self, out: str | None, home: str, kept: int) -> dict[str, Any]:
+        """`kept` is how many steps of the folder's record this run continues."""
+        folder = (
+            Path(out) if out else new_folder(Path(home, "normlab-runs"), default_name(self.record))
+        )
         store = self._claim.enter_context(claimed(folder))
-        if is_new and store.watch_path.exists():
+        # A resume from an older checkpoint takes other steps in place of the last ones.
+        if store.watch_path.exists() and not (kept and stored_record(store).steps <= kept):
             aside = set_aside(store)
             self._notes.append(f"The run that was in {store.out} is now in {aside.out}.")
             with contextlib.suppress(NormlabError):  # it may be damaged

@@ -6,6 +6,7 @@ import multiprocessing.util
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -15,11 +16,13 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from normlab.core.errors import InputError, describe_exception, is_from_signal_handler, place_of
-from normlab.core.readings import Ending, Status, WatchRecord, scalars
+from normlab.core.readings import Ending, Status, Step, WatchRecord
 from normlab.live import ranks
-from normlab.live.capture import Call, Capture, owner_of, weights_under
+from normlab.live.capture import Call, Capture, leaves_under, owner_of
 from normlab.live.folder import checked_folder
+from normlab.live.loggers import checked_loggers
 from normlab.live.outlet import Outlet
+from normlab.live.resuming import resumed_step
 from normlab.live.run import Run
 from normlab.probe import internals
 from normlab.probe.blocks import find_blocks
@@ -44,6 +47,8 @@ def watch(
     stop: bool = False,
     progress: bool = True,
     replay: bool = False,
+    log: str | Sequence[str] = (),
+    on_finding: Callable[[dict[str, Any]], object] | None = None,
 ) -> "Watcher":
     """Watch the training inside a `with` block, without changing it.
 
@@ -57,7 +62,11 @@ def watch(
         stop: Leave the `with` block as soon as the run has collapsed or diverged.
         progress: Report findings on standard error.
         replay: Also run the first batch again now and then, without dropout, for the signal.
+        log: "wandb", "tensorboard" or both: also log to the run that the script has opened there.
+        on_finding: Called with each new finding, as a dict. An exception of its own is yours.
     """
+    if on_finding is not None and not callable(on_finding):
+        raise InputError("`on_finding` must be a function that takes one finding.")
     if model is not None and not isinstance(model, nn.Module):
         raise InputError(
             f"`model` must be a torch.nn.Module, and is a {type(model).__name__}. For a script, "
@@ -76,8 +85,11 @@ def watch(
         is_named = isinstance(inputs, Mapping)
         call = Call(model, (), dict(inputs)) if is_named else Call(model, args, {})
     folder = out if out is None or out is False else checked_folder(os.fspath(out))
-    outlet = Outlet(folder, Path.cwd(), progress)
-    return Watcher(outlet, model, optimizers, call, stop=stop, replay=replay or call is not None)
+    outlet, replay = (
+        Outlet(folder, Path.cwd(), progress, checked_loggers(log)),
+        replay or bool(call),
+    )
+    return Watcher(outlet, model, optimizers, call, stop=stop, replay=replay, on_finding=on_finding)
 
 
 class RunLost(SystemExit):
@@ -96,6 +108,7 @@ class Watcher:
         *,
         stop: bool = False,
         replay: bool = False,
+        on_finding: Callable[[dict[str, Any]], object] | None = None,
         command: Sequence[str] = (),
         name: str = "",
     ) -> None:
@@ -103,7 +116,7 @@ class Watcher:
         self.record, self._outlet = self._new_record(), outlet
         self._model, self._optimizers, self._inputs = model, optimizers, inputs
         self._modules = set(model.modules()) if model is not None else None
-        self._stop, self._replays = stop, replay
+        self._stop, self._replays, self._on_finding = stop, replay, on_finding
         self._run: Run | None = None
         self._rival: Run | None = None  # another model, which may turn out to be the next run
         self._latest: Run | None = None  # which the last backward pass reached
@@ -127,12 +140,7 @@ class Watcher:
 
     def metrics(self) -> dict[str, float]:
         """The latest reading as numbers for a logger, such as {"normlab/gain": 0.3}."""
-        if not self.record.readings:
-            return {}
-        reading = self.record.readings[-1]
-        values = {"step": reading.step, "signal": self.record.signal, "gain": reading.gain}
-        values |= scalars(reading)
-        return {f"normlab/{name}": value for name, value in values.items() if value is not None}
+        return self.record.metrics()
 
     def __enter__(self) -> Self:
         if self._hooks is not None:
@@ -163,6 +171,7 @@ class Watcher:
         if self._run is None and is_clean and not (self.record.command or self._is_idle):
             self._outlet.say("Nothing was watched: no module was trained in this process.")
         self._outlet.close()
+        self._tell_script()
         # A launcher ends the other ranks only if this one fails.
         return isinstance(error, RunLost) and not ranks.is_distributed()
 
@@ -216,7 +225,7 @@ class Watcher:
             return backward(tensors, *args, **kw)
         with self._capture.paused():
             loss = self._guarded(self._before_backward, tensors)
-            self._stop_if_lost()
+            self._hand_back()
             self._is_in_backward = True
             try:
                 backward(tensors, *args, **kw)
@@ -240,9 +249,17 @@ class Watcher:
         elif self._is_listening() and internals.steps_under_way() <= 1:
             self._has_closure_run = False
             self._guarded(self._on_update, optimizer)
-            self._stop_if_lost()
+            self._hand_back()
 
-    def _stop_if_lost(self) -> None:
+    def _tell_script(self) -> None:
+        while self._outlet.new_findings:
+            finding = self._outlet.new_findings.pop(0)
+            if self._on_finding:
+                self._on_finding(asdict(finding))
+
+    def _hand_back(self) -> None:
+        """What the script has asked for, outside the guard, so that its exceptions reach it."""
+        self._tell_script()
         if self._stop and self.record.status in ("collapsed", "diverged") and not self._is_idle:
             self._is_stopping = True
             raise RunLost(1)
@@ -282,6 +299,9 @@ class Watcher:
             reached = [run]
         for run in reached[:1]:
             run.take_pass(loss, calls)
+            if run.has_begun_to_drop and isinstance(tensors, Tensor):
+                leaves = leaves_under(tensors)
+                run.reaches_inputs |= not all(isinstance(leaf, nn.Parameter) for leaf in leaves)
             self._latest, self._has_closure_run = run, internals.steps_under_way() > 0
         if self._latest is self._run:
             self._idle_updates = 0
@@ -330,14 +350,16 @@ class Watcher:
             return None
         model = max(filter(sizes.get, sizes), key=sizes.__getitem__, default=None)
         if model is None and isinstance(loss, Tensor) and (self._run or self._is_search_due()):
-            weights = weights_under(loss)
+            weights = {leaf for leaf in leaves_under(loss) if isinstance(leaf, nn.Parameter)}
             named = self._model.parameters() if self._model is not None else owned or weights
-            model = owner_of(weights.intersection(named))
+            model = owner_of({*weights.intersection(named)})
         if model is None or model in known:
             return None
         recorder = called[model].recorder if model in called else None
         record = self._new_record() if self._run else self.record
-        run = Run(model, record, self._replays, [*recorder.ran] if recorder else [])
+        run = Run(
+            model, record, self._replays, [*recorder.ran] if recorder else [], self._find_earlier
+        )
         if run.replay and self._inputs:
             run.replay.offer(self._inputs)
         if sizes.get(model, 0) < sum(sizes.values()) / 2:
@@ -348,6 +370,24 @@ class Watcher:
         self._run, self._rival = (self._run, run) if self._run else (run, None)
         self._capture.thread = threading.get_ident()
         return run
+
+    def _find_earlier(self, run: Run, first: Step) -> tuple[WatchRecord, int] | None:
+        if self._run is None or run is self._run:
+            return self._outlet.find_earlier(run.record, first)
+        if self._run.record.parameters != run.record.parameters:
+            return None
+        self._run.monitor.flush()
+        earlier = self._run.record
+        if not (step := resumed_step(earlier, run.record, first, is_same_place=True)):
+            return None
+        self._report()
+        self._outlet.continue_from(earlier, step)
+        self._promote(run)
+        return earlier, step
+
+    def _promote(self, run: Run) -> None:
+        self._run, self._rival, self.record = run, None, run.record
+        self._stray_passes = self._next_search = 0
 
     def _is_search_due(self) -> bool:
         """Looking for a model takes a tenth of a second, so it is done ever more rarely."""
@@ -363,11 +403,11 @@ class Watcher:
         if run and rival:
             is_twin = rival.record.parameters == run.record.parameters
             is_over = run.monitor.model is None or not run.monitor.steps
-            if rival.monitor.steps >= (1 if is_over else _TWIN_STEPS if is_twin else _OTHER_STEPS):
+            if rival.record.steps >= (1 if is_over else _TWIN_STEPS if is_twin else _OTHER_STEPS):
                 if run.monitor.steps:  # else its passes were for something like a saliency map
                     self._finish("finished")
-                self._run, self._rival, self.record = rival, None, rival.record
-                self._stray_passes = self._next_search = 0
+                    self._outlet.begin_next_run()
+                self._promote(rival)
         wanted = (run.replay is not None or run.monitor.wants_pass for run in self._runs)
         self._capture.arm(not self._is_idle and (self._run is None or any(wanted)))
         self._report()

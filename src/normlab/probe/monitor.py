@@ -283,6 +283,7 @@ class Monitor:
         states = (each for each in optimizer.state.values() if isinstance(each, dict))
         count = next((each["step"] for each in states if "step" in each), None)
         if count is not None and not self.steps:
+            setup.counts_updates = True
             step.tensors["updates"] = torch.as_tensor(count).clone()
 
     def _checksum(self) -> Tensor | None:
@@ -402,6 +403,7 @@ class Monitor:
             step=row.step if row.step > 1 else 0,  # the first pass comes before any update
             rate=row.rate,
             loss=sum(losses) / len(losses) if losses else None,
+            highest_loss=max(losses, default=None),
             gain=rounded(sum(gain for gain, _ in gains) / blind) if blind > 0 else None,
             gradient=[*map(rounded, row.gradient)],
             update=[rounded(numbers.get(f"update {index}")) for index in range(blocks)],

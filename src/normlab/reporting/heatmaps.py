@@ -42,8 +42,10 @@ def heatmap(
     values = [row["value"] for rows in grids for row in rows if row["value"] > 0] or [1.0]
     low, high = 0.0, max(1.0, *values)
     if decades:
-        low = max(min(values), max(values) / 10**decades)
-        high = max(*values, low * 1.01)
+        # A colour means the same signal on every page. No scale makes much of a small difference.
+        high = 1.0 if measure == "signal" else max(values)
+        lowest = 0.0 if measure == "signal" else min(*values, high / 100)
+        low = max(lowest, high / 10**decades)
     for row in (row for rows in grids for row in rows):
         row["shade"] = max(row["value"], low)
     scale = ColourScale(unit, low, high, is_log=bool(decades))

@@ -48,6 +48,9 @@ class Summary:
     chapters: list[Chapter] = field(default_factory=list)  # on the page only
     curves: dict[str, list[float]] = field(default_factory=dict)  # of the loss; in a terminal only
     fitting_command: str = ""  # in place of one that is over its budget
+    is_alarming: bool = False
+    updated: float | None = None  # when a watched run last sent news
+    is_running: bool = False
 
     @property
     def next_purpose(self) -> str:

@@ -1,8 +1,8 @@
-"""The result, page and files of a watched run."""
+"""The result, page and files of a watched run, and of several side by side."""
 
 import csv
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -11,42 +11,28 @@ from typing import Any
 from normlab.core.paths import command_line
 from normlab.core.readings import MEASURES, Reading, Status, WatchRecord, scalars
 from normlab.core.store.folder import PAGE, Store
-from normlab.core.text import count, number
-from normlab.reporting.figure import (
-    DASHES,
-    GREY,
-    PALETTE,
-    Figure,
-    Line,
-    Spec,
-    layer,
-    quantity,
-    short,
-    tooltip,
-)
+from normlab.core.text import count, number, percent, rate_text
 from normlab.reporting.files import write_report
 from normlab.reporting.finding import Answer
-from normlab.reporting.frames import Frames, as_frame, block_frame
-from normlab.reporting.heatmaps import heatmap
-from normlab.reporting.line_layout import early_step_axis, line_layers
-from normlab.reporting.measures import CAPTIONS
+from normlab.reporting.frames import as_frame, block_frame
 from normlab.reporting.results import Result
 from normlab.reporting.summary import Summary, Table
 from normlab.reporting.tensorboard import Scalars
+from normlab.reporting.watched_figures import compared_figures, watch_figures
 
-TOO_EARLY = (
-    "the loss is not falling, and it is too early to tell. The input still reaches the output, "
-    "and many runs leave such a plateau."
-)
-_ENDINGS = {
-    "running": "The run had not ended when this was written.",
-    "stopped": "The watcher stopped the run.",
-    "interrupted": "The run ended with an error or was interrupted.",
+_MEANINGS = {
+    "learning": "The predictions fit their own labels better than others', and no fault stands.",
+    "plateau": "No gain from the input shows yet, and no fault. Many runs leave such a plateau.",
+    "collapsed": "The model has stopped reading its input.",
+    "diverged": "The loss has left the range in which a run can learn.",
+    "failing": "A fault stands, or the run is worse than it was.",
+    "unknown": "No fault shows, but nothing that was measured can prove that it learns.",
 }
+_ENDINGS = {"stopped": "Stopped by the watcher", "interrupted": "Interrupted", "killed": "Killed"}
+_TROUBLES = ("collapsed", "diverged", "failing")
+_UNLISTED = ("name", "command", "stack_ends", "updates_ahead", "updated")
+_CURVE_COLUMNS = ("step", "rate", "train_loss", "gain")
 _MOST_ROWS = 24
-_UNLISTED = ("name", "command", "stack_ends", "notes")
-
-Series = dict[str, list[float | None]]  # by label, with a value for each reading
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -54,10 +40,11 @@ class WatchResult(Result):
     status: Status
     signal: float | None
     finding: str
-    findings: list[dict[str, Any]]  # each with code, step, message and remedy
+    findings: list[dict[str, Any]]  # each with code, step, message, remedy, until and cause
     steps: int
     ending: str
     error: str
+    resumes: list[int]
     command: str
     model: str
     parameters: int
@@ -66,21 +53,38 @@ class WatchResult(Result):
     readings: list[dict[str, Any]]
 
 
+@dataclass(frozen=True, repr=False, kw_only=True)
+class ComparisonResult(Result):
+    finding: str
+    watched: list[dict[str, Any]]  # each run's document, with its folder
+
+
 def watch_result(record: WatchRecord, folder: Path | None) -> WatchResult:
-    details = [f"{alarm.message} {alarm.remedy}" for alarm in record.findings]
-    finding = Answer(
-        f"After {count(record.steps, 'step')}: {record.status}. {_meaning(record)}", details
+    answer = Answer(_headline(record), [*map(str, record.findings)])
+    summary = Summary(
+        f"How is {record.name or 'the model'} training?",
+        answer,
+        _block_table(record),
+        [*record.notes, *(f"It was resumed from step {step:,}." for step in record.resumes)],
+        record.command,
+        is_alarming=record.status in _TROUBLES or record.ending in ("interrupted", "killed"),
+        updated=record.updated,
+        is_running=record.ending == "running",
     )
-    notes = [*record.notes, *filter(None, [_ENDINGS.get(record.ending)])]
-    title = f"Is {record.name or 'the model'} still reading its input?"
+    curves = [
+        {"step": each.step, "rate": each.rate, "train_loss": each.loss, "gain": each.gain}
+        for each in record.readings
+    ]
     return WatchResult(
-        _summary=Summary(title, finding, _tables(record), notes, record.command),
+        _summary=summary,
         _figures=watch_figures(record),
-        _frames=_frames(list(record.readings)),
+        _frames={
+            "curves": partial(as_frame, curves, _CURVE_COLUMNS),
+            "blocks": partial(block_frame, [*record.readings]),
+        },
         report_path=folder / PAGE if folder else None,
-        finding=str(finding),
+        finding=str(answer),
         command=command_line(record.command),
-        notes=notes,
         **{name: value for name, value in asdict(record).items() if name not in _UNLISTED},
     )
 
@@ -93,51 +97,73 @@ def save_watch(
     return write_report(store, result, result._figures, warn, _to_csv(record), exports=exports)
 
 
+def save_comparison(
+    store: Store, records: Mapping[str, WatchRecord], warn: Callable[[str], None]
+) -> ComparisonResult:
+    """`records` are by the labels of their folders."""
+    rows = []
+    for label, record in records.items():
+        last = record.readings[-1] if record.readings else Reading(step=0)
+        rates = [each.rate for each in record.readings if each.rate is not None]
+        findings = [f"{each.code} at {each.step:,}" for each in record.findings]
+        ending = _ENDINGS.get(record.ending, "Still running" * (record.ending == "running"))
+        rows.append(
+            [
+                label,
+                record.status + f"; {ending.lower()}" * bool(ending),
+                f"{record.steps:,}",
+                rate_text(max(rates)) if rates else "n/a",
+                number(last.loss),
+                "n/a" if last.gain is None else percent(max(0, last.gain)),
+                "\n".join(findings) or "none",
+            ]
+        )
+    troubled = [index for index, each in enumerate(records.values()) if each.status in _TROUBLES]
+    headers = ["Run", "Status", "Steps", "Peak rate", "Last loss", "Gain", "Findings"]
+    learning = sum(record.status == "learning" for record in records.values())
+    answer = Answer(
+        f"Of {len(records)} runs, {learning} learning and {len(troubled)} in trouble.",
+        [f"{label}: {each.findings[0]}" for label, each in records.items() if each.findings],
+    )
+    table = Table("The runs", headers, rows, alarming=frozenset(troubled))
+    result = ComparisonResult(
+        _summary=Summary("Watched runs, side by side", answer, [table], []),
+        finding=str(answer),
+        watched=[{"folder": n} | watch_result(own, None).to_dict() for n, own in records.items()],
+    )
+    return write_report(store, result, compared_figures(records), warn)
+
+
 def watch_scalars(record: WatchRecord) -> Scalars:
     return [
-        (each.step, {"train/loss": each.loss, "train/rate": each.rate} | scalars(each))
-        for each in record.readings
+        (r.step, {"train/loss": r.loss, "train/rate": r.rate, "train/gain": r.gain} | scalars(r))
+        for r in record.readings
     ]
 
 
-def _frames(readings: Sequence[Reading]) -> Frames:
-    curves = [{"step": r.step, "rate": r.rate, "train_loss": r.loss} for r in readings]
-    return {
-        "curves": partial(as_frame, curves, ("step", "rate", "train_loss")),
-        "blocks": partial(block_frame, readings),
-    }
+def _headline(record: WatchRecord) -> str:
+    steps = count(record.steps, "step")
+    if record.ending not in _ENDINGS:
+        return f"After {steps}: {record.status}. {_MEANINGS[record.status]}"
+    is_crash = record.error and not record.error.startswith("KeyboardInterrupt")
+    ending = f"Crashed with {record.error}," if is_crash else _ENDINGS[record.ending]
+    return f"{ending} after {steps}. Its status until then: {record.status}."
 
 
-def _meaning(record: WatchRecord) -> str:
-    if record.status == "collapsed":
-        return "The model has stopped reading its input."
-    if record.status == "diverged":
-        return "The loss has left the range in which a run can learn."
-    if record.signal is None:
-        return "The signal was not measured, so there is no telling whether the input is read."
-    if record.status == "learning":
-        return "The loss has fallen, and the output depends on the input."
-    return "It is too early to tell. The input still reaches the output, but no gain shows yet."
-
-
-def _tables(record: WatchRecord) -> list[Table]:
+def _block_table(record: WatchRecord) -> list[Table]:
     if not record.readings or not record.blocks:
         return []
-    last = next((r for r in reversed(record.readings) if r.head), record.readings[-1])
-    names = [
-        name for name in ("signal", "gradient", "update", "logit", "entropy") if getattr(last, name)
-    ]
+    last = next((r for r in reversed(record.readings) if any(r.gradient)), record.readings[-1])
+    measures = ("signal", "gradient", "update", "logit", "entropy")
+    names = [name for name in measures if any(getattr(last, name))]
     stride = -(-len(record.blocks) // _MOST_ROWS)
     rows = [
         [f"{index + 1}: {record.blocks[index]}", *(number(getattr(last, n)[index]) for n in names)]
         for index in range(len(record.blocks))[::-stride][::-1]
     ]
-    if last.head is not None:
+    if "signal" in names and last.head is not None:
         rows.append(["Head", number(last.head), *[""] * (len(names) - 1)])
-    note = (
-        f"{record.model}, with {count(record.parameters, 'weight')}. The signal is the share of a "
-        "block's output that depends on the input. The charts explain the other columns."
-    )
+    note = f"{record.model}, with {count(record.parameters, 'weight')}. The charts tell more."
     return [Table(f"At step {last.step:,}", ["Block", *map(str.capitalize, names)], rows, note)]
 
 
@@ -154,63 +180,3 @@ def _to_csv(record: WatchRecord) -> str:
             [*opening, "head", *(reading.head if n == "signal" else None for n in MEASURES)]
         )
     return text.getvalue()
-
-
-def watch_figures(record: WatchRecord) -> list[Figure]:
-    readings = record.readings
-    signals: Series = {"at the head": [reading.head for reading in readings]}
-    for end in record.stack_ends[-3:]:
-        signals[f"after block {end}"] = [r.signal[end - 1] if r.signal else None for r in readings]
-    log_scale = {"scale": {"type": "log"}, "axis": {"format": "~e", "tickCount": 8}}
-    rates = {"domainMax": 1.1 * max((each.rate or 0 for each in readings), default=0) or 1}
-    lines = [
-        _over_steps(
-            record,
-            Figure(
-                "head-signal",
-                "The signal that reaches the output",
-                "The share that depends on the input, on a logarithmic scale. A dip that comes "
-                "back is harmless. Early steps are stretched, and a dashed line marks a finding.",
-            ),
-            signals,
-            quantity("value", "signal", **log_scale),
-        ),
-        _over_steps(
-            record,
-            Figure(
-                "loss",
-                "The training loss",
-                "What the script passed to backward(), averaged between readings. It falls at "
-                "first even in a doomed run, which learns how common each answer is.",
-            ),
-            {"loss": [reading.loss for reading in readings]},
-            quantity("value", "loss", scale={"zero": False}),
-        ),
-        _over_steps(
-            record,
-            Figure("schedule", "The learning rate", "As really applied, in the highest group."),
-            {"rate": [reading.rate for reading in readings]},
-            quantity("value", "learning rate", axis={"tickCount": 4, "format": "~g"}, scale=rates),
-        ),
-    ]
-    maps = [heatmap(measure, {"": readings}) for measure in CAPTIONS if measure != "likeness"]
-    return [figure for figure in (lines[0], maps[0], *lines[1:], *maps[1:]) if figure]
-
-
-def _over_steps(record: WatchRecord, figure: Figure, series: Series, y: Spec) -> Figure | None:
-    rows = [
-        {"series": label, "step": reading.step, "value": short(value)}
-        for label, values in series.items()
-        for reading, value in zip(record.readings, values, strict=True)
-        if value is not None
-    ]
-    if not rows:
-        return None
-    lines = [Line(*look) for look in zip(series, PALETTE, DASHES, strict=False)]
-    x = early_step_axis(record.steps)
-    curves = line_layers(lines, rows, x, y, tooltip(step="step", value=y["title"]), "series")
-    marks = [{"step": alarm.step, "code": alarm.code} for alarm in record.findings]
-    encoding = {"x": x, "tooltip": tooltip(code="finding", step="step")}
-    rules = layer("rule", encoding, color=GREY, strokeDash=[4, 3], clip=True)
-    panel = {"height": 220, "layer": [{"data": {"values": marks}, **rules}, curves]}
-    return Figure(figure.name, figure.title, figure.reading, [panel], lines)

@@ -6,37 +6,22 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-from normlab.core.readings import Code, Finding, Reading, Setup, Status, Step
-from normlab.core.text import count
+from normlab.core.readings import Cause, Code, Finding, Reading, Setup, Status, Step
+from normlab.core.text import rate_text, sentence
+from normlab.probe.judging import loop
 from normlab.probe.judging import thresholds as limit
 from normlab.probe.judging.collapse import GradientRatio, Signal, since
+from normlab.probe.judging.course import Course, Gain, Leap, Trend, median
+from normlab.probe.judging.loop import Words
 from normlab.probe.judging.rates import Rates
 
-_MOST_OF_A_CODE = 8  # findings; after that, the last one stands again
-_SUSPECTS = (
-    "Look there for a log, a root or a division at zero, an overflow, or a fully masked row."
-)
-_UNMOVED = {
-    "unowned": (
-        "no optimizer has them",
-        "Build the optimizer from model.parameters() once the model is complete, and keep layers "
-        "in an nn.ModuleList, not a list. To freeze them, set requires_grad to False.",
-    ),
-    "no-gradient": (
-        "they run, but no gradient reaches them",
-        "Look for a detach(), a no_grad() or an output that is dropped.",
-    ),
-    "no-backward": ("no gradient reaches any weight", "Call loss.backward() before each step."),
-    "cleared": (
-        "they get a gradient, but it is gone by the update",
-        "Call zero_grad() after optimizer.step(), not between backward() and step().",
-    ),
-    "no-rate": ("their group's rate is 0", "Raise it, or set requires_grad to False."),
-    "rounded": (
-        "each update is too small for their 16 bits, and is rounded away",
-        "Keep the weights in float32, and use autocast.",
-    ),
-}
+# These say something that the script may mean, so they do not make a run `failing`.
+NOTES = ("eval-mode", "optimizer-reset", "schedule-restarted")
+_LEAPS: tuple[Code, ...] = ("loss-spike", "loss-regressed", "rate-jump")
+_WITHOUT_GAIN: tuple[Code, ...] = ("labels-unrelated", "input-scale")
+_MOST_OF_A_CODE = 8  # findings; after that, each new one replaces the last
+_SUSPECTS = "Look for a log, a root or a division at zero, an overflow, or a fully masked row."
+_CLIP = "torch.nn.utils.clip_grad_norm_(model.parameters(), {}) before each optimizer.step()"
 
 
 class Judge:
@@ -44,15 +29,18 @@ class Judge:
 
     def __init__(self, stack_ends: Sequence[int] = (), block_names: Sequence[str] = ()) -> None:
         stacks = [range(*ends) for ends in itertools.pairwise([0, *stack_ends]) if ends[1]]
-        self.findings: list[Finding] = []
         self.step, self.setup, self.rates = 0, Setup(), Rates()
         self.signal, self.ratio = Signal(stacks), GradientRatio(stacks)
-        self._names, self._standing = block_names, dict[Code, int]()
-        self._reading: Reading | None = None
-        self._recent: deque[Step] = deque(maxlen=limit.WINDOW)
+        self.course = Course(self.rates)
+        self.findings: list[Finding] = []
+        self.gain: Gain | None = None  # of the recent steps
+        self._names, self._standing = block_names, dict[Code, Finding]()
+        self._habits, self._order = loop.Habits(), loop.Order()
+        self._readings = deque[Reading](maxlen=8)
+        self._recent = deque[Step](maxlen=limit.WINDOW)
         self._first_logit, self._non_finite_steps, self._are_weights_finite = 0.0, 0, True
-        self._first_loss: float | None = None
         self._exploded_since: int | None = None
+        self._has_gained = self._is_moving = False
 
     @property
     def status(self) -> Status:
@@ -61,68 +49,93 @@ class Judge:
             return "diverged"
         if "signal-lost" in self._standing:
             return "collapsed"
-        if self._standing:
+        if any(code not in NOTES for code in self._standing):
             return "failing"
         if self.step < limit.FEWEST_STEPS:
             return "plateau"
-        if not any(each.gain is not None for each in self._recent):
+        if self.gain is None or not self.course.has_floor:
             return "unknown"
-        return "learning" if self.is_gaining() and self._is_moving() else "plateau"
+        return "learning" if self.gain.is_real and self._is_moving else "plateau"
 
-    def is_gaining(self) -> bool:
-        """Whether the predictions fit their own labels better than others', beyond chance."""
-        rows = [each for each in self._recent if each.gain is not None]
-        gains = [each.gain or 0.0 for each in rows]
-        if len(gains) < limit.WINDOW // 8:
-            return False
-        total, blind = sum(gains), sum(each.fit or 0.0 for each in rows) + sum(gains)
-        squares = sum((gain - total / len(gains)) ** 2 for gain in gains)
-        return total > max(limit.GAINING * blind, limit.STANDARD_ERRORS * math.sqrt(squares))
+    @property
+    def wants_reading(self) -> bool:
+        """True as a leap begins, since the attention logits may explain it."""
+        leap = self.course.leap
+        return bool(leap and self._readings and self._readings[-1].step < leap.onset)
+
+    def resume(
+        self, readings: Sequence[Reading], findings: Sequence[Finding], step: int, first: Step
+    ) -> None:
+        """Goes on from an earlier run's readings at `step`. `first` is the step that comes next."""
+        for reading in readings:
+            self.add_reading(reading)
+        self.step = self.course.resumed_at = step
+        # What still holds is found again within a few steps.
+        self.findings = [replace(each, until=each.until or self.step) for each in findings]
+        self._standing.clear()
+        losses = [each.loss for each in readings if each.loss is not None]
+        if len(losses) > 1:
+            share = readings[-1].gain
+            gain = None if share is None else Gain(share, 0.0)
+            trend = Trend(self.step, losses[-1], abs(losses[-1] - losses[-2]) / 4, [0.0], gain)
+            self.course.resume(losses[0], trend)
+            self._has_gained = bool(gain and gain.is_real)
+        self._judge_gap(readings, first)
 
     def add(self, step: Step) -> None:
         self.setup = step.setup or self.setup
-        if self._is_finite(step) and not step.is_skipped:
-            self._recent.append(step)
-            self.ratio.add(step)
         if not step.is_skipped:
             self.step = step.step
             self.rates.add(step.step, step.rate)
-            self._set("rate-stuck", self.rates.stuck(step.step, self.setup))
-        if step.unmoved is not None:
-            self._set("weights-not-trained", self._unmoved(step.unmoved))
+        is_finite = self._judge_finiteness(step)
+        for code, words in self._habits.add(step, is_finite, self.setup).items():
+            self._set(code, words)
+        if is_finite and not step.is_skipped:
+            self._recent.append(step)
+            self.ratio.add(step)
+            self.course.add(step)
+            for code, words in self._order.add(step).items():
+                self._set(code, words)
+            self._judge_explosion(step.loss, limit.HABIT_STEPS)
         if step.reading:
-            self.add_reading(step.reading)
-        else:
-            self._judge_collapse()
+            self._take_reading(step.reading)
+            self._set("labels-leak", loop.leak(step, self.course.first or 0, self.course.level))
+        if not step.is_skipped and step.step % 4 == 0:
+            self._judge_gain()
+        if step.unmoved is not None:
+            is_warm = self.rates.highest_since < self.step - 16 and not self._stands("rate-stuck")
+            self._set("weights-not-trained", loop.unmoved(step.unmoved, self.step, is_warm))
+        self._judge_leap()
+        self._judge_collapse()
 
     def add_reading(self, reading: Reading) -> None:
-        if not self._recent:
-            self.step = reading.step
-            self.rates.add(reading.step, reading.rate)
-        self._reading = reading
-        self.signal.add(reading)
+        """In place of the steps up to it."""
+        self.step = reading.step
+        self.rates.add_sparse(reading.step, reading.rate)
+        self.course.first = reading.loss if self.course.first is None else self.course.first
+        self._take_reading(reading)
         self._judge_collapse()
-        self._judge_logits(reading)
-        self._judge_explosion(reading)
+        self._judge_explosion(reading.loss, 1)
 
-    def _set(self, code: Code, words: tuple[str, str] | None, step: int | None = None) -> None:
+    def _stands(self, *codes: Code) -> bool:
+        return any(code in self._standing for code in codes)
+
+    def _set(self, code: Code, words: Words | None, cause: Cause = "", step: int = 0) -> None:
         """Lets a finding stand, with its message and remedy, or ends it."""
         if words is None:
-            if (index := self._standing.pop(code, None)) is not None:
-                self.findings[index] = replace(self.findings[index], until=self.step)
+            if ended := self._standing.pop(code, None):
+                self.findings[self.findings.index(ended)] = replace(ended, until=self.step)
         elif code not in self._standing:
-            earlier = [n for n, finding in enumerate(self.findings) if finding.code == code]
-            if len(earlier) >= _MOST_OF_A_CODE:
-                del self.findings[earlier[-1]]
-                self._standing = {c: n - (n > earlier[-1]) for c, n in self._standing.items()}
-            self._standing[code] = len(self.findings)
-            self.findings.append(Finding(code, self.step if step is None else step, *words))
+            for surplus in [each for each in self.findings if each.code == code][_MOST_OF_A_CODE:]:
+                self.findings.remove(surplus)
+            self._standing[code] = Finding(code, step or self.step, *words, cause=cause)
+            self.findings.append(self._standing[code])
 
-    def _is_moving(self) -> bool:
-        norms = [each.weight_norm for each in self._recent if each.weight_norm]
-        return not norms or max(norms) - min(norms) > limit.SMALLEST_UPDATE * max(norms)
+    def _calmer(self, step: int) -> str:
+        clip = f" Or call {_CLIP.format(1.0)}." * (not self.setup.clips and not self.rates.jump)
+        return sentence(self.rates.gentler(step, self.setup)) + clip
 
-    def _is_finite(self, step: Step) -> bool:
+    def _judge_finiteness(self, step: Step) -> bool:
         if step.loss is None and step.gradient_norm is None:
             return True
         loss, gradient = step.loss or 0.0, step.gradient_norm or 0.0
@@ -131,101 +144,201 @@ class Judge:
             self._non_finite_steps = 0
             self._set("non-finite", None)
             return True
+        if step.labels == 0 and math.isfinite(gradient):  # a mean over no labels does no harm
+            return False
         self._non_finite_steps += 1
         # A scaler expects some steps to overflow, and skips them.
         is_overflow = step.is_scaled and not math.isnan(loss) and self._are_weights_finite
         is_new = not any(finding.code == "non-finite" for finding in self.findings)
         if (is_new and not is_overflow) or self.status == "diverged":
-            self._set("non-finite", self._non_finite(step), step.step + step.is_skipped)
+            at = step.step + step.is_skipped
+            what = "a gradient is not finite" if math.isfinite(loss) else f"the loss is {loss}"
+            origin, remedy = self._origin_of_nan(step)
+            self._set("non-finite", (f"At step {at:,} {what}. {origin}", remedy), step=at)
         return False
 
-    def _non_finite(self, step: Step) -> tuple[str, str]:
-        is_backward = math.isfinite(step.loss or 0)
-        what = "a gradient is not finite" if is_backward else f"the loss is {step.loss}"
-        origin, remedy = step.origin, _SUSPECTS
+    def _origin_of_nan(self, step: Step) -> Words:
         if self.setup.has_vanishing_eps:
-            origin = "The weights are float16, in which the optimizer's eps rounds to zero."
-            remedy = "Keep the weights in float32 and use autocast, or pass eps=1e-4."
-        elif not self._are_weights_finite or self._exploded_since is not None:
-            origin, remedy = "The updates before it had grown without bound.", self._calmer()
-        elif step.labels == 0:
-            origin, remedy = "Its labels are all ignored.", "Leave out such batches."
-        elif not origin and step.fit is not None and math.isfinite(step.fit):
-            origin = "The model's predictions are finite, so it arises in the loss."
-        elif not origin:
-            origin = "The weights are finite, so it arises in the input, the model or the loss."
-            remedy += " --replay names the module."
-        return f"At step {step.step + step.is_skipped:,} {what}. {origin}", remedy
-
-    def _calmer(self) -> str:
-        remedy = self.rates.gentler(self.step, self.setup)
-        clip = (
-            " Or call torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0) before each update."
+            return (
+                "The weights are float16, in which the optimizer's eps rounds to zero.",
+                "Keep the weights in float32 and use autocast, or give the optimizer eps=1e-4.",
+            )
+        losses = [abs(each.loss or 0) for each in self._recent]
+        has_grown = max(losses[-2:], default=0) > limit.EXPLOSION * max(1, *losses[:1], 0)
+        if not self._are_weights_finite or has_grown or self.rates.has_just_jumped:
+            return f"The updates had grown too large. {self.rates.history()}", self._calmer(
+                self.step
+            )
+        if step.origin:
+            return step.origin, _SUSPECTS
+        if step.fit is not None and math.isfinite(step.fit):
+            return "The model's predictions are finite, so it arises in the loss.", _SUSPECTS
+        return (
+            "The weights were finite, so it arises in the input, the model or the loss.",
+            f"{_SUSPECTS} --replay names the module.",
         )
-        return remedy[0].upper() + remedy[1:] + clip * (not self.setup.clips)
+
+    def _judge_explosion(self, loss: float | None, patience: int) -> None:
+        first, leap = self.course.first, self.course.leap
+        if loss is None or first is None:
+            return
+        # A policy gradient's loss starts near zero, and may go anywhere.
+        is_exploded = loss > limit.EXPLOSION * max(1, abs(first))
+        is_exploded &= not (leap and leap.cause == "batch")  # another phase may have another loss
+        start = self._exploded_since = since(self._exploded_since, self.step, is_exploded)
+        if start is None:
+            if loss < limit.WILD * max(1, abs(first)):
+                self._set("loss-explodes", None)
+        elif self.step >= max(limit.FEWEST_STEPS, start + patience):
+            message = (
+                f"Since step {start:,} the loss has been over {limit.EXPLOSION:.0f} times its "
+                f"first value. It has gone from {first:.3g} to {loss:.3g}. {self.rates.history()}"
+            )
+            self._set("loss-explodes", (message, self._calmer(start)), self._rate_cause())
+
+    def _rate_cause(self) -> Cause:
+        return "rate" if self.rates.has_just_jumped or self.rates.is_climbing else ""
+
+    def _take_reading(self, reading: Reading) -> None:
+        self._readings.append(reading)
+        self.signal.add(reading)
+        if not (logit := max(filter(None, reading.logit), default=0.0)):
+            return
+        self._first_logit = self._first_logit or logit
+        huge = max(limit.HUGE_LOGIT, limit.LOGIT_GROWTH * self._first_logit)
+        if logit < huge / 2:
+            self._set("attention-logits-grow", None)
+        elif logit >= huge and not self._stands("signal-lost", "rate-jump"):
+            message = (
+                f"By step {reading.step:,} the largest attention logit, in block "
+                f"{reading.logit.index(logit) + 1}, has grown from {self._first_logit:.3g} to "
+                f"{logit:,.0f}. Such attention picks one token, and passes back almost no gradient."
+            )
+            self._set("attention-logits-grow", (message, self._against_logits()), "logits")
+
+    def _against_logits(self) -> str:
+        lower = f", or lower the rate to {rate_text(self.rates.highest / 10)}"
+        return (
+            "Normalize the queries and keys (QK-norm), as in q = F.rms_norm(q, q.shape[-1:])"
+            f"{lower * bool(self.rates.highest)}."
+        )
 
     def _judge_collapse(self) -> None:
         signal, ratio, families = self.signal, self.ratio, self.setup.families
         if signal.lost_since is None and ratio.lost_since is None:
             self._set("signal-lost", None)
-        elif "signal-lost" not in self._standing:
-            if signal.lost_since is not None and self._reading:
-                start, text = (
-                    signal.lost_since,
-                    signal.describe(self._reading, self._names, families),
-                )
+        elif not self._stands("signal-lost"):
+            if signal.lost_since is not None:
+                start = signal.lost_since
+                text = signal.describe(self._readings[-1], self._names, families)
             else:
                 start, text = ratio.lost_since or 0, ratio.describe(self._names, families)
             remedy = f"Runs like this rarely recover: {self.rates.gentler(start, self.setup)}"
             if start <= 1:
                 remedy = "It was so before any update: check the init, and the input's way in."
-            self._set("signal-lost", (f"{text} {self.rates.history()}", remedy))
+            if words := loop.input_scale(self.setup, self.step):
+                self._set("input-scale", words)
+                remedy = words[1]
+            self._set("signal-lost", (f"{text} {self.rates.history()}", remedy), self._rate_cause())
 
-    def _judge_logits(self, reading: Reading) -> None:
-        logits = {block: logit for block, logit in enumerate(reading.logit, start=1) if logit}
-        if not logits:
+    def _judge_gain(self) -> None:
+        """Whether the run is learning and, if it never has been, what holds it back."""
+        step, rates = self.step, self.rates
+        self.gain = gain = Gain.of(self._recent)
+        norms = [each.weight_norm for each in self._recent if each.weight_norm]
+        is_still = norms and max(norms) - min(norms) < limit.SMALLEST_UPDATE * max(norms)
+        self._is_moving = not is_still and (rates.latest is None or rates.latest > 0)
+        self._has_gained |= bool(gain and gain.is_real and step >= limit.FEWEST_STEPS)
+        is_idle = gain is not None and not self._has_gained and self.course.has_floor
+        self._set("rate-stuck", rates.stuck(step, self.setup, is_idle))
+        if self._has_gained:
+            for code in _WITHOUT_GAIN:
+                self._set(code, None)
+        if not is_idle or self.status != "plateau":
             return
-        block = max(logits, key=logits.__getitem__)
-        self._first_logit = self._first_logit or logits[block]
-        huge = max(limit.HUGE_LOGIT, limit.LOGIT_GROWTH * self._first_logit)
-        if logits[block] < huge / 2:
-            self._set("attention-logits-grow", None)
-        elif logits[block] >= huge:
+        waited = step - rates.warmed_since
+        if waited >= 2 * limit.WINDOW:
+            self._set("input-scale", loop.input_scale(self.setup, step))
+        if waited >= limit.NO_GAIN_STEPS and self._is_moving and not self._stands("input-scale"):
             message = (
-                f"By step {reading.step:,} the largest attention logit, in block {block}, has "
-                f"grown from {self._first_logit:.3g} to {logits[block]:,.0f}. Such attention picks "
-                "one token, and passes back almost no gradient."
+                f"After {step:,} steps the predictions fit their own labels no better than other "
+                "examples' labels, though the weights move and the gradient reaches every block."
             )
-            remedy = "Lower the rate, or normalize the queries and keys (QK-norm)."
-            self._set("attention-logits-grow", (message, remedy))
-
-    def _judge_explosion(self, reading: Reading) -> None:
-        if (loss := reading.loss) is None:
-            return
-        first = self._first_loss = loss if self._first_loss is None else self._first_loss
-        # A policy gradient's loss starts near zero, and may go anywhere.
-        is_exploded = loss > limit.EXPLOSION * max(1, abs(first))
-        start = self._exploded_since = since(self._exploded_since, reading.step, is_exploded)
-        if start is None:
-            self._set("loss-explodes", None)
-        elif reading.step >= max(limit.FEWEST_STEPS, start + 1):
-            message = (
-                f"Since step {start:,} the loss has been over {limit.EXPLOSION:.0f} times its "
-                f"first value. It has gone from {first:.3g} to {loss:.3g}."
+            remedy = (
+                "Print a few inputs beside their labels, and shuffle both with one index. If they "
+                f"do belong together, {self.rates.gentler(0, self.setup)}"
             )
-            self._set("loss-explodes", (message, self._calmer()))
+            self._set("labels-unrelated", (message, remedy))
 
-    def _unmoved(self, unmoved: dict[str, list[str]]) -> tuple[str, str] | None:
-        # During a warmup, a small update or a rate of zero proves nothing.
-        is_warm = self.rates.highest_since < self.step - 16 and "rate-stuck" not in self._standing
-        causes = [c for c in unmoved if is_warm or c in ("unowned", "no-gradient", "no-backward")]
-        if not causes:
-            return None
-        opening = f"In {self.step:,} steps," if self.step else "No update has come, and"
-        message = " ".join(
-            f"{opening} training has not moved {count(len(unmoved[cause]), 'trainable tensor')}, "
-            f"such as {unmoved[cause][0]}: {_UNMOVED[cause][0]}."
-            for cause in causes
-        )
-        first = "" if self.step else "Call optimizer.step() after each backward pass. "
-        return message, first + " ".join(_UNMOVED[cause][1] for cause in causes)
+    def _judge_leap(self) -> None:
+        leap = self.course.leap
+        if leap is None or leap.is_back:
+            for each in _LEAPS:
+                self._set(each, None)
+        elif leap.is_fault and not self._stands("loss-regressed", "rate-jump", "labels-sorted"):
+            is_lasting = leap.cause == "weights" or self.step - leap.onset >= 2 * limit.WINDOW
+            code: Code = "loss-regressed" if is_lasting or leap.is_gradual else "loss-spike"
+            code = "rate-jump" if leap.cause == "rate" else code
+            if not self._stands(code, "signal-lost", "loss-explodes"):
+                self._set(code, *self._describe(leap, code))
+
+    def _describe(self, leap: Leap, code: Code) -> tuple[Words, Cause]:
+        before, onset, level = leap.before, leap.onset, self.course.level
+        opening = f"At step {onset:,} the loss leapt from {before.loss:.3g} to {level:.3g}."
+        if leap.is_gradual:
+            opening = f"The loss has risen from {before.loss:.3g} at step {onset:,} to {level:.3g}."
+        elif code == "loss-regressed" and leap.cause != "weights":
+            opening = f"The loss leapt from {before.loss:.3g} at step {onset:,}, and is still at "
+            opening += f"{level:.3g}."
+        back = f"If it does not come back, return to a checkpoint from before step {onset:,}"
+        norm, usual = leap.evidence.gradient_norm or 0.0, before.gradient[-1]
+        logits = [(r.step, max(filter(None, r.logit))) for r in self._readings if any(r.logit)]
+        earlier = median(logit for step, logit in logits if step <= onset) or math.inf
+        cause = leap.cause or self._rate_cause()
+        if not leap.cause and logits and logits[-1][1] > max(limit.JUMP * earlier, limit.BIG_LOGIT):
+            cause = "logits"
+            text = (
+                f"The largest attention logit has grown from {earlier:.3g} to {logits[-1][1]:.3g}."
+            )
+            remedy = self._against_logits()
+        elif cause == "rate":
+            text, remedy = self.rates.history(), self._calmer(onset)
+        elif cause == "weights":
+            text = "The weights are not those of the step before, as if older or fresh ones were "
+            text += "loaded, or none were."
+            remedy = "Check that load_state_dict is called on the model that the loop trains, with "
+            remedy += "the latest checkpoint, and that it reports no missing keys."
+        elif cause == "batch":
+            text = "Only the batches changed, and their labels no longer fit the predictions any "
+            text += "better than other examples' labels do."
+            remedy = f"Look at the data from step {onset:,} on. If it is a new task, all is well."
+        elif norm > limit.JUMP * usual > 0:
+            pairs = zip(leap.evidence.gradient, before.gradient, strict=False)
+            growth = {n: new / old for n, (new, old) in enumerate(pairs, start=1) if new and old}
+            block = f", most in block {max(growth, key=growth.__getitem__)}" if growth else ""
+            cause = "gradient"
+            text = f"The gradient at step {leap.evidence.step:,} was {norm / usual:,.0f} times its "
+            text += f"usual size{block}."
+            remedy = f"{back}, and call {_CLIP.format(f'{3 * usual:.1g}')}."
+            remedy = self._calmer(onset) if self.setup.clips else remedy
+        else:
+            text, remedy = "Neither the rate nor the gradient changed much.", self._calmer(onset)
+        return (f"{opening} {text}", remedy), cause
+
+    def _judge_gap(self, readings: Sequence[Reading], first: Step) -> None:
+        """What a resume has lost, besides the weights."""
+        step, setup, rate = self.step, first.setup or Setup(), first.rate
+        if setup.counts_updates and not setup.earlier_updates:
+            message = f"The run resumes at step {step:,} with a fresh optimizer: its state is lost."
+            remedy = "Save optimizer.state_dict() with the weights, and load it too."
+            self._set("optimizer-reset", (message, remedy))
+        rates = [each.rate for each in readings if each.rate is not None]
+        if rate is not None and rates:
+            is_back = math.isclose(rate, rates[0], rel_tol=1e-3, abs_tol=1e-12)
+            if is_back and not math.isclose(rate, rates[-1], rel_tol=0.25):
+                message = (
+                    f"The run resumes at step {step:,} with the rate of its first step, "
+                    f"{rate_text(rate)}, where it had come to {rate_text(rates[-1])}."
+                )
+                remedy = "Save scheduler.state_dict() or the step's number, and load it too."
+                self._set("schedule-restarted", (message, remedy))

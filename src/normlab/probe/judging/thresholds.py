@@ -17,6 +17,7 @@ LEVEL = 30.0  # the gradient reaches the first blocks again
 
 # The largest attention logit
 HUGE_LOGIT = 5e3  # some pretrained models have thousands, and are sound
+BIG_LOGIT = 100.0  # under it, a growth does not explain a rising loss
 LOGIT_GROWTH = 10.0  # so it must also have grown by this factor
 
 # The gain, as a share of the loss that ignoring the input gives
@@ -31,13 +32,28 @@ PROGRESS = 0.03  # a smaller fall is noise
 EXPLOSION = 100.0  # times its first value
 NON_FINITE_STEPS = 20  # in a row; a gradient scaler or a script skips a few unharmed
 BEATS_BASELINE = -math.log(0.95)  # in nats: a perplexity 5% under the baseline's
+LEAP = 0.15  # of the loss or of its fall so far, whichever is more; healthy runs wobble by less
+LEAP_STEPS = 5  # whose median must leap: a bad batch or two is noise
+SLOW_LEAP_STEPS = 15  # likewise for a noisy loss, so that it is still told within 20
+WILD = 10.0  # times the usual gradient, or the usual change of a weight
+MOST_TASKS = 8  # kinds of loss; more are one task whose shape varies
+
+# The loop
+HABIT_STEPS = 8  # in a row; a skipped or an odd step is no habit
+NO_GAIN_STEPS = 256  # at the full rate; the slowest healthy runs gain after about 200
+COPIED = 0.98  # of the labels; with less, copying is a fair guess, as in denoising
+LEAKED_LOSS = 0.2  # of the first: the model has found the copy
+ALIKE_INPUTS = 1e-3  # the input's own signal; pictures in [0, 1] have a hundred times more
+INPUT_RANGE = 100.0  # raw pixels spread by about 70, and still train
 
 # The rate
+JUMP, JUMP_STEPS = 3.0, 8  # times, within steps; a warmup rises so fast only in its first few
 RATE_PATIENCE = 24  # steps
 NEAR_ZERO = 0.05  # of the rate that a scheduler was given
 SOUND_RATE = 1e-4  # a scheduler may be given 1, to set the whole rate itself
 NO_RATE = 1e-9
 DECAYED_AWAY = 1e-5  # of the highest rate
+TINY_RATE = 1e-5  # only a fine-tune gains under it, and does so at once
 
 
 def is_gone(signal: float | None, low_precision: bool) -> bool:
