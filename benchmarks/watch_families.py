@@ -103,15 +103,15 @@ def classification(model, encode=hashed_words, rows=32):
     return Problem(model, batch, lambda model, batch: model(**batch).loss, math.log(len(PACKAGES)))
 
 
-def vision(model):
+def vision(model, rows=32):
     """At which of eight angles does a noisy bar lie?"""
 
     def batch(draw, _validation):
-        labels = torch.randint(ANGLES, (32,), generator=draw)
+        labels = torch.randint(ANGLES, (rows,), generator=draw)
         angle = (labels * math.pi / ANGLES)[:, None, None]
         y, x = torch.meshgrid(*[torch.linspace(-1, 1, SIDE)] * 2, indexing="ij")
-        distance = x * angle.sin() - y * angle.cos() - torch.rand(32, 1, 1, generator=draw) + 0.5
-        noise = 0.5 * torch.randn(32, SIDE, SIDE, generator=draw)
+        distance = x * angle.sin() - y * angle.cos() - torch.rand(rows, 1, 1, generator=draw) + 0.5
+        noise = 0.5 * torch.randn(rows, SIDE, SIDE, generator=draw)
         return ((-((distance / 0.15) ** 2)).exp() + noise)[:, None], labels
 
     def loss(model, batch):

@@ -1,5 +1,6 @@
 """Trains one watched run to its end, for the benchmarks of the watcher."""
 
+import collections
 import contextlib
 import json
 import lzma
@@ -82,18 +83,20 @@ def prepare_process():
 @contextlib.contextmanager
 def steps_of(**options):
     """Watches, and collects what the judge is given: the raw numbers, with the model's stacks."""
-    raw = {"steps": []}
+    raw, steps = {}, collections.defaultdict(list)
 
     def keep(judge, step):
         add(judge, step)
-        if judge is watcher._run.judge:
-            raw["steps"].append(asdict(step, dict_factory=_compact))
+        steps[judge].append(asdict(step, dict_factory=_compact))
 
     add = Judge.add
     watcher = normlab.watch(out=False, progress=False, **options)
     with mock.patch.object(Judge, "add", keep), watcher:
         yield raw
     raw |= {"stack_ends": watcher.record.stack_ends, "notes": watcher.record.notes}
+    raw["resumes"], raw["steps"] = watcher.record.resumes, steps[watcher._run.judge]
+    if raw["resumes"]:
+        raw["steps"] = [step for own in steps.values() for step in own]
 
 
 def _compact(fields):
@@ -142,9 +145,14 @@ def as_steps(run):
 
 def judged(run):
     """The numbers are judged again, so that a change of the rules needs no new training."""
-    judge = Judge(run["stack_ends"])
+    judge, readings = Judge(run["stack_ends"]), []
     for step in as_steps(run):
+        if step.step - 1 in run.get("resumes", ()) and step.setup:
+            earlier, judge = judge, Judge(run["stack_ends"])
+            kept = [reading for reading in readings if reading.step < step.step]
+            judge.resume(kept, earlier.findings, step.step - 1, step)
         judge.add(step)
+        readings += [step.reading] * bool(step.reading)
     return judge
 
 

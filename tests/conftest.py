@@ -28,6 +28,17 @@ def _without_hooks_of_other_tests():
         gc.collect()
 
 
+@pytest.fixture(autouse=True)
+def _without_compiled_code_of_other_tests():
+    """The watcher listens to no pass in a process that has called torch.compile."""
+    import torch
+
+    from normlab.probe.internals import has_compiled
+
+    if has_compiled():
+        torch.compiler.reset()
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _with_forked_workers(request):
     """Unless the module is marked `fresh_workers`, as those are that test how workers start."""

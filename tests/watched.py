@@ -1,10 +1,14 @@
 """A small model and loop for the watcher's tests. At `BAD_RATE` it collapses within ten steps."""
 
 import contextlib
+import re
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+import normlab
+from normlab.probe.aside import Probe
 
 VOCAB, WIDTH = 32, 16
 GOOD_RATE, BAD_RATE = 2e-3, 5e-2
@@ -73,5 +77,25 @@ def are_identical(first, second):
     return all(torch.equal(a, b) for a, b in pairs)
 
 
+def watch(*arguments, **options):
+    return normlab.watch(*arguments, out=False, **options)
+
+
+def only(watcher, code):
+    """The text of its one finding."""
+    assert codes(watcher) == [code]
+    [finding] = watcher.result().findings
+    return f"{finding['message']} {finding['remedy']}"
+
+
+def unmeasured(watcher):
+    """The measures that its notes name as missing. It has no other note."""
+    return [re.match(r"The (.+?) is not measured: ", note)[1] for note in watcher.result().notes]
+
+
 def codes(watcher):
     return [finding["code"] for finding in watcher.result().findings]
+
+
+def snapshot_of(model, blocks, *inputs):
+    return Probe(model, blocks).snapshot([lambda: model(*inputs)], 0, with_gradients=False)

@@ -1,18 +1,21 @@
 import csv
 import json
+import os
+import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, ROOT, saved, write_tiny_study
+from filelock import FileLock
+from helpers import COMMAND, ROOT, posix_only, saved, write_tiny_study
 from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
-from watched import fresh, train
+from watched import BAD_RATE, GOOD_RATE, fresh, train
 
 import normlab
 
-COLLAPSES = "from watched import *\ntrain(*fresh(), {steps})\n"
+COLLAPSES = "from watched import *\ntrain(*fresh(dropout=0.0), {steps})\n"
 
 
 @pytest.fixture(autouse=True)
@@ -32,13 +35,22 @@ def results(folder="out"):
     return json.loads(Path(folder, "results.json").read_text())
 
 
+def once_ended():
+    """The results, after the process that writes them has noticed the end and let go."""
+    while results()["ending"] == "running":
+        time.sleep(0.1)
+    with FileLock("out/normlab-store/watching.lock"):
+        return results()
+
+
 def test_the_readmes_example_says_what_the_readme_quotes():
     done = watch("--stop", ROOT / "examples/collapse.py")
     assert done.returncode == 1
     readme = " ".join((ROOT / "README.md").read_text("utf-8").split())
     cause = done.stderr.splitlines()[0].partition(", which are")[2]
     assert "post-norm" in cause and cause in readme
-    assert results("normlab-runs/watch-collapse")["ending"] == "stopped"
+    result = results("normlab-runs/watch-collapse")
+    assert result["ending"] == "stopped" and result["steps"] <= 20
 
 
 def test_a_script_runs_as_under_python_with_its_arguments_streams_and_exit_code():
@@ -88,8 +100,9 @@ def test_the_files_are_readable_after_a_kill_and_report_exports_them(cli):
                 time.sleep(0.1)
         finally:
             process.kill()
-    before = results()
-    assert (before["status"], before["ending"]) == ("collapsed", "running")
+    before = once_ended()
+    assert (before["status"], before["ending"]) == ("collapsed", "killed")
+    assert before["finding"].startswith("Killed after")
     Path("out/report.html").unlink()
 
     code, output, _ = cli("report", "out", "--tensorboard", "logs", "--json")
@@ -124,15 +137,16 @@ def test_a_folder_that_cannot_be_written_is_reported_once_and_training_goes_on(c
     ("arguments", "cause"),
     [
         (["missing.py"], "missing.py is no file"),
-        (["python", "train.py"], "Name the script itself"),
-        (["torchrun", "train.py"], "torchrun --nproc-per-node 2 -m normlab watch"),
+        (["pkg.train"], "normlab watch -m pkg.train"),
+        (["--", "job.sh"], "normlab watch -- bash job.sh"),
+        (["--log", "mlflow", "train.py"], "Choose from: wandb, tensorboard"),
         (["train.ipynb"], "with normlab.watch()"),
         (["--out", "train.py", "train.py"], "train.py is a file"),
         (["--sotp", "train.py"], "--sotp"),
     ],
 )
 def test_a_wrong_command_is_refused_before_the_script_runs(cli, arguments, cause):
-    for name in ("train.py", "train.ipynb"):
+    for name in ("train.py", "train.ipynb", "job.sh"):
         saved("open('ran', 'w')", name)
     code, _, errors = cli("watch", *arguments)
     assert code == 2 and cause in errors and not Path("ran").exists()
@@ -146,3 +160,133 @@ def test_a_study_and_a_watched_run_never_share_a_folder(cli):
     assert code == 2 and "watched run" in errors
     with pytest.raises(normlab.InputError, match="holds a study"):
         normlab.watch(out=ROOT / "tests/store/format-1/out")
+
+
+TINY = """\
+import os, signal, sys, torch
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        inside()
+        return super().forward(x)
+def inside(): pass
+def train(*_):
+    model = Net(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for _ in range(40):
+        model(torch.randn(8, 4)).square().mean().backward()
+        optimizer.step(), optimizer.zero_grad()
+"""
+
+
+@posix_only
+def test_hooks_streams_and_modules_of_the_scripts_own_work_as_under_python():
+    saved("accuracy = 'mine'", "statistics.py")
+    saved("import builtins\nbuiltins.CUSTOMIZED = 'yes'", "site/sitecustomize.py")
+    script = saved(
+        f"{TINY}from statistics import accuracy\n"
+        "sys.excepthook = lambda *_: print('emergency checkpoint')\n"
+        "os.dup2(os.open('/dev/full' if sys.platform == 'linux' else os.devnull, os.O_WRONLY), 2)\n"
+        "torch.optim.SGD([torch.zeros(1)]).step()\n"
+        "train(), print(accuracy, CUSTOMIZED, [p for p in sys.path if 'startup' in p]), 1 / 0",
+        "train.py",
+    )
+    options = {"env": os.environ | {"PYTHONPATH": "site"}}
+    alone, watched = run(sys.executable, script, **options), watch("--out=out", script, **options)
+    assert (watched.returncode, watched.stdout) == (1, alone.stdout)
+    assert alone.stdout == "mine yes []\nemergency checkpoint\n"
+    assert results()["finding"].startswith("Crashed with ZeroDivisionError at train.py, line 17")
+
+
+def test_a_watched_process_loads_only_the_monitor_and_no_other_library():
+    listing = "import atexit\natexit.register(lambda: print(*sys.modules))\ntrain()"
+    script = saved(TINY + listing, "train.py")
+    alone, watched = run(sys.executable, script), watch(script)
+    added = set(watched.stdout.split()) - set(alone.stdout.split()) - {"sitecustomize"}
+    parts = {".".join(name.split(".")[:2]) for name in added}
+    assert parts == {"normlab", "normlab.core", "normlab.probe", "normlab.live", "normlab.version"}
+
+
+def test_no_file_holds_a_secret_of_the_command_line():
+    secrets = ["--hf-token=hf_SECRET", "--api_key", "sk-SECRET", "--db", "pg://u:SECRET@h/db"]
+    assert watch(saved(TINY + "train()", "t.py"), *secrets, "--lr", "3e-4").returncode == 0
+    assert not [p for p in Path().rglob("*") if p.is_file() and b"SECRET" in p.read_bytes()]
+    assert results("normlab-runs/watch-t")["command"].endswith("--db HIDDEN --lr 3e-4")
+
+
+LAUNCHED = {
+    "module": ["-m", "pkg.train"],
+    "console script": ["--", "./console"],
+    "shell script that replaces PYTHONPATH": ["--", "sh", "job.sh"],
+    "child": ["parent.py", "child"],
+    "mp.spawn": ["parent.py", "spawn"],
+    "fork": ["parent.py", "fork"],
+}
+
+
+@posix_only
+@pytest.mark.parametrize("name", LAUNCHED)
+def test_the_process_that_trains_is_found_under_any_launcher(name):
+    saved(TINY, "pkg/loop.py")
+    saved("from .loop import train\ntrain()\nprint('trained')\nraise SystemExit", "pkg/train.py")
+    saved(f"#!{sys.executable}\nimport pkg.train", "console").chmod(0o755)
+    saved(
+        f"export PYTHONPATH=.\n'{sys.executable}' -c pass\n'{sys.executable}' -m pkg.train",
+        "job.sh",
+    )
+    saved(
+        "import subprocess, sys, torch\nfrom pkg.loop import train\n"
+        "if __name__ == '__main__' and sys.argv[1] == 'child':\n"
+        "    subprocess.run([sys.executable, '-m', 'pkg.train'])\n"
+        "elif __name__ == '__main__':\n"
+        "    torch.multiprocessing.start_processes(train, start_method=sys.argv[1])\n"
+        "    print('trained')",
+        "parent.py",
+    )
+    done = watch("--out", "out", *LAUNCHED[name])
+    assert (done.returncode, done.stdout) == (0, "trained\n") and "Nothing" not in done.stderr
+    assert (results()["steps"], results()["ending"]) == (40, "finished")
+
+
+@posix_only
+def test_forked_loader_workers_are_left_alone_and_a_signal_loses_no_reading():
+    script = saved(
+        "from watched import *\nimport os, signal\n"
+        "model, optimizers = fresh(GOOD_RATE, depth=2)\n"
+        "for epoch in range(3):\n"
+        "    for _ in torch.utils.data.DataLoader(range(11), num_workers=1):\n"
+        "        train(model, optimizers, 1)\n"
+        "os.kill(os.getpid(), signal.SIGTERM)",
+        "train.py",
+    )
+    done = watch("--out", "out", script)
+    assert (done.returncode, done.stderr) == (-signal.SIGTERM, "")
+    result = once_ended()
+    assert (result["ending"], result["readings"][-1]["step"]) == ("killed", 32)
+
+
+@pytest.mark.usefixtures("no_figure_files")
+def test_a_repeat_or_a_second_watcher_in_one_folder_erases_nothing():
+    with normlab.watch(out="out", progress=False):
+        train(*fresh(), 12)
+    first, second = fresh(), fresh(depth=2)
+    with normlab.watch(*first, out="out"), normlab.watch(*second, out="out"):
+        train(*first, 5), train(*second, 3)
+    assert [results(f"out/{name}")["steps"] for name in ("earlier", "", "run-2")] == [12, 5, 3]
+    assert normlab.report("out/earlier", progress=False).status == "collapsed"
+
+
+def test_watched_runs_are_shown_side_by_side(cli):
+    for folder, rate in (("sweep/high", BAD_RATE), ("sweep/low", GOOD_RATE)):
+        with normlab.watch(out=folder, progress=False):
+            train(*fresh(rate), 12)
+    code, output, _ = cli("report", "sweep/high", "sweep/low/report.html", "--json")
+    shown = [(each["folder"], each["status"]) for each in json.loads(output)["watched"]]
+    assert (code, shown) == (0, [("high", "collapsed"), ("low", "plateau")])
+    chart = Path("normlab-runs/compared/figures/loss.svg").read_text("utf-8")
+    assert ">high<" in chart and ">low<" in chart
+    for others, cause in ((["sweep"], "holds no watched run"), (["sweep/high"], "two or more")):
+        code, _, errors = cli("report", "sweep/high", *others)
+        assert code == 2 and cause in errors
+    assert (
+        "holds a watched run" in cli("report", "sweep/high", "sweep/low", "--out", "sweep/low")[2]
+    )

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT
+from helpers import COMMAND, ROOT
 
 SCRIPT = ROOT / "tests/live/sharded_script.py"
 
@@ -14,19 +14,23 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="gloo needs a na
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-def torchrun(*command):
+ADDRESSES = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1"]
+
+
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
+        return server.getsockname()[1]
+
+
+def run(command, variables):
+    own = {"GLOO_SOCKET_IFNAME": LOOPBACK, "PYTHONPATH": str(ROOT / "tests")}
+    options = {"capture_output": True, "text": True, "timeout": 300}
+    return subprocess.run([*map(str, command)], env=os.environ | own | variables, **options)
+
+
+def torchrun(*command):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    addresses = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "PYTHONPATH": str(ROOT / "tests")}
-    return subprocess.run(
-        [*launcher, *addresses, *map(str, command)],
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
+    return run([*launcher, *ADDRESSES, f"--master-port={free_port()}", *command], {})
 
 
 def digests():
@@ -43,7 +47,7 @@ def test_rank_0_reports_the_collapse_and_every_ranks_weights_are_bit_for_bit(kin
     assert watched.stderr.count("no longer depends on the input") == 1
     [folder] = Path("normlab-runs").iterdir()
     result = json.loads((folder / "results.json").read_text())
-    assert (result["status"], result["steps"], result["notes"]) == ("collapsed", 40, [])
+    assert (result["status"], result["steps"]) == ("collapsed", 40)
     assert [finding["code"] for finding in result["findings"]] == ["signal-lost"]
     assert result["blocks"] == [f"blocks.{n}" for n in range(6)]
     assert all(result["readings"][1]["gradient"]) and all(result["readings"][1]["update"])
@@ -56,6 +60,27 @@ def test_ranks_with_their_own_batches_agree_on_the_automatic_warmup(kind):
     first, second = (json.loads(Path(f"warmup-{rank}").read_text()) for rank in (0, 1))
     fallback, [rate], _ = first
     assert first == second and fallback is None and 1e-4 < rate < 2.5e-2
+
+
+def test_models_that_communicate_are_bit_for_bit_and_are_never_replayed():
+    done = torchrun(ROOT / "tests/live/communicating_script.py")
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("is not replayed, since its forward pass communicates") == 3
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
+def test_a_launcher_can_be_the_watched_command(launcher):
+    program, port = Path(sys.executable).with_name(launcher), free_port()
+    options = {
+        "torchrun": ["--nproc-per-node=2", *ADDRESSES, f"--master-port={port}"],
+        "accelerate": ["launch", "--cpu", "--num_processes=1"],
+    }
+    alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    watch = [*COMMAND, "watch", "--out", "out", "--", program, *options[launcher]]
+    done = run([*watch, SCRIPT, "ddp", 12], alone if launcher == "accelerate" else {})
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("normlab:") == 2 and "collapsed after 12 steps" in done.stderr
+    assert json.loads(Path("out/results.json").read_text())["ending"] == "finished"
 
 
 def test_stop_ends_every_rank():

@@ -1,24 +1,20 @@
 """Each planted fault gets its own finding, and its harmless look-alike gets none."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
-from watched import GOOD_RATE, batch, codes, fresh, loss_of, train
+from watched import BAD_RATE, GOOD_RATE, batch, codes, fresh, loss_of, only, train, watch
 
 import normlab
 
 
-def watched(model, optimizers, steps=40, **options):
-    with normlab.watch(out=False) as watcher:
+def watched(model, optimizers, steps=40, replay=False, **options):
+    with watch(replay=replay) as watcher:
         train(model, optimizers, steps, **options)
     return watcher
-
-
-def only(watcher, code):
-    assert codes(watcher) == [code]
-    [finding] = watcher.result().findings
-    return f"{finding['message']} {finding['remedy']}"
 
 
 def sound(**options):
@@ -33,11 +29,11 @@ def test_a_collapse_after_a_short_warmup_names_the_warmup():
     model, optimizers = fresh(0.1)
     schedule = warmup(optimizers[0], 4)
     text = only(watched(model, optimizers, after_step=lambda _: schedule.step()), "signal-lost")
-    assert "the rate rose to 0.1 over 4 steps" in text and "lengthen the warmup" in text
+    assert "The rate rose to 0.1 over 4 steps" in text and "lengthen the warmup to 200" in text
 
 
 def test_a_collapse_in_the_head_does_not_blame_the_blocks():
-    model, optimizers = sound(pre=True)
+    model, optimizers = sound(pre=True, dropout=0.0)
     model.head = nn.Sequential(nn.Linear(16, 16), nn.Tanh(), model.head)
     model.head[0].requires_grad_(False)
 
@@ -48,10 +44,10 @@ def test_a_collapse_in_the_head_does_not_blame_the_blocks():
     assert text.startswith("Since step 12 ") and "in the head, after the last block" in text
 
 
-def test_a_harmless_plateau_is_too_early_to_tell_once(capsys):
-    watcher = watched(*fresh(1e-6, depth=2), steps=130)
+def test_a_harmless_plateau_hears_nothing(capsys):
+    watcher = watched(*fresh(3e-5, depth=2), steps=130)
     assert (watcher.status, codes(watcher)) == ("plateau", [])
-    assert capsys.readouterr().err.count("too early to tell") == 1
+    assert capsys.readouterr().err == "normlab: plateau after 130 steps.\n"
 
 
 @pytest.mark.parametrize(
@@ -123,28 +119,31 @@ class Root(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("value", "origin"),
+    ("value", "replay", "origin"),
     [
-        (-1, "the loss is nan. It first arises in blocks.1.dropout (Root)"),
-        (0, "in the backward pass, at or just after blocks.1."),
+        (-1, False, "the loss is nan. The weights were finite"),
+        (-1, True, "the loss is nan. It first arises in blocks.1.dropout (Root)"),
+        (0, False, "in the backward pass, at or just after blocks.1."),
     ],
 )
-def test_the_first_nan_is_located(value, origin):
+def test_the_first_nan_is_located(value, replay, origin):
     model, optimizers = sound()
     root = model.blocks[1].dropout = Root(value)
-    watcher = watched(model, optimizers, after_step=lambda n: setattr(root, "is_on", n >= 5))
+    watcher = watched(
+        model, optimizers, 40, replay, after_step=lambda n: setattr(root, "is_on", n >= 5)
+    )
     text = only(watcher, "non-finite")
     assert text.startswith("At step 6 ") and origin in text and watcher.status == "diverged"
 
 
-def test_a_batch_without_labels_is_blamed_on_the_loss_and_the_run_is_not_lost():
+def test_a_batch_without_labels_does_no_harm_and_is_no_fault():
     model, [optimizer] = sound()
     with normlab.watch(out=False, stop=True) as watcher:
         for step in range(10):
             tokens, targets = batch()
             loss_of(model(tokens), targets.fill_(-100) if step == 3 else targets).backward()
             optimizer.step(), optimizer.zero_grad()
-    assert "labels are all ignored" in only(watcher, "non-finite")
+    assert codes(watcher) == []
     assert (watcher.status, watcher.result().steps) == ("plateau", 10)
 
 
@@ -169,8 +168,9 @@ def test_growing_attention_logits_are_located():
     def grow(_):
         model.blocks[1].self_attn.in_proj_weight.data[:32] *= 1.15
 
-    text = only(watched(model, optimizers, after_step=grow), "attention-logits-grow")
-    assert "in block 2" in text and "QK-norm" in text
+    watcher = watched(model, optimizers, after_step=grow)
+    text = only(watcher, "attention-logits-grow")
+    assert "in block 2" in text and "QK-norm" in text and watcher.status == "failing"
 
 
 def test_a_loss_that_explodes_and_stays_finite_has_diverged():
@@ -189,7 +189,7 @@ def test_a_deep_stack_of_fresh_batch_norms_is_no_collapse():
     torch.manual_seed(0)
     layers = [nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(8), nn.ReLU()) for _ in range(20)]
     model = nn.Sequential(nn.Embedding(32, 16), *layers, nn.Linear(16, 32))
-    watcher = watched(model, [torch.optim.Adam(model.parameters())], steps=8)
+    watcher = watched(model, [torch.optim.Adam(model.parameters())], steps=8, replay=True)
     assert codes(watcher) == [] and watcher.result().readings[0]["head"] > 1e-3
 
 
@@ -229,3 +229,26 @@ def test_a_run_resumed_late_in_its_decay_is_not_stuck():
     schedule = lr_scheduler.MultiStepLR(optimizers[0], [2, 4])
     train(model, optimizers, 8, after_step=lambda _: schedule.step())
     assert codes(watched(model, optimizers, after_step=lambda _: schedule.step())) == []
+
+
+def test_a_short_run_hears_at_its_end_of_a_block_that_no_optimizer_has():
+    model, _ = sound()
+    own = [w for name, w in model.named_parameters() if not name.startswith("blocks.1")]
+    watcher = watched(model, [torch.optim.AdamW(own, GOOD_RATE)], steps=12)
+    assert "such as blocks.1." in only(watcher, "weights-not-trained")
+    assert watcher.status == "failing"
+
+
+def test_the_remedy_for_a_collapse_can_be_followed_as_worded():
+    def run(lr=BAD_RATE, steps=1, automatic=""):
+        model, [optimizer] = fresh(lr, depth=4)
+        scheduler = warmup(optimizer, steps)
+        if automatic:
+            scheduler = eval(automatic, {"normlab": normlab}, locals())
+        return watched(model, [optimizer], 160, rows=16, after_step=lambda _: scheduler.step())
+
+    remedy = run().result().findings[0]["remedy"]
+    steps, lower = re.search(r"over (\d+) steps, or lower the rate to (\S+)\.", remedy).groups()
+    automatic = re.search(r"normlab.AutoWarmup\(.*?\)", remedy)[0]
+    followed = run(steps=int(steps)), run(float(lower)), run(automatic=automatic)
+    assert [watcher.status for watcher in followed] == ["learning"] * 3

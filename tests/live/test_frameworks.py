@@ -1,11 +1,14 @@
+import collections
+
 import lightning
 import pytest
 import torch
 import transformers
-from watched import BAD_RATE, Model, are_identical, batch, codes, loss_of
+from watched import BAD_RATE, Model, are_identical, batch, codes, loss_of, unmeasured
 
 import normlab
 
+CALLS = collections.Counter()
 SHAPE = {"vocab_size": 32, "hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 6}
 BART = {
     f"{side}_{key}": value
@@ -18,6 +21,7 @@ def with_trainer(kind, head, fields, **arguments):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **fields)
     model = getattr(transformers, f"AutoModelFor{head}").from_config(config)
+    model.register_forward_pre_hook(lambda model, _: CALLS.update([model]))
     tokens, targets = batch(256)
     labels = targets[:, 0].clamp(max=1) if head == "SequenceClassification" else targets
     masks = (torch.arange(8) < torch.randint(4, 9, (256, 1))).long()
@@ -60,8 +64,10 @@ def test_transformers_trainer(kind, head, fields, arguments):
         watched = with_trainer(kind, head, fields, **arguments)
     result = watcher.result()
     assert are_identical(alone, watched)
-    assert (result.status, result.steps, result.notes) == ("collapsed", 32, [])
+    assert (result.status, result.steps, unmeasured(watcher)) == ("collapsed", 32, ["signal"])
     assert codes(watcher) == ["signal-lost"] and "post-norm" in result.findings[0]["message"]
+    assert all(each["low_precision"] == ("bf16" in arguments) for each in result.readings)
+    assert CALLS[watched] == CALLS[alone]
     assert result.model == type(watched).__name__ and len(result.blocks) == 6
 
 
@@ -99,7 +105,7 @@ def test_lightning(precision):
         watched = with_lightning(32, precision=precision)
     result = watcher.result()
     assert are_identical(alone, watched)
-    assert (result.status, result.steps, result.notes) == ("collapsed", 32, [])
+    assert (result.status, result.steps, unmeasured(watcher)) == ("collapsed", 32, ["signal"])
     assert codes(watcher) == ["signal-lost"] and "post-norm" in result.findings[0]["message"]
 
 

@@ -20,13 +20,11 @@ from watched import (
     global_hooks,
     loss_of,
     train,
+    unmeasured,
+    watch,
 )
 
 import normlab
-
-
-def watch(*arguments, **options):
-    return normlab.watch(*arguments, out=False, **options)
 
 
 def plain(**options):
@@ -80,13 +78,31 @@ def test_the_collapse_is_seen_and_the_weights_are_bit_for_bit(name):
         watched, _ = LOOPS[name]()
     assert are_identical(alone, watched) and torch.equal(state, torch.get_rng_state())
     result = watcher.result()
-    assert (result.status, codes(watcher), result.notes) == ("collapsed", ["signal-lost"], [])
-    assert "which are post-norm, and the rate was 5e-2 from" in result.findings[0]["message"]
+    assert (result.status, codes(watcher)) == ("collapsed", ["signal-lost"])
+    assert watched.norm.num_batches_tracked == len(losses)  # the model ran once a pass
+    cause = "The rate was 5e-2 from the first step"
+    if "compile" in name:
+        assert unmeasured(watcher) == ["signal", "largest attention logit"]
+    else:
+        assert unmeasured(watcher) == ["signal"]  # it has dropout
+        cause = f"which are post-norm. {cause}"
+    assert cause in result.findings[0]["message"]
     assert result.blocks == [f"blocks.{n}" for n in range(6)]
     if "scaler" not in name:  # which skips steps
         assert result.steps == 32
         assert result.readings[-1]["loss"] == pytest.approx(sum(losses[-len(losses) // 4 :]) / 8)
     assert all(0 < norm < 100 for norm in result.readings[0]["gradient"])
+
+
+@pytest.mark.parametrize("name", ["plain", "batches of one", "bfloat16", "model.forward"])
+def test_a_replay_takes_the_signal_under_dropout_and_changes_nothing(name):
+    alone, _ = LOOPS[name]()
+    state = torch.get_rng_state()
+    with watch(replay=True) as watcher:
+        watched, _ = LOOPS[name]()
+    assert are_identical(alone, watched) and torch.equal(state, torch.get_rng_state())
+    first, *_, last = watcher.result().readings
+    assert min(first["signal"]) > 0.1 > 1e-5 > last["head"] and unmeasured(watcher) == []
 
 
 def test_inductor_compiles_no_more_graphs_and_gives_the_same_weights():
@@ -102,12 +118,12 @@ def test_inductor_compiles_no_more_graphs_and_gives_the_same_weights():
     with watch() as watcher:
         watched, watched_graphs = run()
     assert are_identical(alone, watched) and graphs == watched_graphs == 1
-    assert watcher.metrics()["normlab/signal"] > 0.5
+    assert watcher.result().readings[-1]["gain"] is not None
 
 
 def test_a_sound_run_hears_nothing_until_its_end(capsys):
     with watch() as watcher:
-        train(*fresh(GOOD_RATE, depth=2), 200)
+        train(*fresh(GOOD_RATE, depth=2, dropout=0.0), 200)
     assert capsys.readouterr() == ("", "normlab: learning after 200 steps.\n")
     metrics, last = watcher.metrics(), watcher.result().readings[-1]
     assert metrics["normlab/signal"] == min(last["head"], last["signal"][-1])
@@ -135,7 +151,7 @@ def test_a_model_with_its_own_state_and_random_draws_is_left_as_it_was():
         return model
 
     alone = run()
-    with watch() as watcher:
+    with watch(replay=True) as watcher:
         watched = run()
     assert are_identical(alone, watched) and alone.history == watched.history
     assert watcher.metrics()["normlab/step"] == 24
@@ -159,16 +175,16 @@ def test_a_model_that_cannot_be_run_again_is_reported_once_and_trains_on(capsys)
         train(model, optimizers, 12)
         return model
 
-    with watch() as watcher:
+    with watch(replay=True) as watcher:
         watched = run()
     assert are_identical(run(), watched)
     assert capsys.readouterr().err.count("ZeroDivisionError") == 1
-    assert watcher.status == "plateau" and "not measured" in watcher.result().finding
+    assert watcher.status == "collapsed"  # by the real pass
 
 
 def test_a_frozen_teacher_and_validation_passes_do_not_mislead_it():
     teacher = fresh(depth=8)[0].requires_grad_(False)
-    model, [optimizer] = fresh()
+    model, [optimizer] = fresh(dropout=0.0)
     with watch() as watcher:
         with torch.no_grad():
             model(torch.zeros(4, 8, dtype=torch.long))
@@ -188,32 +204,36 @@ def test_of_two_models_the_named_one_is_watched():
     assert result.readings[-1]["rate"] == GOOD_RATE
 
 
-def test_a_model_inside_a_compiled_function_needs_its_inputs(capsys):
+def test_a_model_inside_a_compiled_function_is_found_and_not_compiled_again():
     def run(model, optimizer):
         torch.compiler.reset()
+        torch._dynamo.utils.counters.clear()
         loss = torch.compile(lambda x, y: loss_of(model(x), y), backend="eager")
         for _ in range(24):
             loss(*batch()).backward()
             optimizer.step(), optimizer.zero_grad()
+        return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
     model, [optimizer] = fresh()
     with watch(model, inputs=batch()[0]) as watcher:
         run(model, optimizer)
-    assert watcher.status == "collapsed"
+    assert watcher.status == "collapsed" and watcher.metrics()["normlab/signal"] < 1e-6
     model, [optimizer] = fresh()
-    with watch():
-        run(model, optimizer)
-    assert "normlab.watch(model, inputs=batch)" in capsys.readouterr().err
+    with watch() as watcher:
+        graphs = run(model, optimizer)
+    assert (watcher.status, watcher.result().model, graphs) == ("collapsed", "Model", 1)
 
 
-def test_one_example_learned_by_heart_is_no_collapse(capsys):
-    (model, [optimizer]), (tokens, targets) = fresh(GOOD_RATE), batch(1)
+@pytest.mark.parametrize("copies", [1, 4])
+def test_one_example_learned_by_heart_is_no_collapse(copies):
+    model, [optimizer] = fresh(GOOD_RATE, dropout=0.0)
+    tokens, targets = (each.repeat(copies, 1) for each in batch(1))
     with watch() as watcher:
         for _ in range(16):
             loss_of(model(tokens), targets).backward()
             optimizer.step(), optimizer.zero_grad()
     assert watcher.status == "plateau" and codes(watcher) == []
-    assert capsys.readouterr().err.count("no two examples that differ") == 1
+    assert "no two examples that differ" in watcher.result().notes[0]
 
 
 def test_stop_leaves_the_block_even_through_a_loop_that_catches_errors():
@@ -225,7 +245,7 @@ def test_stop_leaves_the_block_even_through_a_loop_that_catches_errors():
             except Exception:
                 continue
     result = watcher.result()
-    assert result.ending == "stopped" and result.steps == result.findings[0]["step"] < 30
+    assert result.ending == "stopped" and result.findings[0]["step"] <= result.steps < 16
 
 
 @pytest.mark.parametrize(
@@ -233,6 +253,8 @@ def test_stop_leaves_the_block_even_through_a_loop_that_catches_errors():
     [
         (["train.py"], {}, "normlab watch train.py"),
         ([None, "adam"], {}, "torch.optim.Optimizer"),
+        ([], {"log": "wand"}, "Did you mean wandb"),
+        ([], {"on_finding": 3}, "must be a function"),
         ([], {"inputs": torch.zeros(2)}, "Pass it too"),
     ],
 )
@@ -272,10 +294,10 @@ def test_observers_constraints_generators_and_hooks_are_left_as_they_were():
         return model, torch.stack(SEEN)
 
     alone, seen = run()
-    with watch() as watcher:
+    with watch(replay=True) as watcher:
         watched, watched_seen = run()
     assert are_identical(alone, watched) and torch.equal(seen, watched_seen)
-    assert watcher.result().notes == [] and watcher.metrics()["normlab/signal"] > 1e-3
+    assert watcher.metrics()["normlab/signal"] > 1e-3
 
 
 def test_each_run_of_a_sweep_gets_its_own_verdict_and_folder(capsys):
@@ -289,6 +311,8 @@ def test_each_run_of_a_sweep_gets_its_own_verdict_and_folder(capsys):
         ("collapsed", 24),
         ("plateau", 24),
     ]
+    first_losses = [result["readings"][0]["loss"] for result in results]
+    assert first_losses == [first_losses[0]] * 3  # each is watched from its first step
     assert watcher.status == "plateau" and "in turn" not in capsys.readouterr().err
 
 
@@ -305,3 +329,46 @@ def test_steps_are_counted_through_a_caught_error_a_wrapper_and_a_new_optimizer(
         torch.optim.Adam(model.parameters())  # which makes Adam's own step call the hooks too
         train(model, [Wrapped(model.parameters())], 5)
     assert watcher.result().steps == 8
+
+
+def test_a_gan_is_two_models_in_turn_and_has_no_fault(capsys):
+    torch.manual_seed(0)
+    maker, critic = (
+        nn.Sequential(nn.Linear(2, 8), nn.Linear(8, 2)),
+        nn.Sequential(nn.Linear(2, 32), nn.Tanh(), nn.Linear(32, 1)),
+    )
+    optimizers = {part: torch.optim.Adam(part.parameters(), 2e-3) for part in (maker, critic)}
+
+    def judged(points, label):
+        logits = critic(points)
+        return nn.functional.binary_cross_entropy_with_logits(
+            logits, logits.new_full((16, 1), label)
+        )
+
+    with watch() as watcher:
+        for _ in range(300):
+            critic.zero_grad()
+            judged(torch.randn(16, 2) + 3, 1).backward()
+            judged((fake := maker(torch.randn(16, 2))).detach(), 0).backward()
+            optimizers[critic].step()
+            maker.zero_grad()
+            judged(fake, 1).backward()
+            optimizers[maker].step()
+    assert (watcher.status, watcher.result().steps, codes(watcher)) == ("unknown", 300, [])
+    assert capsys.readouterr().err.count("in turn") == 1
+
+
+def test_lbfgs_has_one_loss_a_step():
+    model, (tokens, targets) = fresh(depth=2, dropout=0.0)[0], batch()
+    optimizer = torch.optim.LBFGS(model.parameters(), 0.1, max_iter=3)
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := loss_of(model(tokens), targets)).backward()
+        return loss
+
+    with watch() as watcher:
+        losses = [optimizer.step(closure).item() for _ in range(10)]
+    result = watcher.result()
+    assert (result.steps, result.findings) == (10, [])
+    assert [each["loss"] for each in result.readings[:2]] == pytest.approx(losses[:2])

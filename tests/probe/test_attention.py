@@ -4,9 +4,9 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from watched import snapshot_of
 
 from normlab.probe.blocks import find_blocks
-from normlab.probe.recorder import Recorder
 
 
 def entropy(weights):
@@ -24,9 +24,8 @@ def test_fused_attention_reads_as_the_weights_that_transformers_returns(kind):
     snapshots = []
     for implementation in ("sdpa", "eager"):
         model.set_attn_implementation(implementation)
-        with Recorder(model, find_blocks(model)) as recorder:
-            output = model(tokens, output_attentions=implementation == "eager")
-        snapshots.append(recorder.snapshot(0))
+        snapshots.append(snapshot_of(model, find_blocks(model), tokens))
+    output = model(tokens, output_attentions=True)
     fused, eager = snapshots
     assert fused.entropy == pytest.approx([*map(entropy, output.attentions)], rel=1e-4)
     assert fused.logit == pytest.approx(eager.logit, rel=1e-4) and min(fused.logit) > 1
@@ -36,8 +35,8 @@ def test_torchs_layer_is_read_where_it_would_take_its_fast_path():
     torch.manual_seed(0)
     layer = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True).eval()
     x, mask = 3 * torch.randn(2, 6, 16), nn.Transformer.generate_square_subsequent_mask(6)
-    with torch.no_grad(), Recorder(layer, [layer]) as recorder:
-        layer(x, mask)
     weights = layer.self_attn(x, x, x, attn_mask=mask, average_attn_weights=False)[1]
-    assert recorder.snapshot(0).entropy == pytest.approx([entropy(weights)], rel=1e-4)
+    assert snapshot_of(layer, [layer], x, mask).entropy == pytest.approx(
+        [entropy(weights)], rel=1e-4
+    )
     assert entropy(weights) < math.log(6) / 2

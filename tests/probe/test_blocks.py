@@ -4,8 +4,10 @@ import pytest
 import torch
 from torch import nn
 
+from normlab.probe.aside import Probe
 from normlab.probe.blocks import find_blocks
-from normlab.probe.recorder import Recorder, take_snapshot
+from normlab.probe.courier import fetched
+from normlab.probe.recorder import Recorder, by_block, measure
 from normlab.probe.signal import likeness, stream_size
 
 
@@ -29,7 +31,9 @@ def test_a_snapshot_matches_backward_and_leaves_no_trace():
     model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5), nn.Linear(4, 4))
     model[2].eval()
     x, state = torch.randn(2, 3, 4), torch.get_rng_state()
-    snapshot = take_snapshot(model, [model[0], model[2]], lambda: model(x).square().sum(), step=7)
+    snapshot = Probe(model, [model[0], model[2]]).snapshot(
+        [lambda: model(x).square().sum()], step=7
+    )
     assert torch.equal(state, torch.get_rng_state())
     assert [module.training for module in model] == [True, True, False]
     assert all(p.grad is None for p in model.parameters())
@@ -45,8 +49,8 @@ def test_a_recorder_listens_to_any_pass_and_runs_nothing_itself():
     model.register_forward_hook(lambda *_: calls.append(1))
     with Recorder(model, list(model)) as recorder:
         output = model(torch.randn(2, 3, 4))
-    snapshot = recorder.snapshot(step=5)
-    assert snapshot.stream[1] == pytest.approx(output.square().mean().sqrt().item(), rel=1e-5)
+    streams = by_block(fetched(measure([recorder])), 2)["stream"]
+    assert streams[1] == pytest.approx(output.square().mean().sqrt().item(), rel=1e-5)
     assert calls == [1] and not model[0]._forward_hooks
 
 

@@ -3,9 +3,9 @@ import math
 import pytest
 import torch
 from torch import nn
+from watched import snapshot_of
 
-from normlab.probe.judging.collapse import Signal
-from normlab.probe.recorder import Recorder
+from normlab.probe.signal import sample, signal
 from normlab.probe.weights import WeightChange
 
 
@@ -15,10 +15,7 @@ def _seeded():
 
 
 def signal_of(*streams, keep=None):
-    signal = Signal()
-    for stream in streams:
-        signal.add(stream, keep)
-    return signal.value
+    return signal([sample(stream).without_padding(keep) for stream in streams]).item()
 
 
 @pytest.mark.parametrize("share", [0.5, 1e-3, 1e-8, 1e-12])
@@ -58,18 +55,14 @@ def test_time_first_layers_read_as_batch_first_ones_even_when_both_axes_are_as_l
     layers[1].load_state_dict(layers[0].state_dict())
     x, signals = 0.1 * torch.randn(5, 5, 8) + torch.randn(5, 8), []
     for layer, batch in zip(layers, (x, x.transpose(0, 1)), strict=True):
-        with Recorder(layer, [layer]) as recorder:
-            layer(batch)
-        signals += recorder.snapshot(0).signal
+        signals += snapshot_of(layer, [layer], batch).signal
     assert signals[0] == pytest.approx(signals[1], rel=1e-4) and signals[0] < 0.05
 
 
 def test_the_head_is_what_the_last_matrix_reads():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2))
     nn.init.constant_(model[1].bias, 8.0)
-    with Recorder(model, [model[0]]) as recorder:
-        model(torch.randn(8, 4))
-    snapshot = recorder.snapshot(0)
+    snapshot = snapshot_of(model, [model[0]], torch.randn(8, 4))
     assert snapshot.signal[0] > 0.1 and snapshot.head < 1e-12
 
 
@@ -78,4 +71,4 @@ def test_the_relative_update_is_the_change_over_the_size():
     change, before = WeightChange([layer]), layer.weight.detach().clone()
     layer.weight.data += 1e-3 * torch.randn(300, 300).sign()
     truth = ((layer.weight - before).norm() / before.norm()).item()
-    assert change.relative_sizes() == pytest.approx([truth], rel=0.05)
+    assert [*map(float, change.relative_sizes([layer]))] == pytest.approx([truth], rel=0.05)

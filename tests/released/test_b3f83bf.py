@@ -36,6 +36,9 @@ def test_a_watched_run_reports_the_same():
     result, then = normlab.report("watch", progress=False), printed_then("watch")
     assert_keeps(result.to_dict(), then, but={"finding", "command"})
     assert then["findings"][0]["message"] in result.finding
+    assert "SECRET" in then["command"] and "train.py --epochs 3 --hf-token=" in result.command
+    files = (path for path in Path("watch").rglob("*") if path.is_file())
+    assert not [path for path in files if b"SECRET" in path.read_bytes()]
 
 
 @pytest.mark.parametrize("name", ["scheme", "quick"])

@@ -88,6 +88,7 @@ class Setup:
     has_vanishing_eps: bool = False  # an optimizer's eps rounds to zero in the weights' dtype
     clips: bool = False
     counts_updates: bool = False  # as Adam does, and SGD does not
+    had_state: bool = False  # the optimizer, before its first watched update
     earlier_updates: int = 0  # that the optimizer had made before it was watched
     input_size: float | None = None  # the root mean square of a floating-point input
     input_signal: float | None = None  # the share of its energy that differs between examples

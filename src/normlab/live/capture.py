@@ -68,6 +68,7 @@ class Capture:
         # The hook comes back under its old key, which compiled code may have a guard on.
         self._hooks: Any = self._handle.hooks_dict_ref()
         self._is_armed, self._is_traced, self._is_closed = True, False, False
+        self.is_inside_call = False
         self._running = contextlib.ExitStack()  # ends the call that is under way
         # The hook is meant to fire for the compiled wrapper.
         warnings.filterwarnings(
@@ -136,6 +137,8 @@ class Capture:
 
         hook = module.register_forward_hook(after, with_kwargs=True, always_call=True)
         self._running.enter_context(hook)
+        self._running.callback(setattr, self, "is_inside_call", False)
+        self.is_inside_call = True
 
     def _keep(self, call: Call) -> None:
         """Without its graph: a validation that lacks no_grad would pile them up."""

@@ -27,6 +27,8 @@ def resumed_step(
     if first.setup and first.setup.earlier_updates:
         step = first.setup.earlier_updates - earlier.updates_ahead
         return step if earlier.readings and 0 < step <= earlier.steps + _UNSTORED_STEPS else 0
+    if first.setup and first.setup.had_state and not first.setup.counts_updates:
+        return earlier.steps  # SGD's momentum does not tell its step
     losses = [each.loss for each in earlier.readings if each.loss is not None]
     if not is_same_place or first.loss is None or len(losses) < 2:
         return 0
@@ -39,7 +41,7 @@ def find_earlier(
     out: Path | None, home: Path, record: WatchRecord, first: Step
 ) -> tuple[Path, WatchRecord, int] | None:
     """The folder and the record that a run continues, with the step, unless several may be it."""
-    if out is None and not (first.setup and first.setup.earlier_updates):
+    if out is None and not (first.setup and first.setup.had_state):
         return None
     found = []
     for folder in [out] if out else _default_folders(home, default_name(record)):

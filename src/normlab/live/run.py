@@ -151,7 +151,7 @@ class Run:
         unheard = ""
         if internals.has_compiled():
             unheard = "listening to the pass would make torch.compile compile it again"
-        elif not monitor.examples:
+        elif not monitor.layout.examples:
             unheard = "no call of the model was seen"
         dropout = "dropout's noise hides it. --replay takes it" if monitor.has_dropout else ""
         no_blocks = "the model has no stack of repeated blocks" * (not monitor.stack_ends)

@@ -13,7 +13,10 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from normlab.core.errors import InputError, describe_exception, is_from_signal_handler, place_of
 from normlab.core.readings import Ending, Status, Step, WatchRecord
@@ -26,7 +29,7 @@ from normlab.live.resuming import resumed_step
 from normlab.live.run import Run
 from normlab.probe import internals
 from normlab.probe.blocks import find_blocks
-from normlab.probe.gain import Loss, read_loss
+from normlab.probe.gain import Layout, Loss, read_loss
 from normlab.probe.recorder import Recorder
 from normlab.probe.weights import weights_in
 
@@ -122,6 +125,7 @@ class Watcher:
         self._latest: Run | None = None  # which the last backward pass reached
         self._stray_passes = self._next_search = self._recorders = self._idle_updates = 0
         self._is_idle = self._is_in_backward = self._has_closure_run = self._is_stopping = False
+        self._had_state = False  # the optimizer that is stepping
         self._updated_in_backward: list[Optimizer] = []
         self._hooks: contextlib.ExitStack | None = None
 
@@ -156,6 +160,8 @@ class Watcher:
             hooks.enter_context(_wrapped(nn.utils, name, self._clip))
         after_step = internals.never_compiled(lambda optimizer, *_: self._after_step(optimizer))
         hooks.enter_context(register_optimizer_step_post_hook(after_step))
+        before_step = internals.never_compiled(lambda optimizer, *_: self._before_step(optimizer))
+        hooks.enter_context(register_optimizer_step_pre_hook(before_step))
         multiprocessing.util.register_after_fork(self, Watcher._after_fork)
         return self
 
@@ -223,6 +229,8 @@ class Watcher:
         # Checkpointing nests backward passes, and L-BFGS repeats one within an update.
         if self._is_in_backward or self._has_closure_run or not self._is_listening():
             return backward(tensors, *args, **kw)
+        if self._capture.is_inside_call and not self._guarded(_reaches_weights, tensors):
+            return backward(tensors, *args, **kw)  # as a loss that caches its gradient does
         with self._capture.paused():
             loss = self._guarded(self._before_backward, tensors)
             self._hand_back()
@@ -242,6 +250,9 @@ class Watcher:
         if self._run and self._latest is self._run and not self._idle_updates:
             self._run.monitor.take_clipping()
         return clip(*args, **kwargs)
+
+    def _before_step(self, optimizer: Optimizer) -> None:
+        self._had_state = bool(optimizer.state)
 
     def _after_step(self, optimizer: Optimizer) -> None:
         if self._is_in_backward:
@@ -289,8 +300,14 @@ class Watcher:
             run.monitor.before_backward()
         self._report()
         if type(tensors) is Tensor and tensors.numel() == 1:
-            return read_loss(tensors, self._run.monitor.examples if self._run else None)
+            return read_loss(
+                tensors, self._run.monitor.layout if self._run else self._first_layout()
+            )
         return Loss()
+
+    def _first_layout(self) -> Layout:
+        heard = next((call.recorder for call in self._capture.calls if call.recorder), None)
+        return Layout(heard.examples, heard.is_time_first) if heard else Layout()
 
     def _after_backward(self, tensors: Any, loss: Loss, reached: list[Run]) -> None:
         calls, self._recorders = [*self._capture.calls], 0
@@ -319,7 +336,7 @@ class Watcher:
             owners = [self._latest]
         for run in self._runs:
             if run in owners and (not self._optimizers or optimizer in self._optimizers):
-                run.monitor.take_update(optimizer)
+                run.monitor.take_update(optimizer, self._had_state)
             else:
                 run.monitor.take_others_update()
         self._idle_updates += self._run not in owners
@@ -415,6 +432,12 @@ class Watcher:
     def _report(self) -> None:
         if self._run:
             self._outlet.update(self._run)
+
+
+def _reaches_weights(loss: Any) -> bool:
+    return not isinstance(loss, Tensor) or any(
+        isinstance(leaf, nn.Parameter) for leaf in leaves_under(loss)
+    )
 
 
 @contextlib.contextmanager

@@ -212,7 +212,7 @@ class _State(internals.DispatchMode):
         """Returns what it holds."""
         undo: Callable[..., object] = self._undo.callback
         if isinstance(value, Tensor):
-            if (storage := internals.storage_id(value)) is not None and not value.is_inference():
+            if (storage := internals.storage_id(value)) is not None:
                 self._unwritten[storage].append(alias := value.data)
                 undo(setattr, value, "data", alias)  # forward() may replace a weight's data
         elif isinstance(value, torch.Generator | np.random.RandomState):
@@ -233,8 +233,13 @@ class _State(internals.DispatchMode):
             raise CommunicatesError
         for written in internals.written_by(func, args, kwargs):
             for alias in self._unwritten.pop(internals.storage_id(written), ()):
-                self._undo.callback(alias.copy_, alias.clone())
+                self._undo.callback(_write_back, alias, alias.clone())
         return func(*args, **kwargs)
+
+
+def _write_back(tensor: Tensor, saved: Tensor) -> None:
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.copy_(saved)
 
 
 def _entries(container: Any) -> list[Any]:

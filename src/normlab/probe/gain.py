@@ -68,12 +68,12 @@ class Loss:
         own, other = logs[counts.all(-1)].T  # a padded row's predictions mean nothing
         classes = labels[..., 0][counts[..., 0]]
         counted = int(numbers["counted"]) if "counted" in numbers else len(classes)
-        lowest, highest = (classes.min(), classes.max()) if len(classes) > 3 else (0, 1)
+        lowest, highest = (
+            (classes.min(), classes.max()) if len(labels) > 3 and len(classes) else (0, 1)
+        )
         with np.errstate(invalid="ignore"):
             gain = float(own.sum() - np.maximum(other, -100).sum())  # a masked class is -inf
-        return Tally(
-            gain, float(-own.sum()), len(own) * (labels.size > 2), counted, lowest, highest
-        )
+        return Tally(gain, float(-own.sum()), len(own), counted, lowest, highest)
 
     def copied(self, tokens: list[Tensor], ahead: int) -> Tensor | None:
         """The largest share of the labels that stand in any input, `ahead` of their position."""
@@ -89,8 +89,16 @@ class Loss:
         return torch.stack(shares).max() if shares else None
 
 
-def read_loss(loss: Tensor, examples: int | None) -> Loss:
-    """`examples` is the size of a recent batch, which tells which axis holds them."""
+@dataclass
+class Layout:
+    """What is known of a run's batches, since a loss's rows do not tell whose they are."""
+
+    examples: int | None = None
+    is_time_first: bool = False
+    last_labels: Tensor | None = None  # of a batch of one, to pair with the next
+
+
+def read_loss(loss: Tensor, layout: Layout) -> Loss:
     found = Loss({"loss": loss.detach().reshape(()).clone()})
     nodes = list(_nodes_under(loss))
     # A sharded scaler casts its product back.
@@ -102,7 +110,7 @@ def read_loss(loss: Tensor, examples: int | None) -> Loss:
             found.is_fixed_factor = factor.dtype != torch.float32
     with torch.no_grad():
         if classes := [node for node in nodes if _name(node).startswith("NllLoss")]:
-            _read_classes(found, classes[0], examples)
+            _read_classes(found, classes[0], layout)
         elif regressions := [node for node in nodes if _name(node) in _COSTS]:
             node = regressions[0]
             predictions, targets = saved_tensor(node, "self"), saved_tensor(node, "target")
@@ -115,7 +123,7 @@ def read_loss(loss: Tensor, examples: int | None) -> Loss:
     return found
 
 
-def _read_classes(found: Loss, node: Any, examples: int | None) -> None:
+def _read_classes(found: Loss, node: Any, layout: Layout) -> None:
     logs, labels = saved_tensor(node, "self"), saved_tensor(node, "target")
     if logs is None or labels is None or logs.ndim < 2 or not labels.numel():
         return
@@ -124,16 +132,27 @@ def _read_classes(found: Loss, node: Any, examples: int | None) -> None:
     else:
         rows = _unflattened(node, len(labels))
         logs, labels = logs.view(*rows, -1), labels.reshape(rows)
-    if len(labels) != examples == labels.shape[1]:  # time comes first
+    # Time may come first, and the packed tokens of one example come as rows.
+    if labels.shape[1] == layout.examples and (
+        len(labels) != layout.examples or layout.is_time_first
+    ):
         logs, labels = logs.transpose(0, 1), labels.T
     found.task, found.labels = f"{logs.shape[2]} classes", labels
     found.ignored = (saved_value(node, "ignore_index") + 2**63) % 2**64 - 2**63  # saved unsigned
-    if labels.numel() > _MOST_LABELS:
+    if labels.numel() > _MOST_LABELS or len(labels) == 1:
         found.tensors["counted"] = (labels != found.ignored).sum()
-        stride = math.ceil(labels[:_MOST_EXAMPLES].numel() / _MOST_LABELS)
-        logs, labels = logs[:_MOST_EXAMPLES, ::stride], labels[:_MOST_EXAMPLES, ::stride]
     # Rows are paired at one position, or labels that depend on it alone would give a gain.
-    pairs = torch.stack([labels, _others(labels)], dim=-1)
+    if len(labels) > 1:
+        others = _others(labels)
+    else:
+        last, layout.last_labels = layout.last_labels, labels.clone()
+        is_known = last is not None and last.device == labels.device
+        others = last if last is not None and is_known else torch.full_like(labels, found.ignored)
+        labels, others = labels[:, : others.shape[1]], others[:, : labels.shape[1]]
+    pairs = torch.stack([labels, others], dim=-1)
+    if labels.numel() > _MOST_LABELS:
+        stride = math.ceil(labels[:_MOST_EXAMPLES].numel() / _MOST_LABELS)
+        logs, pairs = logs[:_MOST_EXAMPLES, ::stride], pairs[:_MOST_EXAMPLES, ::stride]
     found.tensors["labels"] = pairs
     found.tensors["logs"] = logs.gather(2, pairs.long().clamp(0, logs.shape[2] - 1))
 
@@ -161,8 +180,7 @@ def _read_costs(
 
 def _others(labels: Tensor) -> Tensor:
     """Another example's for each. Neighbours may share a class, and halves may be copies."""
-    axis = int(len(labels) == 1)
-    return labels.roll(max(1, labels.shape[axis] // 3), axis)
+    return labels.roll(max(1, len(labels) // 3), 0)
 
 
 def _unflattened(node: Any, rows: int) -> tuple[int, int]:

@@ -124,7 +124,10 @@ def norms(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def storage_id(tensor: Tensor) -> int | None:
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    is_plain = (
+        not is_wrapper and tensor.layout is torch.strided and not nn.parameter.is_lazy(tensor)
+    )
     return tensor.untyped_storage()._cdata if is_plain and not tensor.is_meta else None
 
 

@@ -20,10 +20,18 @@ from normlab.core.readings import ROUNDING, Reading, Setup, Step
 from normlab.probe import internals
 from normlab.probe.blocks import find_stacks
 from normlab.probe.courier import Courier, Numbers
-from normlab.probe.gain import Loss, Tally
+from normlab.probe.gain import Layout, Loss, Tally
 from normlab.probe.recorder import Recorder, by_block, measure, rounded
 from normlab.probe.signal import signal, stream_size
-from normlab.probe.weights import Place, Unmoved, WeightChange, checksum, joined_norm, places
+from normlab.probe.weights import (
+    Place,
+    Unmoved,
+    WeightChange,
+    checksum,
+    joined_norm,
+    places,
+    weights_in,
+)
 
 FEWEST_EXAMPLES = 4  # that a reading should compare
 # Below each step, the gap between readings. A collapse at the start takes only a few steps.
@@ -61,7 +69,7 @@ class Monitor:
     ) -> None:
         """Make it after the first backward pass. `ran` are the modules of that pass."""
         self.steps, self.setup = 0, Setup()
-        self.examples: int | None = None  # in a recent batch
+        self.layout = Layout()
         self.optimizers = weakref.WeakSet[Optimizer]()  # that hold the model's own weights
         self.is_updated_by_hand = self.has_dropout = False
         stacks = find_stacks(model)
@@ -81,6 +89,7 @@ class Monitor:
         self._caught: dict[Place, Tensor] = {}
         self._hooks: list[RemovableHandle] = []
         self._open: _OpenStep | None = None
+        self._ends: set[Place] = set()  # the first and last weight of each optimizer
         self._carried: Tensor | None = None  # norms of gradients that a new step found in place
         self._edits = 0  # of the gradients, when we last looked
         self._first_checksum: Tensor | None = self._checksum()  # until an update is seen
@@ -112,8 +121,7 @@ class Monitor:
 
     def before_backward(self) -> None:
         """Before any backward pass, since it is not known beforehand whose it is."""
-        gradients = self._gradients()
-        edits, step = internals.edits(gradients), self._open
+        edits, step = internals.edits(self._gradients()), self._open
         if step and self._first_checksum is not None and self._has_moved_by_hand():
             self._count_update(step, 0)
         if step and (step.updaters or len(step.losses) == _MOST_PASSES):
@@ -123,9 +131,9 @@ class Monitor:
         elif step and self._edits not in (0, edits):
             self._close()
         self._edits, self._is_contested, self._caught = edits, False, {}
-        kept = [internals.local(g) for g in gradients[:4] if g is not None]
-        with torch.no_grad():
-            self._carried = internals.norms(kept) if kept and not self._open else None
+        gradients = (w.grad for place in self._ends if (w := place.weight) is not None)
+        kept = [internals.local(each).detach() for each in gradients if each is not None]
+        self._carried = internals.norms(kept) if kept and not self._open else None
         for place, _ in self._chosen if self._must_catch else ():
             if (weight := place.weight) is not None and weight.requires_grad:
                 self._hooks.append(weight.register_hook(functools.partial(self._catch, place)))
@@ -167,7 +175,7 @@ class Monitor:
         self._clips_late |= not is_in_time and self.steps > 0
         self.setup.clips |= is_in_time
 
-    def take_update(self, optimizer: Optimizer) -> None:
+    def take_update(self, optimizer: Optimizer, had_state: bool) -> None:
         step = self._open
         # DeepSpeed steps one optimizer once for each group.
         if step and not step.losses and id(optimizer) in step.updaters:
@@ -178,9 +186,14 @@ class Monitor:
             with torch.no_grad():
                 self._take_gradients(self._open)
         step, self.is_updated_by_hand = self._open, False
+        if step.is_reading and len(self._ends) < 8 and optimizer in self.optimizers:
+            owned = set(weights_in(optimizer))
+            own = [place for place, _ in self._chosen if place.weight in owned]
+            self._ends.update(own[:1] + own[-1:])
         if not step.updaters:
             is_edited = internals.edits(self._gradients()) != self._edits
             self.setup.clips |= is_edited and not any("factor" in x.tensors for x in step.losses)
+        self.setup.had_state |= had_state and not self.steps
         if self.steps < 2:
             self._take_setup(step, optimizer)
         self._count_update(step, id(optimizer))
@@ -263,12 +276,13 @@ class Monitor:
     def _take_recorder(self, step: _OpenStep, loss: Loss, recorder: Recorder) -> None:
         step.recorders.append(recorder)
         recorder.ran.clear()
-        self.examples, self.has_dropout = recorder.examples, recorder.draws_at_random
+        self.layout.examples, self.layout.is_time_first = recorder.examples, recorder.is_time_first
+        self.has_dropout = recorder.draws_at_random
         if (same := loss.copied(recorder.tokens, ahead=0)) is not None:
             step.tensors["copied"] = same
-        last = recorder.attentions.get(len(self._blocks) - 1)
-        if last and (ahead := loss.copied(recorder.tokens, ahead=1)) is not None:
-            step.tensors["copied ahead"] = ahead * last[0][2].to(ahead.device)
+        sees_ahead = recorder.sees_ahead()
+        if sees_ahead is not None and (ahead := loss.copied(recorder.tokens, ahead=1)) is not None:
+            step.tensors["copied ahead"] = ahead * sees_ahead.to(ahead.device)
 
     def _take_setup(self, step: _OpenStep, optimizer: Optimizer) -> None:
         setup = self.setup

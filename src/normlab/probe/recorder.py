@@ -59,13 +59,14 @@ class Recorder:
         self.ran: dict[nn.Module, None] = {}
         self.examples: int | None = None
         self.trouble = ""  # why a measure was not taken
-        self.is_low_precision = self.draws_at_random = self._is_time_first = False
+        self.is_low_precision = self.draws_at_random = self.is_time_first = False
         self._model, self._keeps_head, self._inside = model, keeps_head, set[nn.Module]()
         self._numbers = {block: index for index, block in enumerate(blocks)}
         self._running: int | None = None  # the block
         self._first_layer: nn.Module | None = None  # of that block
         self._normalized = 0  # the id of the last norm's output
         self._attended: Attention | None = None
+        self._attends_outside = False
         self._hooks, self._mode = contextlib.ExitStack(), contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -92,6 +93,11 @@ class Recorder:
             self.samples = {n: each.without_padding(keep) for n, each in self.samples.items()}
             self.head = self.head and self.head.without_padding(keep)
 
+    def sees_ahead(self) -> Tensor | None:
+        """1 if the last attention over the tokens has no causal mask."""
+        last = self.attentions.get(len(self.families) - 1)
+        return last[0][2] if last and not self._attends_outside else None
+
     @_harmless
     def before(self, module: nn.Module, args: Any) -> None:
         self.ran[module] = None
@@ -104,6 +110,8 @@ class Recorder:
             self.attentions[self._running] = []
             self.is_low_precision |= multiplies_coarsely(self._device.type)
             self._mode.enter_context(AttentionMode(self._on_attention))
+        elif self.sizes and "attention" in type(module).__name__.lower():
+            self._attends_outside = True  # as in a decoder of one layer, which is no stack
         elif self.examples is None and args and isinstance(args[0], Tensor) and args[0].ndim:
             self.examples = args[0].size(0)
 
@@ -118,7 +126,7 @@ class Recorder:
         elif _is_norm(module):
             self._normalized = id(output)
         elif isinstance(module, nn.MultiheadAttention | nn.RNNBase):
-            self._is_time_first = not module.batch_first
+            self.is_time_first = not module.batch_first
         elif isinstance(module, nn.Linear):
             self._normalized = 0  # the id of a freed tensor may be used again
 
@@ -163,8 +171,8 @@ class Recorder:
     def _learn_axes(self, stream: Tensor) -> None:
         """Attention knows the examples from the positions, however a block lays them out."""
         if self._attended is None:
-            if stream.ndim > 2 and (self._is_time_first or self.examples not in stream.shape[:2]):
-                self.examples = stream.shape[self._is_time_first]
+            if stream.ndim > 2 and (self.is_time_first or self.examples not in stream.shape[:2]):
+                self.examples = stream.shape[self.is_time_first]
             return
         _, examples, positions, is_time_major = self._attended
         if stream.ndim == 2 and len(stream) % positions == 0:  # packed or flattened tokens
@@ -172,16 +180,16 @@ class Recorder:
         elif stream.ndim == 3 and positions in stream.shape[:2]:
             if len(stream) != stream.shape[1]:
                 is_windowed = examples not in (0, *stream.shape[:2])
-                self._is_time_first = len(stream) == positions and not is_windowed
-            elif not self._is_time_first:  # a square stream: the axes tell apart only in memory
-                self._is_time_first = is_time_major
-            self.examples = stream.shape[self._is_time_first]
+                self.is_time_first = len(stream) == positions and not is_windowed
+            elif not self.is_time_first:  # a square stream: the axes tell apart only in memory
+                self.is_time_first = is_time_major
+            self.examples = stream.shape[self.is_time_first]
 
     def _arranged(self, stream: Tensor, is_input: bool = False) -> Tensor:
         """With the examples first."""
         examples = self.examples or len(stream)
         if stream.ndim > 2 - is_input and stream.shape[1] == examples:
-            is_swapped = self._is_time_first or len(stream) != examples
+            is_swapped = self.is_time_first or len(stream) != examples
             return stream.transpose(0, 1) if is_swapped else stream
         if stream.ndim == 2 - is_input and len(stream) % examples == 0:
             return torch.unflatten(stream, 0, (examples, -1))

@@ -63,10 +63,10 @@ class Leap:
     """A time in which the loss is over its trend."""
 
     onset: int
+    found: int  # the step at which it was noticed
     before: Trend
     cause: Cause
     is_gradual: bool
-    peak: float
     evidence: Step  # with the largest gradient around the onset
     is_fault: bool  # it is not, as long as a plan could explain it
     is_back: bool = False
@@ -148,7 +148,7 @@ class Course:
             if _has_kept_gain(best, self._steps) or self._rates.is_restarting:
                 self._best = trend  # as when the targets move, or a weight in the loss grows
             else:
-                return Leap(best.step, best, "", True, slow, recent[-1], is_fault=True)
+                return Leap(best.step, recent[-1].step, best, "", True, recent[-1], is_fault=True)
         return None
 
     def _explain(self, trend: Trend, recent: list[Step]) -> Leap | None:
@@ -183,7 +183,7 @@ class Course:
             evidence = max(after, key=lambda each: each.gradient_norm or 0.0)
         is_planned = cause == "batch" or (cause in ("", "rate") and self._rates.is_restarting)
         is_fault = not is_planned and not _has_kept_gain(trend, after)
-        return Leap(onset, trend, cause, False, max(losses) + trend.loss, evidence, is_fault)
+        return Leap(onset, recent[-1].step, trend, cause, False, evidence, is_fault)
 
     def _were_weights_replaced(self, onset: int) -> bool:
         norms = [(each.step, each.weight_norm) for each in self._steps if each.weight_norm]
@@ -193,10 +193,11 @@ class Course:
 
     def _follow(self, leap: Leap, recent: list[Step]) -> None:
         before, length = leap.before, recent[-1].step - leap.onset + 1
-        leap.peak = max(leap.peak, recent[-1].loss or 0.0)
         since_onset = [each for each in recent if each.step >= leap.onset]
         slow = median(each.loss for each in since_onset)
         back = before.loss + max(self.margin(before) / 2, before.spread)
+        if leap.is_gradual:  # what crept up must also stay down
+            slow = max(slow, median(each.loss for each in self._steps))
         if len(since_onset) == limit.SLOW_LEAP_STEPS and max(slow, self.level) < back:
             leap.is_back = True
             self._steps = deque(since_onset[-1:], self._steps.maxlen)

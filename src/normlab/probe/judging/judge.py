@@ -40,7 +40,7 @@ class Judge:
         self._recent = deque[Step](maxlen=limit.WINDOW)
         self._first_logit, self._non_finite_steps, self._are_weights_finite = 0.0, 0, True
         self._exploded_since: int | None = None
-        self._has_gained = self._is_moving = False
+        self._has_gained = self._has_moved = False
 
     @property
     def status(self) -> Status:
@@ -55,13 +55,13 @@ class Judge:
             return "plateau"
         if self.gain is None or not self.course.has_floor:
             return "unknown"
-        return "learning" if self.gain.is_real and self._is_moving else "plateau"
+        return "learning" if self.gain.is_real and self._has_moved else "plateau"
 
     @property
     def wants_reading(self) -> bool:
         """True as a leap begins, since the attention logits may explain it."""
         leap = self.course.leap
-        return bool(leap and self._readings and self._readings[-1].step < leap.onset)
+        return bool(leap and self._readings and self._readings[-1].step < leap.found)
 
     def resume(
         self, readings: Sequence[Reading], findings: Sequence[Finding], step: int, first: Step
@@ -246,23 +246,29 @@ class Judge:
         step, rates = self.step, self.rates
         self.gain = gain = Gain.of(self._recent)
         norms = [each.weight_norm for each in self._recent if each.weight_norm]
-        is_still = norms and max(norms) - min(norms) < limit.SMALLEST_UPDATE * max(norms)
-        self._is_moving = not is_still and (rates.latest is None or rates.latest > 0)
+        has_rate = rates.latest is None or rates.highest >= limit.TRAINING_RATE
+        self._has_moved |= has_rate and len(set(norms)) != 1
         self._has_gained |= bool(gain and gain.is_real and step >= limit.FEWEST_STEPS)
         is_idle = gain is not None and not self._has_gained and self.course.has_floor
         self._set("rate-stuck", rates.stuck(step, self.setup, is_idle))
         if self._has_gained:
             for code in _WITHOUT_GAIN:
                 self._set(code, None)
-        if not is_idle or self.status != "plateau":
+        if not is_idle or self.status != "plateau" or self._stands("eval-mode"):
             return
         waited = step - rates.warmed_since
         if waited >= 2 * limit.WINDOW:
             self._set("input-scale", loop.input_scale(self.setup, step))
-        if waited >= limit.NO_GAIN_STEPS and self._is_moving and not self._stands("input-scale"):
+        is_by_heart = self.course.level < limit.LEAKED_LOSS * (self.course.first or 0)
+        if (
+            waited >= limit.NO_GAIN_STEPS
+            and self._has_moved
+            and not is_by_heart
+            and not self._stands("input-scale")
+        ):
             message = (
                 f"After {step:,} steps the predictions fit their own labels no better than other "
-                "examples' labels, though the weights move and the gradient reaches every block."
+                "examples' labels, though the weights move."
             )
             remedy = (
                 "Print a few inputs beside their labels, and shuffle both with one index. If they "
@@ -275,6 +281,13 @@ class Judge:
         if leap is None or leap.is_back:
             for each in _LEAPS:
                 self._set(each, None)
+        elif (
+            not leap.cause
+            and self._first_logit
+            and self.wants_reading
+            and self.step < leap.found + limit.JUMP_STEPS
+        ):
+            return
         elif leap.is_fault and not self._stands("loss-regressed", "rate-jump", "labels-sorted"):
             is_lasting = leap.cause == "weights" or self.step - leap.onset >= 2 * limit.WINDOW
             code: Code = "loss-regressed" if is_lasting or leap.is_gradual else "loss-spike"

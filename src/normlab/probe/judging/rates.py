@@ -39,7 +39,7 @@ class Rates:
         self._changes += self.latest is not None and rate != self.latest
         self._step = step
         self._find_jump(step, rate)
-        if rate > self.highest:
+        if rate > self.highest and self._climbed_back != step:
             self.highest, self.highest_since = rate, step
         if rate > 2 * self._doubled_to:
             self._doubled_to, self.warmed_since = rate, step

@@ -25,7 +25,6 @@ GAINING = 0.04  # learning shuffled labels by heart reaches half of it in a few 
 STANDARD_ERRORS = 4.0  # it is tested at every step, so the usual two would often pass by chance
 WINDOW = 64  # steps over which the gain and the loss are averaged
 FEWEST_STEPS = 32  # before any praise: a doomed run may look well until then
-SMALLEST_UPDATE = 1e-8  # of a weight's norm over a window; less is no training
 
 # The loss
 PROGRESS = 0.03  # a smaller fall is noise
@@ -53,6 +52,7 @@ NEAR_ZERO = 0.05  # of the rate that a scheduler was given
 SOUND_RATE = 1e-4  # a scheduler may be given 1, to set the whole rate itself
 NO_RATE = 1e-9
 DECAYED_AWAY = 1e-5  # of the highest rate
+TRAINING_RATE = 1e-7  # the lowest that people mean, as in preference tuning
 TINY_RATE = 1e-5  # only a fine-tune gains under it, and does so at once
 
 
