@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from normlab.train.language import next_token_loss, validation_loss
+from normlab.train.text_problems import next_token_loss, validation_loss
 
 
 def table_model(logits):

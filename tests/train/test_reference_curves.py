@@ -30,7 +30,7 @@ CURVES = {
         "2017": [5.5367, 4.959, 4.3748, 4.095, 4.0141],
     }
 }
-KEYS_OF_B3F83BF = 50
+ADDED_SINCE_B3F83BF = {}  # each key with its released default
 
 
 def curve(corpus, name, kernels):
@@ -51,8 +51,9 @@ def test_a_runs_name_is_stable():
 
 
 def test_the_released_defaults_are_frozen_and_cover_every_key():
-    """A key added later is appended to the table, and left out of this hash."""
-    assert digest([*RELEASED_DEFAULTS.items()][:KEYS_OF_B3F83BF]).startswith("12fd9e2c479fe826")
+    earlier = [pair for pair in RELEASED_DEFAULTS.items() if pair[0] not in ADDED_SINCE_B3F83BF]
+    assert digest(earlier).startswith("12fd9e2c479fe826")
+    assert RELEASED_DEFAULTS.items() >= ADDED_SINCE_B3F83BF.items()
     assert RELEASED_DEFAULTS.keys() == KEYS.keys()
 
 

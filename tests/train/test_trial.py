@@ -10,8 +10,8 @@ from normlab.core.spec import KEYS, TARGET_KEYS
 from normlab.studies.design.grid import Cell
 from normlab.studies.runner.planner import run_id
 from normlab.train import trial as trial_module
-from normlab.train.language import next_token_loss
 from normlab.train.settings import resolve
+from normlab.train.text_problems import next_token_loss
 from normlab.train.user_models.parts import BuiltInModel
 
 TINY = {"model.depth": 2, "model.width": 16, "model.context": 8, "train.steps": 6, "train.batch": 4}

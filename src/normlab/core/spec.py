@@ -1,7 +1,7 @@
 """Every setting of a run, with its default and its meaning.
 
-A run's name is built from the settings that differ from RELEASED_DEFAULTS, and not from the
-defaults here, so these may improve while stored runs keep their names.
+A run's name is built from the settings that differ from RELEASED_DEFAULTS, so a default may
+improve while stored runs keep their names.
 """
 
 from typing import Annotated, Any, Literal, cast
@@ -59,61 +59,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "positions": "rotary",
         "tie_embeddings": False,
     },
-}
-
-# Frozen: an edit here would give stored runs' names to other runs. Add a new key with the value
-# that gives the behaviour from before it existed.
-RELEASED_DEFAULTS: dict[str, Any] = {
-    "data.source": "python-docs",
-    "data.validation": "",
-    "data.field": "",
-    "data.encoding": "",
-    "data.tokenizer": "bpe",
-    "data.vocab": 1024,
-    "data.eval_tokens": 65536,
-    "data.label": "",
-    "model.preset": "none",
-    "model.placement": "pre",
-    "model.depth": 12,
-    "model.width": 64,
-    "model.heads": 2,
-    "model.context": 32,
-    "model.mlp_ratio": 4.0,
-    "model.activation": "gelu",
-    "model.norm": "layernorm",
-    "model.norm_eps": 1e-05,
-    "model.final_norm": "auto",
-    "model.qk_norm": False,
-    "model.positions": "learned",
-    "model.biases": False,
-    "model.dropout": 0.0,
-    "model.init": "auto",
-    "model.init_std": 0.02,
-    "model.scale_embeddings": False,
-    "model.tie_embeddings": True,
-    "model.output_bias": False,
-    "model.target": "",
-    "model.task": "auto",
-    "model.stand_in": False,
-    "model.pretrained": False,
-    "train.steps": 800,
-    "train.batch": 16,
-    "train.accumulate": 1,
-    "train.lr": 0.004,
-    "train.warmup": 0,
-    "train.schedule": "cosine",
-    "train.decay_to": 0.1,
-    "train.optimizer": "adamw",
-    "train.beta1": 0.9,
-    "train.beta2": 0.95,
-    "train.eps": 1e-08,
-    "train.weight_decay": 0.0,
-    "train.clip": 1.0,
-    "train.z_loss": 0.0,
-    "train.precision": "float32",
-    "train.compile": False,
-    "train.kernels": "fast",
-    "train.validate_every": 0,
 }
 
 
@@ -257,6 +202,10 @@ KEYS = {
     for key, field in section.model_fields.items()
     if key not in ("args", "placement_args")
 }
+# A test freezes these. When a default changes, enter the old one here. A new key's released
+# default is the value that gives the behaviour from before it existed.
+_FORMER_DEFAULTS: dict[str, Any] = {}
+RELEASED_DEFAULTS = {key: field.default for key, field in KEYS.items()} | _FORMER_DEFAULTS
 ARGS, CONSTANTS = "model.args.", "model.placement_args."
 PLACEMENT, TARGET, RATE, WARMUP = "model.placement", "model.target", "train.lr", "train.warmup"
 NORM, OPTIMIZER, SCHEDULE = "model.norm", "train.optimizer", "train.schedule"

@@ -5,19 +5,24 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from normlab.inspection.attention import has_cosine_scores, is_attention, qk_norms, queries_and_keys
 from normlab.inspection.graph import (
     MATRIX_PRODUCTS,
     PASSABLE,
     TORCHSCRIPT,
     Node,
     Role,
+    Scale,
     between,
+    chain,
     has_layer,
+    is_nonlinear,
+    step_back,
+    total,
+    unscaled,
     upstream,
     weights_of,
 )
-from normlab.inspection.scales import Scale, chain, is_nonlinear, step_back, total, unscaled
+from normlab.inspection.layers import has_cosine_scores, is_attention, qk_norms, queries_and_keys
 
 _MOST_STREAMS = 8
 _POOLS = (Role.LAYER, Role.REDUCTION)

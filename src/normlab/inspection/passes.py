@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from normlab.core.errors import InputError, describe_exception
 from normlab.inspection.graph import Node, upstream
-from normlab.inspection.tracing import MOST_OPERATIONS, TooLongError, Tracer
+from normlab.inspection.tracing import TooLongError, Tracer
 from normlab.probe.aside import borrowed
+from normlab.probe.internals import tree_map_only
 from normlab.probe.tensors import tensors_in
 
 _MINOR_OUTPUT = 1e-6  # reaches a second head's parameters without bending the profile
@@ -78,19 +78,16 @@ def _trace(model: nn.Module, inputs: Any, differentiate: bool, dropping: bool) -
         arguments = tree_map_only(Tensor, copy, as_arguments(inputs))
         given = [*tensors_in(arguments)]  # also those inside the user's own classes
         input_nodes = [*map(tracer.mark_input, given)]
-        try:
-            with tracer.recording():
-                result = run_model(lent, *arguments)
-            outputs = {tensor: tracer.node_of(tensor) for tensor in tensors_in(result)}
-            parameters = dict(lent.named_parameters()) | tracer.unregistered
-            graph = _Autograd([tensor for tensor in outputs if tensor.requires_grad], tracer.nodes)
-            backward = graph.run(outputs, parameters) if differentiate else Backward()
-        finally:
-            tracer.undo_writes()
+        with tracer.recording():
+            result = run_model(lent, *arguments)
+        outputs = {tensor: tracer.node_of(tensor) for tensor in tensors_in(result)}
+        parameters = dict(lent.named_parameters()) | tracer.unregistered
+        graph = _Autograd([tensor for tensor in outputs if tensor.requires_grad], tracer.nodes)
+        backward = graph.run(outputs, parameters) if differentiate else Backward()
         known = {*lent.parameters(), *given}
         # A graph from before this pass is the user's, and a second pass would free it.
         kept = [*map(tracer.node_of, _kept_with_graph(lent))] if not had_graph else []
-    may_fail_later = differentiate and kept and not backward.error and not tracer.overwritten
+    may_fail_later = differentiate and kept and not backward.error and not tracer.changes_state
     if may_fail_later and (error := _second_step_error(model, inputs)):
         backward = replace(backward, error=error, culprit=kept[0])
     ends = [*outputs.values()] or [node for node in tracer.nodes if node.live][-1:]
@@ -110,7 +107,7 @@ def _trace(model: nn.Module, inputs: Any, differentiate: bool, dropping: bool) -
         reached=frozenset().union(*(node.parameters for node in needed if not node.inputs)),
         backward=backward,
         has_gradient=any(tensor.requires_grad for tensor in outputs),
-        changes_state=bool(tracer.overwritten),
+        changes_state=tracer.changes_state,
     )
 
 
@@ -141,8 +138,7 @@ def run_model(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     try:
         return model(*args, **kwargs)
     except TooLongError:
-        message = f"The forward pass has over {MOST_OPERATIONS:,} operations. Give shorter inputs."
-        raise InputError(message) from None
+        raise
     except Exception as error:
         given = describe_inputs(kwargs or args)
         raise ForwardError(
@@ -152,15 +148,14 @@ def run_model(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 
 def describe_inputs(inputs: Any) -> str:
+    def summary(value: Any) -> str:
+        if isinstance(value, Tensor):
+            return f"{str(value.dtype).removeprefix('torch.')} of shape {tuple(value.shape)}"
+        return type(value).__name__
+
     args, kwargs = as_arguments(inputs)
-    named = [f"{name}: {_summary(value)}" for name, value in kwargs.items() if name != "use_cache"]
-    return "; ".join([*map(_summary, args), *named])
-
-
-def _summary(value: Any) -> str:
-    if isinstance(value, Tensor):
-        return f"{str(value.dtype).removeprefix('torch.')} of shape {tuple(value.shape)}"
-    return type(value).__name__
+    named = [f"{name}: {summary(value)}" for name, value in kwargs.items() if name != "use_cache"]
+    return "; ".join([*map(summary, args), *named])
 
 
 def _second_step_error(model: nn.Module, inputs: Any) -> Exception | None:

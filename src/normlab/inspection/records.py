@@ -39,11 +39,11 @@ class Sublayer:
     structure: str  # the formula without the names of its learned scales, for comparing ports
     module: str
     source: str
-    skip_scale: float | None  # None when it is not one known number
-    branch_scale: float | None
-    qk_norm: bool
-    counted: bool  # towards the model's placement
-    remark: str  # why it is unknown, or not counted
+    skip_scale: float | None = None  # None when it is not one known number
+    branch_scale: float | None = None
+    qk_norm: bool = False
+    counted: bool = True  # towards the model's placement
+    remark: str = ""  # why it is unknown, or not counted
     residual: Residual | None = None
     gradient: float | None = None
     stream: float | None = None

@@ -7,10 +7,20 @@ from itertools import takewhile
 
 import torch
 
-from normlab.inspection.graph import PASSABLE, Node, Piece, Role, between, upstream
+from normlab.inspection.graph import (
+    PASSABLE,
+    Node,
+    Piece,
+    Role,
+    between,
+    chain,
+    is_nonlinear,
+    step_back,
+    unscaled,
+    upstream,
+)
 from normlab.inspection.joins import Branch, Join, Joins, Term, read_branches, stream_before
 from normlab.inspection.records import Family
-from normlab.inspection.scales import chain, is_nonlinear, step_back, unscaled
 
 
 @dataclass(eq=False)

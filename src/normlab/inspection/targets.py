@@ -1,11 +1,9 @@
 """Build a target's model, and read it on the first inputs that it accepts."""
 
 import contextlib
-import copy
 import inspect
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,17 +20,11 @@ from normlab.inspection.reading import Subject, read
 from normlab.inspection.records import Analysis
 from normlab.inspection.tracing import noting_lines
 from normlab.probe.aside import borrowed
-from normlab.train.batches import BatchStream
+from normlab.train.user_models import hub
 from normlab.train.user_models.bundle import Bundle, refusal, resolve_target
 from normlab.train.user_models.factory import ModelFactory, bind_arguments
-from normlab.train.user_models.hub import (
-    import_transformers,
-    load_config,
-    load_pretrained,
-    quiet_transformers,
-    shrunken,
-)
 from normlab.train.user_models.importing import UserCode
+from normlab.train.user_models.task_problem import BatchStream
 
 _TEXT_SHAPE = DataSpec().vocab, ModelSpec().context
 LARGEST_REAL = 250_000_000  # parameters; above it, a config is traced without weights
@@ -46,7 +38,7 @@ def read_target(
             if isinstance(target, str | os.PathLike):
                 bundle = resolve_target(os.fspath(target), trust_remote_code=trust_remote_code)
                 if bundle.kind == "hub":
-                    stack.enter_context(quiet_transformers())
+                    stack.enter_context(hub.quiet_transformers())
                     return _first_analysis(_hub_subjects(bundle, args, pretrained), inputs)
                 # Findings name the file as the user did.
                 bundle = bundle.model_copy(update={"path": str(user_path(bundle.home))})
@@ -58,7 +50,7 @@ def read_target(
             with noting_lines() as made_at:
                 model, own_inputs = _made_by(target, args)
             on_meta = any(parameter.is_meta for parameter in model.parameters())
-            subject = Subject(model, None, "meta" if on_meta else "real", made_at=made_at)
+            subject = Subject(model, "meta" if on_meta else "real", made_at=made_at)
             return _first_analysis([subject], own_inputs if inputs is None else inputs)
     except SystemExit as error:  # its exit code must not pass for normlab's
         raise InputError(f"The model exited. {describe_exception(error)}") from error
@@ -70,7 +62,7 @@ def factory_findings(
     """What is wrong with a model that is about to be trained, read on its own kind of batch."""
     with noting_lines() as made_at:
         model = factory.model(0)
-    subject = Subject(model, None, weights="trained" if is_trained else None, made_at=made_at)
+    subject = Subject(model, weights="trained" if is_trained else None, made_at=made_at)
     if isinstance(factory.task, Task):
         return _first_analysis([subject], _task_inputs(factory.task, model)).findings
     return _first_analysis([subject], torch.randint(2, max(3, vocab), (3, context))).findings
@@ -82,7 +74,7 @@ def _first_analysis(subjects: Iterable[Subject], inputs: Any) -> Analysis:
         failure = None
         for attempt in example_inputs(subject.model) if inputs is None else [inputs]:
             try:
-                return read(replace(subject, inputs=attempt, has_made_up_inputs=inputs is None))
+                return read(subject, attempt, are_made_up=inputs is None)
             except ForwardError as error:
                 failure = failure or error
     if inputs is not None and failure:
@@ -130,47 +122,42 @@ def _made_by(target: Any, args: Mapping[str, Any]) -> tuple[nn.Module, Any]:
 
 def _hub_subjects(bundle: Bundle, args: Mapping[str, Any], pretrained: bool) -> Iterator[Subject]:
     """The ways to trace a Hugging Face model, best first. Each is built only when asked for."""
-    config = load_config(bundle, args)
+    config = hub.load_config(bundle, args)
     if pretrained:
-        model, notes = load_pretrained(bundle, _class_for(bundle, config), config)
-        yield Subject(model, None, "real", "trained", notes=notes)
+        model, notes = hub.load_pretrained(bundle, _class_for(bundle, config), config)
+        yield Subject(model, "real", "trained", notes=notes)
         return
     skeleton = _build(bundle, config, "meta")
     size = sum(parameter.numel() for parameter in skeleton.parameters())
     if size <= LARGEST_REAL:
         note = "Built from the config with fresh weights; none were downloaded."
-        yield Subject(_build(bundle, config, "cpu"), None, "real", "fresh", notes=[note])
+        yield Subject(_build(bundle, config, "cpu"), "real", "fresh", notes=[note])
         return
-    yield Subject(skeleton, None, "meta")
-    yield Subject(skeleton.to(torch.bfloat16), None, "meta")  # some experts take nothing else
-    small = shrunken(config, widest_mlp=32)
+    yield Subject(skeleton, "meta")
+    yield Subject(skeleton.to(torch.bfloat16), "meta")  # some experts take nothing else
+    small = hub.shrunken(config, widest_mlp=32)
     if sum(p.numel() for p in _build(bundle, small, "meta").parameters()) <= 4 * LARGEST_REAL:
-        yield Subject(_build(bundle, small, "cpu"), None, "shrunken", parameters=size)
+        yield Subject(_build(bundle, small, "cpu"), "shrunken", parameters=size)
 
 
 def _class_for(bundle: Bundle, config: Any) -> Any:
     """The architecture that the config names, or else the most usual head."""
-    transformers = import_transformers()
+    transformers = hub.import_transformers()
     remote = getattr(config, "auto_map", None) or {}
     for name in getattr(config, "architectures", None) or []:
         if not (remote and bundle.trust_remote_code) and hasattr(transformers, name):
             return getattr(transformers, name)
     for head in ("Seq2SeqLM", "MaskedLM", "CausalLM"):
         auto = getattr(transformers, f"AutoModelFor{head}")
-        fits = head == "Seq2SeqLM" or not config.is_encoder_decoder
-        if fits and (auto.__name__ in remote or type(config) in auto._model_mapping):
+        if (head == "Seq2SeqLM" or not config.is_encoder_decoder) and hub.has_head(config, auto):
             return auto
     return transformers.AutoModel
 
 
 def _build(bundle: Bundle, config: Any, device: str) -> Any:
-    config, kind = copy.deepcopy(config), _class_for(bundle, config)
-    trust = bundle.trust_remote_code
     try:
         with torch.device(device), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            if hasattr(kind, "from_config"):
-                return kind.from_config(config, dtype=torch.float32, trust_remote_code=trust)
-            return kind._from_config(config, dtype=torch.float32)
+            return hub.build_fresh(bundle, _class_for(bundle, config), config)
     except Exception as error:
         raise refusal(bundle.target, "build", error) from error

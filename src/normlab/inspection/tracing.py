@@ -8,20 +8,20 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
+from normlab.core.errors import InputError
 from normlab.core.paths import is_library
 from normlab.inspection.graph import TORCHSCRIPT, Node, Scope, role_of
+from normlab.probe.internals import DispatchMode, tree_map_only, written_by
 from normlab.probe.tensors import tensors_in
 
 MOST_OPERATIONS = 150_000
+_TOO_LONG = f"The forward pass has over {MOST_OPERATIONS:,} operations. Give shorter inputs."
 _TORCH = str(Path(torch.__file__).parent)
 _TORCH_MODELS = str(Path(_TORCH, "nn", "modules", "transformer.py"))
 _INSPECTION = str(Path(__file__).parent)
@@ -41,20 +41,17 @@ _PLAIN: dict[str, Callable[..., Any]] = {
 _LARGEST_SHADOW = 1 << 20  # entries
 
 
-class TooLongError(Exception):
+class TooLongError(InputError):
     """The forward pass has more operations than can be analysed."""
 
 
-@dataclass
-class _Binding:
+class _Binding(NamedTuple):
     tensor: Tensor  # held so that no other tensor is given its id
     node: Node
     writes_seen: int
 
 
-class Tracer(TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class Tracer(DispatchMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.nodes: list[Node] = []
@@ -64,7 +61,7 @@ class Tracer(TorchDispatchMode):
         self._last_in_storage: dict[int, _Binding] = {}
         self._writes: dict[int, list[Node]] = defaultdict(list)
         self._scopes: list[Scope] = []
-        self.overwritten: list[tuple[Tensor, Tensor]] = []  # weights and buffers, as they were
+        self.changes_state = False  # the pass writes to a weight or a buffer
         for name, tensor in model.named_parameters():
             self._constant(tensor).parameters = frozenset([name])
         for path, module in model.named_modules():
@@ -133,21 +130,11 @@ class Tracer(TorchDispatchMode):
             with self:
                 yield
 
-    def undo_writes(self) -> None:
-        """Restore the weights and buffers that the forward pass changed in place."""
-        for tensor, before in reversed(self.overwritten):
-            with torch.inference_mode(tensor.is_inference()):
-                tensor.data.copy_(before)
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def __torch_dispatch__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = operation_name(func)
-        written = _written_by(func, args, kwargs)
-        for tensor in written:
-            if _storage(tensor) in self._state and not tensor.is_meta:
-                self.overwritten.append((tensor, tensor.clone()))
+        written = written_by(func, args, kwargs)
+        self.changes_state |= any(_storage(t) in self._state and not t.is_meta for t in written)
         if (opened := self._open_up(func, args, kwargs)) is not NotImplemented:
             return opened
         arguments, keywords = tree_map_only(Tensor, self.node_of, (tuple(args), kwargs))
@@ -206,7 +193,7 @@ class Tracer(TorchDispatchMode):
 
     def _derive(self, name: str, tensor: Tensor, inputs: list[Node], op: Any = None) -> Node:
         if len(self.nodes) >= MOST_OPERATIONS:
-            raise TooLongError
+            raise TooLongError(_TOO_LONG)
         node = Node(len(self.nodes), name, tuple(tensor.shape), tensor.dtype, op, inputs=inputs)
         node.scopes, (node.source, node.own_line) = tuple(self._scopes), running_lines()
         node.storage, node.sequence = _storage(tensor), torch._C._autograd._get_sequence_nr() - 1
@@ -254,15 +241,6 @@ def rms(tensor: Tensor) -> float | None:
 def operation_name(func: Any) -> str:
     """An operation's name without its overload, the same whether or not it works in place."""
     return str(func.__name__.partition(".")[0].strip("_"))
-
-
-def _written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    schema = getattr(func, "_schema", None)
-    if schema is None or not schema.is_mutable:
-        return []
-    given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
-    changed = (each for each in schema.arguments if each.alias_info and each.alias_info.is_write)
-    return list(tensors_in([given.get(each.name) for each in changed]))
 
 
 def _data_inputs(name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[Node]:
@@ -316,7 +294,7 @@ def running_lines() -> tuple[str, str]:
         elif file == _TORCH_MODELS or not file.startswith(_TORCH):
             line = file.replace("\\", "/").rpartition("-packages/")[2] + f":{frame.f_lineno}"
             source = source or line
-            if _is_own(file):
+            if not is_library(file):
                 return source, line
         has_left_normlab |= not file.startswith(_INSPECTION)
         frame = frame.f_back
@@ -354,7 +332,7 @@ def definition_line(modules: dict[str, nn.Module], made_at: dict[nn.Module, str]
 def _assignment(kind: type, name: str) -> str:
     for owner in kind.__mro__:
         code = getattr(vars(owner).get("__init__"), "__code__", None)
-        if code is None or not _is_own(code.co_filename):
+        if code is None or is_library(code.co_filename):
             continue
         with contextlib.suppress(OSError):  # typed at a prompt
             lines, first = inspect.getsourcelines(code)
@@ -362,8 +340,3 @@ def _assignment(kind: type, name: str) -> str:
                 if re.search(rf"self\.{re.escape(name)}\b", text):
                     return f"{code.co_filename}:{number}"
     return ""
-
-
-@functools.cache
-def _is_own(file: str) -> bool:
-    return not is_library(file) and not file.startswith("<frozen")

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
@@ -42,16 +41,8 @@ def build_model(
 
     with torch.random.fork_rng(devices=[]):
         model = Transformer(spec, rule, len(frequencies), make_norm, seed_block)
-    filler = _Filler(rule.init if spec.init == "auto" else spec.init, spec, seed)
     with torch.no_grad():
-        filler.table("embedding", model.embedding.weight)
-        if isinstance(model.positions, nn.Parameter):
-            filler.table("positions", model.positions)
-        for number, block in enumerate(model.blocks, start=1):
-            assert isinstance(block, Block)
-            filler.block(f"block{number}", block)
-        if not spec.tie_embeddings:
-            filler.output(model.output.weight)
+        _draw_weights(model, rule.init if spec.init == "auto" else spec.init, seed)
         if spec.output_bias:
             model.output.bias.copy_(frequencies.log())
         if issubclass(rule, Admin) and spec.placement_args.get("profiled", rule.profiled):
@@ -59,6 +50,48 @@ def build_model(
             tokens = frequencies.multinomial(_PROFILED_ROWS * spec.context, True, generator=draw)
             _profile_skips(model, tokens.view(_PROFILED_ROWS, -1))
     return model
+
+
+def _draw_weights(model: Transformer, scheme: str, seed: int) -> None:
+    spec = model.spec
+
+    def stream(name: str) -> torch.Generator:
+        return torch.Generator().manual_seed(random_seed(seed, name))
+
+    def table(name: str, weight: Tensor) -> None:
+        weight.normal_(0, 1.0 if scheme == "torch" else spec.init_std, generator=stream(name))
+
+    def matrix(name: str, weight: Tensor, gain: float = 1.0) -> None:
+        xavier = gain * math.sqrt(6 / sum(weight.shape))
+        bounds = {"xavier": xavier, "deepnorm": xavier, "torch": 1 / math.sqrt(weight.shape[1])}
+        if scheme in bounds:
+            weight.uniform_(-bounds[scheme], bounds[scheme], generator=stream(name))
+        else:
+            weight.normal_(0, gain * spec.init_std, generator=stream(name))
+
+    table("embedding", model.embedding.weight)
+    if isinstance(model.positions, nn.Parameter):
+        table("positions", model.positions)
+    if not spec.tie_embeddings:
+        (matrix if scheme == "torch" else table)("output", model.output.weight)
+    inner = (8 * spec.depth) ** -0.25 if scheme == "deepnorm" else 1.0
+    outer = (2 * spec.depth) ** -0.5 if scheme == "gpt2" else inner
+    for number, block in enumerate(cast(Iterable[Block], model.blocks), start=1):
+        name, attention, mlp = f"block{number}", block.attention, block.mlp
+        query, key, value = attention.qkv.weight.chunk(3)
+        matrix(f"{name}.query", query)
+        matrix(f"{name}.key", key)
+        matrix(f"{name}.value", value, inner)
+        matrix(f"{name}.attention_out", attention.out.weight, outer)
+        matrix(f"{name}.up", mlp.up.weight, inner)
+        if mlp.gate is not None:
+            matrix(f"{name}.gate", mlp.gate.weight, inner)
+        matrix(f"{name}.mlp_out", mlp.out.weight, outer)
+        own = {attention.qkv, attention.out, mlp.up, mlp.gate, mlp.out}
+        for path, layer in block.named_modules():
+            if spec.biases and layer in own:
+                bound = 1 / math.sqrt(layer.in_features) if scheme == "torch" else 0.0
+                layer.bias.uniform_(-bound, bound, generator=stream(f"{name}.{path}.bias"))
 
 
 def _profile_skips(model: Transformer, tokens: Tensor) -> None:
@@ -78,56 +111,3 @@ def _profile_skips(model: Transformer, tokens: Tensor) -> None:
             for skip, layer in zip(skips, (block.attention, block.mlp), strict=True):
                 hooks.enter_context(layer.register_forward_hook(partial(set_skip, skip)))
         model(tokens)
-
-
-@dataclass(frozen=True)
-class _Filler:
-    scheme: str
-    spec: ModelSpec
-    seed: int
-
-    def table(self, name: str, weight: Tensor) -> None:
-        self._normal(name, weight, 1.0 if self.scheme == "torch" else self.spec.init_std)
-
-    def output(self, weight: Tensor) -> None:
-        if self.scheme == "torch":
-            self._matrix("output", weight)
-        else:
-            self.table("output", weight)
-
-    def block(self, name: str, block: Block) -> None:
-        attention, mlp, depth = block.attention, block.mlp, self.spec.depth
-        query, key, value = attention.qkv.weight.chunk(3)
-        inner = (8 * depth) ** -0.25 if self.scheme == "deepnorm" else 1.0
-        outer = (2 * depth) ** -0.5 if self.scheme == "gpt2" else inner
-        self._matrix(f"{name}.query", query)
-        self._matrix(f"{name}.key", key)
-        self._matrix(f"{name}.value", value, inner)
-        self._matrix(f"{name}.attention_out", attention.out.weight, outer)
-        self._matrix(f"{name}.up", mlp.up.weight, inner)
-        if mlp.gate is not None:
-            self._matrix(f"{name}.gate", mlp.gate.weight, inner)
-        self._matrix(f"{name}.mlp_out", mlp.out.weight, outer)
-        own = {attention.qkv, attention.out, mlp.up, mlp.gate, mlp.out}
-        for path, layer in block.named_modules():
-            if isinstance(layer, nn.Linear) and self.spec.biases and layer in own:
-                bound = 1 / math.sqrt(layer.in_features) if self.scheme == "torch" else 0.0
-                self._uniform(f"{name}.{path}.bias", layer.bias, bound)
-
-    def _matrix(self, name: str, weight: Tensor, gain: float = 1.0) -> None:
-        fan_out, fan_in = weight.shape
-        if self.scheme in ("xavier", "deepnorm"):
-            self._uniform(name, weight, gain * math.sqrt(6 / (fan_in + fan_out)))
-        elif self.scheme == "torch":
-            self._uniform(name, weight, 1 / math.sqrt(fan_in))
-        else:
-            self._normal(name, weight, gain * self.spec.init_std)
-
-    def _normal(self, name: str, weight: Tensor, std: float) -> None:
-        weight.normal_(0, std, generator=self._stream(name))
-
-    def _uniform(self, name: str, weight: Tensor, bound: float) -> None:
-        weight.uniform_(-bound, bound, generator=self._stream(name))
-
-    def _stream(self, name: str) -> torch.Generator:
-        return torch.Generator().manual_seed(random_seed(self.seed, name))

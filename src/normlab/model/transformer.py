@@ -11,11 +11,10 @@ from torch.nn import functional
 
 from normlab.core.errors import InputError
 from normlab.core.spec import ModelSpec
-from normlab.model.holder import Holder
+from normlab.model.holder import EXAMPLES, POSITIONS, PROBES, Axes, Holder, find_axes, side_by_side
 from normlab.model.layers import MLP, Attention, MakeNorm, Norms, built_in_norm, position_angles
 from normlab.model.placements.holdings import configured
 from normlab.model.placements.rules import Placement, Stream
-from normlab.model.stream_axes import EXAMPLES, POSITIONS, PROBES, Axes, find_axes, side_by_side
 
 
 class Block(nn.Module):

@@ -21,8 +21,8 @@ from normlab.core.store.files import replacing
 from normlab.model.init import build_model
 from normlab.model.placements.built_in import BUILT_IN
 from normlab.train.data.corpus import Corpus
-from normlab.train.language import likeliest_tokens
 from normlab.train.optimizer import Optimizer
+from normlab.train.text_problems import likeliest_tokens
 
 
 class UnsavableError(Exception):
@@ -43,14 +43,13 @@ def load_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer) -> Any:
     """Restore the model and optimizer, and return the history; None if nothing was saved."""
     try:
         tensors = safetensors.torch.load(path.read_bytes())
-        intact = tensors.pop("sha256").numpy().tobytes() == _checksum(path, tensors)
+        if tensors.pop("sha256").numpy().tobytes() != _checksum(path, tensors):
+            raise DamagedFileError(f"{path} is damaged")
         outline = json.loads(tensors["outline"].numpy().tobytes())
     except FileNotFoundError:
         return None
     except (SafetensorError, KeyError, ValueError, RuntimeError) as error:
         raise DamagedFileError(f"{path} is damaged") from error
-    if not intact:
-        raise DamagedFileError(f"{path} is damaged")
     if outline["layout"] != optimizer.layout:
         raise DamagedFileError(f"{path} was saved on another kind of device")
     with torch.no_grad():

@@ -1,9 +1,13 @@
 """Which devices there are, and what makes a run the same from one process to the next."""
 
+import random
+
+import numpy as np
 import torch
 
 from normlab.core.errors import InputError
 from normlab.core.records import Value
+from normlab.model.init import random_seed
 
 
 def devices_for(name: str) -> list[str]:
@@ -50,3 +54,15 @@ def describe_device(device: str) -> dict[str, Value]:
         "threads": torch.get_num_threads(),
         "flush_denormal": (torch.tensor(1e-30) * 1e-10).item() == 0,
     }
+
+
+def seed_streams(seed: int, purpose: str) -> None:
+    """Seed every global stream that a user's code might draw from."""
+    derived = random_seed(seed, purpose)
+    random.seed(derived)
+    np.random.seed(derived % 2**32)
+    torch.default_generator.manual_seed(derived)  # torch.manual_seed is far slower
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(derived)
+    elif torch.backends.mps.is_available():
+        torch.mps.manual_seed(derived)

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from normlab.core.schedule import OwnDecay
 from normlab.core.spec import TrainSpec
+from normlab.train.device import seed_streams
 from normlab.train.optimizer import Optimizer
-from normlab.train.seeding import seed_streams
 
 Batch = TypeVar("Batch")
 

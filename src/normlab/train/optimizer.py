@@ -1,7 +1,10 @@
-"""The update rules behind one interface: clip, step at a rate, save and restore."""
+"""The update rules behind one interface: clip, step at a rate, save and restore.
+
+A step also clears the gradients. A state is tensors and plain values, in lists and dicts.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,29 +13,10 @@ from normlab.core.errors import InputError
 from normlab.core.spec import TrainSpec
 
 
-class Optimizer(Protocol):
-    name: str
-    layout: str  # of its state
-    beta2: float | None
-
-    def clip(self, largest_norm: float) -> None: ...
-
-    def step(self, rate: float) -> None:
-        """Update the weights, and clear their gradients."""
-
-    def set_mode(self, training: bool) -> None:
-        """A schedule-free optimizer trains at one point, and is scored at another."""
-
-    def state(self) -> Any:
-        """Tensors and plain values, in lists and dicts."""
-
-    def restore(self, state: Any) -> None: ...
-
-
 class TorchOptimizers:
-    """Preserve each parameter group's learning rate relative to `peak`."""
+    """One or more of torch's optimizers. Each group keeps its learning rate relative to `peak`."""
 
-    layout = "torch"
+    layout = "torch"  # of its state
 
     def __init__(self, parts: Sequence[torch.optim.Optimizer], peak: float) -> None:
         self._parts = parts
@@ -47,6 +31,7 @@ class TorchOptimizers:
         ]
 
     def set_mode(self, training: bool) -> None:
+        """A schedule-free optimizer trains at one point, and is scored at another."""
         for part in self.schedule_free:
             (part.train if training else part.eval)()
 
@@ -73,7 +58,7 @@ def standard_optimizer(
     model: nn.Module, blocks: Sequence[nn.Module], spec: TrainSpec
 ) -> TorchOptimizers:
     """The one that the `train.*` keys describe. Muon takes the blocks' matrices, AdamW the rest."""
-    parts = []
+    parts: list[torch.optim.Optimizer] = []
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     if spec.optimizer == "muon":
         inner = (weight for block in blocks for weight in block.parameters())
@@ -90,7 +75,14 @@ def standard_optimizer(
         {"params": [w for w in weights if w.ndim >= 2], "weight_decay": spec.weight_decay},
         {"params": [w for w in weights if w.ndim < 2], "weight_decay": 0.0},
     ]
-    return TorchOptimizers([*parts, _elementwise(groups, spec)], spec.lr)
+    adam = groups, spec.lr, (spec.beta1, spec.beta2), spec.eps
+    if spec.optimizer == "sgd":
+        parts.append(torch.optim.SGD(groups, spec.lr, momentum=spec.beta1, foreach=True))
+    elif spec.optimizer == "radam":
+        parts.append(torch.optim.RAdam(*adam, decoupled_weight_decay=True, foreach=True))
+    else:
+        parts.append(torch.optim.AdamW(*adam, fused=not any(w.is_complex() for w in weights)))
+    return TorchOptimizers(parts, spec.lr)
 
 
 def own_optimizer(
@@ -116,18 +108,6 @@ def own_optimizer(
             "Write it as `lambda model, lr: torch.optim.AdamW(model.parameters(), lr)`."
         )
     return optimizer
-
-
-def _elementwise(groups: list[dict[str, Any]], spec: TrainSpec) -> torch.optim.Optimizer:
-    betas = (spec.beta1, spec.beta2)
-    if spec.optimizer == "sgd":
-        return torch.optim.SGD(groups, spec.lr, momentum=spec.beta1, foreach=True)
-    if spec.optimizer == "radam":
-        return torch.optim.RAdam(
-            groups, spec.lr, betas, spec.eps, decoupled_weight_decay=True, foreach=True
-        )
-    is_real = not any(weight.is_complex() for group in groups for weight in group["params"])
-    return torch.optim.AdamW(groups, spec.lr, betas, spec.eps, fused=is_real)
 
 
 class FlatAdamW:
@@ -196,3 +176,6 @@ class FlatAdamW:
     def restore(self, state: Any) -> None:
         for own, saved in zip(self.state(), state, strict=True):
             own.copy_(saved)
+
+
+Optimizer = TorchOptimizers | FlatAdamW

@@ -4,7 +4,7 @@ import difflib
 import io
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from fractions import Fraction
 from pathlib import PurePath
 from typing import Any, Literal, get_args, get_origin
@@ -22,15 +22,20 @@ from normlab.core.spec import (
     PRESETS,
     RELEASED_DEFAULTS,
     SECTIONS,
+    TARGET_KEYS,
     RunSpec,
     is_own,
 )
 from normlab.model.placements.built_in import BUILT_IN
 
 _SHARE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*")
-_USED_AT_INIT = ("train.steps", "train.batch")
-_OF_TEXT_TASKS = ("model.context", "model.task", "train.batch", "train.z_loss")
 OPTIMIZER_SETTINGS = tuple(f"train.{k}" for k in ("beta1", "beta2", "eps", "weight_decay"))
+_OF_THE_OPTIMIZER = ("train.optimizer", *OPTIMIZER_SETTINGS)
+_OF_UNLABELLED_TEXT = ("data.eval_tokens", "model.task", "train.z_loss")
+_OF_TEXT_TASKS = [key for key in KEYS if key.startswith("data.")]
+_OF_TEXT_TASKS += ["model.context", "model.task", "train.batch", "train.z_loss"]
+_USED_AT_INIT = ("train.steps", "train.batch")
+_OF_TRAINING = ["model.dropout", *(k for k in KEYS if "train." in k and k not in _USED_AT_INIT)]
 # What people call things, beside the keys' own names.
 _OTHER_NAMES = {
     "seeds": "seeds, above the first [section]",
@@ -67,8 +72,7 @@ def check_key(key: str) -> None:
     if key.startswith(ARGS.rstrip(".")):
         raise InputError(f"There is no key {key}. Name an argument, such as {ARGS}depth.")
     name = key.rpartition(".")[2]
-    by_name = {known.rpartition(".")[2]: known for known in KEYS}
-    by_name |= _OTHER_NAMES
+    by_name = {known.rpartition(".")[2]: known for known in KEYS} | _OTHER_NAMES
     if near := difflib.get_close_matches(name.lower(), by_name, n=1, cutoff=0.7):
         hint = f"Did you mean {by_name[near[0]]}?"
     else:
@@ -127,22 +131,23 @@ def choices(key: str) -> tuple[str, ...]:
 def resolve(values: Mapping[str, Value]) -> RunSpec:
     """The run that checked values describe. Raises InputError if they do not go together."""
     sections: dict[str, dict[str, Any]] = {name: {} for name in SECTIONS}
-    sections["model"].update(PRESETS[str(values.get("model.preset", "none"))])
+    data, model, train = sections["data"], sections["model"], sections["train"]
+    model.update(PRESETS[str(values.get("model.preset", "none"))])
     for key, value in values.items():
         section, _, name = key.partition(".")
         if key.startswith(CONSTANTS):
-            sections["model"].setdefault("placement_args", {})[key.removeprefix(CONSTANTS)] = value
+            model.setdefault("placement_args", {})[key.removeprefix(CONSTANTS)] = value
         elif not key.startswith(ARGS):
             sections[section][name] = value
-    if sections["model"].get("target"):
+    if target := model.get("target"):
         # These do nothing to a user's model, so no value or default of theirs may rename its runs.
-        for key in BUILT_IN_KEYS:
-            sections["model"][key.partition(".")[2]] = RELEASED_DEFAULTS[key]
+        model |= {key.removeprefix("model."): RELEASED_DEFAULTS[key] for key in BUILT_IN_KEYS}
         args = {k.removeprefix(ARGS): v for k, v in sorted(values.items()) if k.startswith(ARGS)}
-        sections["model"]["args"] = args
-        if sections["model"].get("pretrained") or sections["data"].get("label"):
-            _use_own_tokenizer(sections["data"], sections["model"]["target"])
-    train = sections["train"]
+        model["args"] = args
+        # A tokenizer trained here would mean nothing to the model's embeddings.
+        if (model.get("pretrained") or data.get("label")) and data.get("tokenizer", "bpe") == "bpe":
+            path = PurePath(target)
+            data["tokenizer"] = str(path.parent) if path.suffix == ".json" else target
     if str(train.get("warmup")).endswith("%"):
         steps = train.get("steps", KEYS["train.steps"].default)
         train["warmup"] = math.ceil(Fraction(train["warmup"].rstrip("%")) * steps / 100)
@@ -165,50 +170,27 @@ def changed_settings(spec: RunSpec, section: str) -> dict[str, Any]:
     }
 
 
-def _use_own_tokenizer(data: dict[str, Any], target: str) -> None:
-    """A tokenizer trained here would mean nothing to the model's embeddings."""
-    if data.get("tokenizer", "bpe") == "bpe":
-        path = PurePath(target)
-        data["tokenizer"] = str(path.parent) if path.suffix == ".json" else target
-
-
 def idle_keys(spec: RunSpec, target: TargetRecord | None = None) -> dict[str, str]:
     """The keys that do nothing in this run, each with the reason."""
-    model, train = spec.model, spec.train
-    idle: dict[str, str] = {}
-    if model.target:
-        idle["train.kernels"] = "a target always runs as it is written"
-        idle |= dict.fromkeys(BUILT_IN_KEYS, f"the model is {model.target}, which takes {ARGS}NAME")
-    else:
-        idle |= dict.fromkeys(
-            [ARGS, "model.task", "model.stand_in", "model.pretrained"], "no model.target is set"
-        )
-    if spec.data.tokenizer != "bpe":
-        idle["data.vocab"] = "only the bpe tokenizer is trained"
-    if model.init == "torch":
-        idle["model.init_std"] = "the torch init has its own scales"
-    if model.norm == "dyt" or is_own(model.norm):
-        idle["model.norm_eps"] = f"{model.norm} does not take it"
-    if train.schedule not in ("cosine", "linear"):
-        idle["train.decay_to"] = f"the schedule is {train.schedule}"
-    if is_own(train.optimizer):
-        idle |= dict.fromkeys(OPTIMIZER_SETTINGS, f"{train.optimizer} has its own settings")
-    if train.optimizer == "sgd":
-        idle |= dict.fromkeys(["train.beta2", "train.eps"], "sgd has no second moment")
-    if spec.data.label:
-        unused = ["data.eval_tokens", "model.task", "train.z_loss"]
-        idle |= dict.fromkeys(unused, "the model predicts a label")
-    elif target and target.task == "own":
-        own = [k for k in KEYS if k.startswith("data.")] + list(_OF_TEXT_TASKS)
-        idle |= dict.fromkeys(own, "the task has its own batches and loss")
-    if target and target.optimizer:
-        idle |= dict.fromkeys(
-            ["train.optimizer", *OPTIMIZER_SETTINGS], "the task has its own optimizer"
-        )
-    if train.steps == 0:
-        unused = [k for k in KEYS if k.startswith("train.") and k not in _USED_AT_INIT]
-        idle |= dict.fromkeys([*unused, "model.dropout"], "train.steps is 0")
-    return idle
+    data, model, train = spec.data, spec.model, spec.train
+    has_eps, decays = model.norm in ("layernorm", "rmsnorm"), train.schedule in ("cosine", "linear")
+    is_task = target and target.task == "own" and not data.label
+    rules: list[tuple[object, Iterable[str], str]] = [  # when, which keys, and why; the last wins
+        (model.target, ["train.kernels"], "a target always runs as it is written"),
+        (model.target, BUILT_IN_KEYS, f"the model is {model.target}, which takes {ARGS}NAME"),
+        (not model.target, [ARGS, *TARGET_KEYS[1:]], "no model.target is set"),
+        (data.tokenizer != "bpe", ["data.vocab"], "only the bpe tokenizer is trained"),
+        (model.init == "torch", ["model.init_std"], "the torch init has its own scales"),
+        (not has_eps, ["model.norm_eps"], f"{model.norm} does not take it"),
+        (not decays, ["train.decay_to"], f"the schedule is {train.schedule}"),
+        (is_own(train.optimizer), OPTIMIZER_SETTINGS, f"{train.optimizer} has its own settings"),
+        (train.optimizer == "sgd", ["train.beta2", "train.eps"], "sgd has no second moment"),
+        (data.label, _OF_UNLABELLED_TEXT, "the model predicts a label"),
+        (is_task, _OF_TEXT_TASKS, "the task has its own batches and loss"),
+        (target and target.optimizer, _OF_THE_OPTIMIZER, "the task has its own optimizer"),
+        (train.steps == 0, _OF_TRAINING, "train.steps is 0"),
+    ]
+    return {key: reason for applies, keys, reason in rules if applies for key in keys}
 
 
 def used_settings(spec: RunSpec, target: TargetRecord | None = None) -> dict[str, Value]:
@@ -251,9 +233,8 @@ def _check_together(spec: RunSpec) -> None:
 
 def _expected(key: str, value: Any, error: ValidationError) -> str:
     if allowed := choices(key):
-        return suggest(str(value), allowed) + " Your own is written file.py:name." * (
-            key in PART_KEYS
-        )
+        own = " Your own is written file.py:name." if key in PART_KEYS else ""
+        return suggest(str(value), allowed) + own
     if key == "model.final_norm":
         return "Choose from: auto, true, false."
     problem = error.errors()[0]["msg"].replace("Input should be", "It must be")

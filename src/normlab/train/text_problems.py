@@ -1,7 +1,10 @@
-"""A model that learns from a corpus: normlab's own transformer, or a user's."""
+"""A model that learns from a corpus: its loss, its exact validation score and its text samples.
+
+It predicts the next token, or the masked ones in a sequence with one token in seven hidden.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from statistics import fmean
 
@@ -9,35 +12,28 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn import functional
 
-from normlab.core.records import Prediction
+from normlab.core.records import MASKED_ONE_IN, Prediction
 from normlab.core.spec import RunSpec
 from normlab.model.fast import CrossEntropy, prefers_onednn, use_onednn
 from normlab.model.init import build_model, random_seed
 from normlab.model.layers import MakeNorm
 from normlab.model.placements.built_in import BUILT_IN
 from normlab.model.placements.rules import Placement
+from normlab.probe.aside import evaluating
 from normlab.probe.judging.thresholds import BEATS_BASELINE
 from normlab.probe.judging.trial import Score, beyond_chance
 from normlab.train.data.corpus import Corpus
-from normlab.train.language import (
-    continue_text,
-    hide_some,
-    likeliest_tokens,
-    masked_loss,
-    masked_validation_loss,
-    next_token_loss,
-    prediction_spread,
-    validation_loss,
-)
+from normlab.train.device import seed_streams
 from normlab.train.loop import Loss
 from normlab.train.optimizer import FlatAdamW, Optimizer, standard_optimizer
 from normlab.train.problem import FEW_BATCHES, Problem
-from normlab.train.seeding import seed_streams
 
 _PROMPT_TOKENS = 8
 _SAMPLE_TOKENS = 64
 _LEAST_SPREAD = 0.01  # nats; predictions this alike cannot gain the margin from the input
+_UNSCORED = -100  # cross_entropy's ignore_index
 
 
 class NextToken(Problem):
@@ -56,13 +52,14 @@ class NextToken(Problem):
         self.model, self.blocks = model.to(device), blocks
         self.spec, self.corpus, self.seed, self.device = spec, corpus, seed, device
         self.optimizer = optimizer or standard_optimizer(model, blocks, spec.train)
+        self.mean_loss: Callable[..., Tensor] = functional.cross_entropy
         self.scored = self._tensor(corpus.scored.astype(np.int64))
 
     def batches_at(self, step: int) -> Sequence[Tensor]:
         return [*self._tensor(self._windows(step)).split(self.spec.train.batch)]
 
     def loss(self, batch: Tensor) -> Loss:
-        return next_token_loss(self.model, batch, self.spec.train.z_loss)
+        return next_token_loss(self.model, batch, self.spec.train.z_loss, self.mean_loss)
 
     def probe_batch(self) -> Tensor:
         return self._tensor(self._probe(self.spec.train.batch))
@@ -89,11 +86,16 @@ class NextToken(Problem):
         loss = fmean(losses)
         return self._beside(loss, loss + fmean(gains), beyond_chance(gains, BEATS_BASELINE))
 
+    @torch.no_grad()
     def _beside(self, loss: float, unigram: float, margin: float) -> Score:
         """With a large vocabulary and little text, a blind model may beat the smoothed unigram."""
-        inputs = self._inputs_and_targets(self.probe_batch())[0]
-        is_constant = prediction_spread(self.model, inputs) < _LEAST_SPREAD
-        baseline = min(unigram, loss) if is_constant else unigram
+        with evaluating(self.model):
+            logits = self.model(self._inputs_and_targets(self.probe_batch())[0])
+        predicted = logits[:8, -32:].flatten(0, 1).float().softmax(dim=-1)  # (n, vocab)
+        # How far the predictions differ: their mean divergence from the mean prediction.
+        entropy = torch.special.entr
+        spread = entropy(predicted.mean(dim=0)).sum() - entropy(predicted).sum(dim=-1).mean()
+        baseline = min(unigram, loss) if float(spread) < _LEAST_SPREAD else unigram
         return Score(loss, baseline, margin, math.log(self.corpus.record.baselines.uniform))
 
     def _probe(self, rows: int) -> NDArray[np.int64]:
@@ -107,11 +109,15 @@ class NextToken(Problem):
         decode, vocab = self.corpus.decode, self.corpus.record.vocab
         pieces = (decode([token]) for token in self.scored[:100].tolist()[:-_PROMPT_TOKENS])
         start = next((index + 1 for index, piece in enumerate(pieces) if "\n" in piece), 0)
-        prompt = self.scored[start : start + _PROMPT_TOKENS]
+        tokens = prompt = self.scored[start : start + _PROMPT_TOKENS]
         generator = torch.Generator().manual_seed(random_seed(self.seed, "sample"))
-        context = self.spec.model.context
-        drawn = continue_text(self.model, prompt, _SAMPLE_TOKENS, context, vocab, generator)
-        opening, whole = decode(prompt.tolist()), decode(prompt.tolist() + drawn)
+        for _ in range(_SAMPLE_TOKENS):
+            chances = _next_probabilities(self.model, tokens[-self.spec.model.context :], vocab)
+            if not chances.isfinite().all():
+                break
+            drawn = torch.multinomial(chances, 1, generator=generator)
+            tokens = torch.cat([tokens, drawn.to(tokens.device)])
+        opening, whole = decode(prompt.tolist()), decode(tokens.tolist())
         return opening, whole[len(opening) :]
 
     def predictions(self) -> list[Prediction]:
@@ -150,20 +156,22 @@ class MaskedToken(NextToken):
     """A batch is (b, 2, t): what the model is shown, and the targets."""
 
     mask_token: int | None = None  # a pretrained model's own
+    sample, predictions = Problem.sample, Problem.predictions  # it writes no text
 
     def loss(self, batch: Tensor) -> Loss:
-        return masked_loss(self.model, batch, self.spec.train.z_loss)
+        inputs, targets = self._inputs_and_targets(batch)
+        logits, targets = self.model(inputs).flatten(0, 1), targets.flatten()
+        cross_entropy = functional.cross_entropy(logits, targets)
+        if self.spec.train.z_loss == 0:
+            return Loss(cross_entropy, cross_entropy)
+        scored = targets != _UNSCORED
+        penalty = (logits.logsumexp(dim=-1).square() * scored).sum() / scored.sum()
+        return Loss(cross_entropy + self.spec.train.z_loss * penalty, cross_entropy)
 
     def score(self) -> float:
         context, batch = self.spec.model.context, self.spec.train.batch
         with self._scoring():
             return masked_validation_loss(self.model, self.scored[1:], self._mask, context, batch)
-
-    def sample(self) -> tuple[str, str]:
-        return "", ""
-
-    def predictions(self) -> list[Prediction]:
-        return []
 
     def _probe(self, rows: int) -> NDArray[np.int64]:
         return hide_some(super()._probe(rows)[:, 1:], self._mask, np.random.default_rng(0))
@@ -182,11 +190,6 @@ class MaskedToken(NextToken):
             return self.mask_token
         frequencies = self.corpus.frequencies
         return len(frequencies) - 1 - int(frequencies[::-1].argmin())
-
-
-class _FastNextToken(NextToken):
-    def loss(self, batch: Tensor) -> Loss:
-        return next_token_loss(self.model, batch, self.spec.train.z_loss, CrossEntropy.apply)
 
 
 def built_in_problem(
@@ -208,6 +211,93 @@ def built_in_problem(
     holds_weights = any("holder." in name for name, _ in model.named_parameters())
     is_plain = not make_norm and (rule in BUILT_IN.values() or not holds_weights)
     optimizer = FlatAdamW(model, train) if train.optimizer == "adamw" and is_plain else None
-    problem = _FastNextToken(model, blocks, spec, corpus, seed, device, optimizer)
+    problem = NextToken(model, blocks, spec, corpus, seed, device, optimizer)
+    problem.mean_loss = CrossEntropy.apply
     problem.kernels = "fast with oneDNN" if prefers_onednn() else "fast"
     return problem
+
+
+def next_token_loss(
+    model: nn.Module,
+    windows: Tensor,
+    z_loss: float = 0.0,
+    mean_loss: Callable[[Tensor, Tensor], Tensor] = functional.cross_entropy,
+) -> Loss:
+    """The mean loss over windows (b, t + 1), each token being the last one's target."""
+    logits = model(windows[:, :-1]).flatten(0, 1)
+    cross_entropy = mean_loss(logits, windows[:, 1:].flatten())
+    if z_loss == 0:
+        return Loss(cross_entropy, cross_entropy)
+    return Loss(cross_entropy + z_loss * logits.logsumexp(dim=-1).square().mean(), cross_entropy)
+
+
+def validation_loss(model: nn.Module, tokens: Tensor, context: int, batch: int) -> float:
+    """Nats per token, with every token but the first predicted exactly once."""
+    covered = (len(tokens) - 1) // context * context
+    windows = [*tokens.unfold(0, context + 1, context).split(batch)] if covered else []
+    if covered < len(tokens) - 1:
+        windows.append(tokens[None, covered:])
+    return _summed_loss(model, ((w[:, :-1], w[:, 1:]) for w in windows)) / (len(tokens) - 1)
+
+
+@torch.no_grad()
+def _summed_loss(model: nn.Module, batches: Iterable[tuple[Tensor, Tensor]]) -> float:
+    """The loss of all the targets in batches of inputs and targets, added in double precision."""
+    total = 0.0
+    with evaluating(model):
+        for inputs, targets in batches:
+            logits = model(inputs).flatten(0, 1)
+            losses = functional.cross_entropy(logits, targets.flatten(), reduction="none")
+            total += losses.cpu().double().sum().item()
+    return total
+
+
+@torch.no_grad()
+def _next_probabilities(model: nn.Module, prompt: Tensor, vocab: int) -> Tensor:
+    with evaluating(model):
+        probabilities: Tensor = model(prompt[None])[0, -1, :vocab].float().softmax(dim=-1)
+    return probabilities.cpu()
+
+
+def likeliest_tokens(
+    model: nn.Module, prompt: Tensor, corpus: Corpus, top: int = 5
+) -> list[tuple[str, float]]:
+    """The likeliest next tokens with their probabilities; none if the output is not finite."""
+    probabilities = _next_probabilities(model, prompt, corpus.record.vocab)
+    best = probabilities.topk(min(top, len(probabilities)))
+    pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+    return [(corpus.decode([token]), round(p, 5)) for token, p in pairs if math.isfinite(p)]
+
+
+def hide_some(tokens: NDArray[np.int64], mask: int, draw: np.random.Generator) -> NDArray[np.int64]:
+    """From sequences (b, t) to what the model is shown and its targets, as (b, 2, t)."""
+    hidden = _turns(tokens.shape, draw) == 0
+    return np.stack([np.where(hidden, mask, tokens), np.where(hidden, tokens, _UNSCORED)], axis=1)
+
+
+def masked_validation_loss(
+    model: nn.Module, tokens: Tensor, mask: int, context: int, batch: int
+) -> float:
+    """Nats per token, with every token hidden and predicted exactly once.
+
+    Scoring only a sample would blur the line between a collapse and the unigram baseline.
+    """
+    windows = tokens.unfold(0, context, context)
+    left_over = len(tokens) % context
+    if left_over:
+        windows = torch.cat([windows, tokens[None, -context:]])
+    turns = torch.from_numpy(_turns(windows.shape, np.random.default_rng(0))).to(tokens.device)
+    targets = windows.clone()
+    if left_over:
+        targets[-1, :-left_over] = _UNSCORED
+    batches: list[tuple[Tensor, Tensor]] = []
+    for turn in range(min(MASKED_ONE_IN, context)):
+        shown = windows.masked_fill(turns == turn, mask)
+        asked = targets.masked_fill(turns != turn, _UNSCORED)
+        batches += zip(shown.split(batch), asked.split(batch), strict=True)
+    return _summed_loss(model, batches) / len(tokens)
+
+
+def _turns(shape: tuple[int, ...], draw: np.random.Generator) -> NDArray[np.int64]:
+    """Deals the positions of each sequence at random into seven groups of nearly equal size."""
+    return draw.random(shape).argsort(axis=1) % MASKED_ONE_IN

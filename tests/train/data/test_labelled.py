@@ -8,7 +8,7 @@ from helpers import saved
 
 from normlab import InputError
 from normlab.core.spec import DataSpec
-from normlab.train.data.labelled import read_labelled
+from normlab.train.data.reading import read_labelled
 
 ROWS = [(f"Review {n}, of a café", ["bad", "good"][n >= 50]) for n in range(100)]
 

@@ -13,7 +13,7 @@ from torch import nn
 
 from normlab import InputError
 from normlab.probe.blocks import find_blocks
-from normlab.train.language import hide_some, masked_validation_loss
+from normlab.train.text_problems import hide_some, masked_validation_loss
 
 
 class Language(nn.Module):

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from normlab import InputError, Task
-from normlab.train.batches import BatchStream
+from normlab.train.user_models.task_problem import BatchStream
 
 
 def points(count=40):

@@ -3,26 +3,30 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from normlab.core.records import Issue
-from normlab.inspection.attention import is_attention
 from normlab.inspection.graph import PASSABLE, Node, Role, upstream
+from normlab.inspection.layers import is_attention
 from normlab.inspection.passes import ForwardError, Trace, as_arguments, prediction_in, run_model
 from normlab.inspection.tracing import operation_name, running_lines
 from normlab.probe.aside import borrowed
+from normlab.probe.internals import DispatchMode
 from normlab.probe.tensors import tensors_in
 
 Changes = Mapping[int, Tensor]  # by the tensor's number among the inputs
 _TIME_FIRST = (
     "The model takes (time, batch) inputs: it mixes along their first axis, and not their second. "
     "If your data has its batch first, set batch_first=True."
+)
+_BY_ROW = "Look for something indexed by the batch, such as positions sliced with x.size(0)."
+_ACROSS_ROWS = (
+    "Set batch_first=True on torch's layers, take no statistic or softmax over axis 0, and swap "
+    "axes with transpose, never with view or reshape."
 )
 _SHORTEST = 3  # tokens
 
@@ -83,8 +87,8 @@ def changed(old: Tensor, new: Tensor) -> Tensor:
     return ~torch.isclose(old, new, tolerance, tolerance * scale, equal_nan=True)
 
 
-class _Tape(TorchDispatchMode):
-    supports_higher_order_operators = True
+class _Tape(DispatchMode):
+    """Keeps the result of each operation, with its name and its lines."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -99,14 +103,26 @@ class _Tape(TorchDispatchMode):
         return result
 
 
-@dataclass(frozen=True)
-class _Mixing:
+class _Mixing(NamedTuple):
     is_by_row: bool
     before: Changes
     after: Changes
 
 
-def mixes_batch(reruns: Reruns, trace: Trace, made_up: bool, notes: list[str]) -> Iterator[Issue]:
+def find_leaks(
+    reruns: Reruns, trace: Trace, nodes: Sequence[Node], made_up: bool, notes: list[str]
+) -> Iterator[Issue]:
+    if trace.changes_state or not reruns.are_complete or trace.prediction is None:
+        notes.append(
+            "Leaks between examples and through masks were not looked for. That needs plain "
+            "tensors as inputs, more than a loss as output, and a model that keeps no state."
+        )
+    elif not trace.non_finite_output:
+        yield from _mixes_batch(reruns, trace, made_up, notes)
+        yield from _mask_leaks(reruns, nodes, trace.inputs)
+
+
+def _mixes_batch(reruns: Reruns, trace: Trace, made_up: bool, notes: list[str]) -> Iterator[Issue]:
     """Does one example's output depend on another example, or on its row in the batch?"""
     tags = (getattr(node.op, "tags", ()) for node in trace.nodes if "attention" not in node.name)
     is_random = any(torch.Tag.nondeterministic_seeded in each for each in tags)
@@ -118,27 +134,18 @@ def mixes_batch(reruns: Reruns, trace: Trace, made_up: bool, notes: list[str]) -
     if is_time_first and (len(main) > main.shape[1] or (made_up and main.is_floating_point())):
         notes.append(_TIME_FIRST)
         return
-    rows = max(2, len(main))
-    if mixing.is_by_row and not is_time_first:
-        where = reruns.first_place(mixing.before, mixing.after, lambda _, t: _rows_differ(t, rows))
-        yield Issue(
-            "mixes-batch",
-            f"One example gives different outputs in different rows of a batch.{where}",
-            "Look for something indexed by the batch, such as positions sliced with x.size(0).",
-        )
-        return
-    where = reruns.first_place(
-        mixing.before, mixing.after, lambda a, b: int((~changed(a, b)).sum()) < a.numel() / rows / 2
-    )
-    yield Issue(
-        "mixes-batch",
-        f"An example's output changes when only the other rows of the batch do.{where}",
-        "The model takes (time, batch) inputs, which is a fault unless your data is so too. Set "
-        "batch_first=True, or inspect it on inputs that are longer than their batch is large."
-        if is_time_first
-        else "Set batch_first=True on torch's layers, take no statistic or softmax over axis 0, "
-        "and swap axes with transpose, never with view or reshape.",
-    )
+    rows, is_by_row = max(2, len(main)), mixing.is_by_row and not is_time_first
+
+    def is_wrong(old: Tensor, new: Tensor) -> bool:
+        is_spread = int((~changed(old, new)).sum()) < old.numel() / rows / 2
+        return _rows_differ(new, rows) if is_by_row else is_spread
+
+    cause = "its row in the batch" if is_by_row else "the other rows of the batch"
+    where = reruns.first_place(mixing.before, mixing.after, is_wrong)
+    remedy = _BY_ROW if is_by_row else _ACROSS_ROWS
+    if is_time_first:
+        remedy = f"{_TIME_FIRST} If not, give inputs that are longer than their batch is large."
+    yield Issue("mixes-batch", f"An example's output depends on {cause}.{where}", remedy)
 
 
 def _mixing(
@@ -210,7 +217,7 @@ def _rows_differ(result: Tensor, rows: int) -> bool:
     return bool(within.median() > 0.2 * between.median()) if len(between) else False
 
 
-def mask_leaks(reruns: Reruns, nodes: Sequence[Node], inputs: Sequence[Node]) -> Iterator[Issue]:
+def _mask_leaks(reruns: Reruns, nodes: Sequence[Node], inputs: Sequence[Node]) -> Iterator[Issue]:
     """Do later tokens reach earlier outputs, in a model whose attention has a causal mask?"""
     masked, length = next(_causal_steps(nodes), (None, 0))
     original = reruns.output({}) if masked else None

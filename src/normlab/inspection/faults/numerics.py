@@ -10,11 +10,10 @@ from torch import Tensor
 from normlab.core.errors import describe_exception
 from normlab.core.records import Issue
 from normlab.core.text import count
-from normlab.inspection.graph import Node, Role, upstream
+from normlab.inspection.graph import Node, Role, chain, unscaled, upstream
 from normlab.inspection.joins import Join
-from normlab.inspection.norms import growth, piece_ending_at
+from normlab.inspection.layers import growth, piece_ending_at
 from normlab.inspection.passes import Trace
-from normlab.inspection.scales import chain, unscaled
 from normlab.inspection.stacks import Stack
 
 _MASKED = -5e3  # a logit under this has been ruled out on purpose
@@ -67,12 +66,8 @@ def _forward_origin(output: Node) -> Issue:
         remedy = "float16 ends at 65,504. Compute this step in float32, or use bfloat16."
     else:
         remedy = "Look for a zero divisor, a log or root of 0 or less, or an exp without a bound."
-    return Issue(
-        "non-finite",
-        f"The output is not finite. {what[0].upper()}{what[1:]} first arises from `{first.name}` "
-        f"in {first.place}.",
-        remedy,
-    )
+    message = f"The output is not finite: {what} first arises from `{first.name}` in {first.place}."
+    return Issue("non-finite", message, remedy)
 
 
 def _size(node: Node) -> float:
@@ -96,25 +91,17 @@ def _overflows(node: Node) -> bool:
 
 def backward_fails(trace: Trace) -> Iterator[Issue]:
     error, culprit = trace.backward.error, trace.backward.culprit
-    if error and "inplace" in str(error) and culprit:
-        writer = trace.backward.overwriter
-        yield Issue(
-            "backward-fails",
-            f"The backward pass raises: `{culprit.name}` in {culprit.place} needs a tensor that "
-            f"{writer or 'a later step'} has overwritten in place.",
-            "Make a new tensor there: x = x + y for x += y, inplace=False, or a clone() first.",
-        )
-    elif error and "second time" in str(error) and culprit:
-        yield Issue(
-            "backward-fails",
-            "The second step's backward pass raises: the model keeps a result with its graph, and "
-            f"uses it again in the next step ({culprit.line}).",
-            "Keep its detach(), or compute it afresh in each forward pass.",
-        )
-    elif error:
+    if error:
         where = f" at `{culprit.name}` in {culprit.place}" if culprit else ""
-        message = f"The backward pass raises{where}. {describe_exception(error)}."
-        yield Issue("backward-fails", message, "Give that step a backward pass that works.")
+        cause, remedy = describe_exception(error), "Give that step a backward pass that works."
+        if "inplace" in str(error):
+            writer = trace.backward.overwriter or "a later step"
+            cause = f"It needs a tensor that {writer} has overwritten in place"
+            remedy = "Make a new tensor there: x = x + y for x += y, inplace=False, or a clone()."
+        elif "second time" in str(error):
+            cause = "The model keeps a result with its graph, and uses it again in the next step"
+            remedy = "Keep its detach(), or compute it afresh in each forward pass."
+        yield Issue("backward-fails", f"The backward pass raises{where}. {cause}.", remedy)
     elif trace.prediction and not trace.has_gradient:
         behind = upstream([trace.prediction], lambda node: node.inputs)
         # A model that runs wholly under no_grad is meant for inference.

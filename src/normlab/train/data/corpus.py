@@ -52,22 +52,13 @@ class Corpus:
         return self.codec.decode(tokens) if self.codec else "".join(f"{t} " for t in tokens)
 
 
-@dataclass(frozen=True)
 class StoredCorpus:
-    folder: Path
-    id: str
+    """A corpus on disk: its tokens, and a document that describes them."""
 
-    @property
-    def tokens_path(self) -> Path:
-        return self.folder / f"{self.id}.safetensors"
-
-    @property
-    def files(self) -> list[Path]:
-        return [self.tokens_path, self._document_path]
-
-    @property
-    def _document_path(self) -> Path:
-        return self.folder / f"{self.id}.json"
+    def __init__(self, folder: Path, id: str) -> None:
+        self.id, self.tokens_path = id, folder / f"{id}.safetensors"
+        self._document_path = folder / f"{id}.json"
+        self.files = [self.tokens_path, self._document_path]
 
     def seal(self, record: DataRecord, codec: Codec | None, cap: int) -> None:
         """Describe the tokens that were just written. Until then they do not count as stored."""

@@ -19,8 +19,10 @@ import chardet
 from normlab.core.errors import InputError
 
 _BLOCK = 1 << 20
-_SAMPLE = 1 << 16
-_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_SAMPLE = 1 << 20  # bytes that chardet is shown
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")  # chardet's names for text with a byte-order mark
+# Plain ASCII may look like the first two. Windows' code pages read the others, and curly quotes.
+_NEVER_GUESSED = ("hz", "utf-7", "iso8859-1", "iso8859-9")
 _COMPRESSIONS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\xfd7zXZ\x00": lzma.open,
@@ -47,12 +49,9 @@ class TextFile:
         """The text without a byte-order mark, and with every line end as a line feed."""
         with open_bytes(self.path) as raw:
             try:
-                text = io.TextIOWrapper(raw, encoding=self.encoding)
-                if text.read(1) != "\ufeff":
-                    text.seek(0)
-                yield text
+                yield io.TextIOWrapper(raw, encoding=self.encoding)
             except UnicodeError as error:
-                raise _undecodable(self.path, self.encoding, error) from error
+                raise _undecodable(self.path, self.encoding) from error
 
 
 @contextlib.contextmanager
@@ -60,12 +59,8 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
     """A file's bytes, decompressed if need be."""
     try:
         with path.open("rb") as file:
-            start = file.read(10)
-            file.seek(0)
-            unpack = next(
-                (f for magic, f in _COMPRESSIONS.items() if start.startswith(magic)), None
-            )
-            yield unpack(file) if unpack else file
+            openers = [f for magic, f in _COMPRESSIONS.items() if file.peek().startswith(magic)]
+            yield openers[0](file) if openers else file
     except EOFError as error:
         raise InputError(f"{path} is truncated: its compressed data ends early.") from error
     except (gzip.BadGzipFile, zlib.error, lzma.LZMAError) as error:
@@ -76,39 +71,40 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
 
 def identify(path: Path, encoding: str = "") -> TextFile:
     """A file with its encoding: that of its byte-order mark, the stated one, or chardet's."""
-    sample = _sample(path)
-    is_marked = sample.startswith(_MARKS)
-    if encoding and not is_marked:
-        is_utf = codecs.lookup(encoding).name.startswith("utf")
+    with open_bytes(path) as file:
+        start = file.read(_SAMPLE) + file.readline(_SAMPLE)
+    if not start:
+        raise NoTextError(path, "is empty")
+    found = chardet.detect(
+        start, max_bytes=2 * _SAMPLE - 1, compat_names=False, exclude_encodings=_NEVER_GUESSED
+    )
+    guess = found["encoding"]
+    if encoding and guess not in _MARKED:
+        is_odd = guess == "utf-8" and not codecs.lookup(encoding).name.startswith("utf")
         warning = f"Warning: {path} is valid UTF-8, but is read as {encoding}."
-        return TextFile(path, encoding, "" if is_utf or _utf8_share(sample) < 0.999 else warning)
-    found = chardet.detect(sample, max_bytes=_SAMPLE, prefer_superset=True, compat_names=False)
-    if not (guess := found["encoding"]):
+        return TextFile(path, encoding, warning if is_odd else "")
+    if not guess:
         remedy = "Save its content as plain text. If it is text, set data.encoding."
         raise NoTextError(path, f"is binary ({found['mime_type']})", remedy)
-    if is_marked or guess == "utf-8":
-        return TextFile(path, guess)
-    if _utf8_share(sample) > 0.5:  # damaged, which chardet takes for Latin-1; reading refuses it
-        return TextFile(path, "utf-8")
-    words = re.search(r".{0,20}[^\x00-\x7f].{0,40}", clean(sample.decode(guess, errors="ignore")))
+    if guess in ("ascii", "utf-8", *_MARKED):
+        return TextFile(path, guess.replace("ascii", "utf-8"))
+    as_utf8 = start.decode(errors="replace")
+    if 2 * as_utf8.count("\ufffd") < len(re.findall(r"[^\x00-\x7f]", as_utf8)):
+        raise _undecodable(path, "utf-8")  # mostly UTF-8, which any other encoding would garble
+    words = re.search(r".{0,20}[^\x00-\x7f].{0,40}", clean(start.decode(guess, errors="ignore")))
     example = f", which gives “{words[0].strip()}”" if words else ""
     note = f"{path}: guessed the encoding {guess}{example}. data.encoding overrides it."
     return TextFile(path, guess, note)
 
 
-def _sample(path: Path) -> bytes:
-    """The lines outside ASCII, which may be few and far in; or the start, if that tells more."""
-    with open_bytes(path) as file:
-        block, sample = file.read(_SAMPLE), b""
-        if not block:
-            raise NoTextError(path, "is empty")
-        if block.startswith((*_MARKS, b"%PDF-")) or b"\0" in block:
-            return block + file.read(1)  # one byte more tells chardet that the file goes on
-        opening = block[:16].decode("ascii", errors="ignore").encode()  # it hints at the language
-        while block and len(sample) <= _SAMPLE:
-            sample += b"".join(line for line in block.splitlines(True) if not line.isascii())
-            block = file.read(_SAMPLE)
-    return opening + b"\n" + sample if sample else b""  # an empty sample means UTF-8
+def _undecodable(path: Path, encoding: str) -> InputError:
+    with open_bytes(path) as raw:
+        lines = enumerate(io.TextIOWrapper(raw, encoding=encoding, errors="replace"), 1)
+        line = next((number for number, text in lines if "\ufffd" in text), 1)
+    return InputError(
+        f"{path} is not valid {encoding} on line {line:,}. Name its encoding in data.encoding. "
+        "If it is truncated, or mixes encodings, repair it."
+    )
 
 
 def clean(text: str) -> str:
@@ -116,39 +112,14 @@ def clean(text: str) -> str:
 
 
 def clean_chunks(file: TextFile) -> Iterator[str]:
-    """A whole file in cleaned pieces, never cut between a letter and its accent."""
+    """A whole file in cleaned pieces. Each ends in white space, so no letter loses its accent."""
     with file.open() as text:
         held = ""
         while block := text.read(_BLOCK):
             if "\0" in block:
                 raise NoTextError(file.path, "is binary, or damaged: it has NUL bytes")
-            held += block
-            cut = next((i for i in range(len(held) - 1, 0, -1) if _starts_afresh(held[i])), 0)
-            yield clean(held[:cut])
-            held = held[cut:]
+            if cut := max(block.rfind(" "), block.rfind("\n")) + 1:
+                yield clean(held + block[:cut])
+                held = ""
+            held += block[cut:]
         yield clean(held)
-
-
-def _starts_afresh(character: str) -> bool:
-    is_hangul_part = "\u1100" <= character <= "\u11ff"
-    return not is_hangul_part and not unicodedata.category(character).startswith("M")
-
-
-def _utf8_share(sample: bytes) -> float:
-    """Of the characters outside ASCII, the share that is valid UTF-8. Few are so by chance."""
-    text = sample.decode(errors="ignore")
-    valid = len(text) - len(text.encode("ascii", errors="ignore"))
-    return valid / max(1, valid + len(sample) - len(text.encode()))
-
-
-def _undecodable(path: Path, encoding: str, error: UnicodeError) -> InputError:
-    reason = getattr(error, "reason", str(error))
-    if reason in ("truncated data", "unexpected end of data", "incomplete multibyte sequence"):
-        return InputError(f"{path} is truncated: it ends in the middle of a {encoding} character.")
-    with open_bytes(path) as raw:
-        lines = enumerate(io.TextIOWrapper(raw, encoding=encoding, errors="replace"), 1)
-        line = next((number for number, text in lines if "\ufffd" in text), 1)
-    return InputError(
-        f"{path} is not valid {encoding} on line {line:,} ({reason}). It is damaged, or mixes "
-        "encodings: repair it, or set data.encoding."
-    )

@@ -6,7 +6,7 @@ The data may also come as token ids: a .npy file, or the .bin files of nanoGPT a
 import contextlib
 import hashlib
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -102,7 +102,7 @@ def _read(spec: DataSpec, notes: list[str]) -> Iterator[_Splits]:
             spans = Span(text, 0, text.size), Span(held_out, 0, held_out.size)
             yield _Splits(*spans, text.sha256(), held_out.sha256())
         else:
-            cut = text.character_start(_training_share(text.size))
+            cut = text.character_start(text.size * 9 // 10)
             yield _Splits(Span(text, 0, cut), Span(text, cut, text.size), text.sha256())
 
 
@@ -115,15 +115,11 @@ def _holds_tokens(source: str) -> bool:
     return is_named_so or (path.suffix.lower() == ".bin" and _llm_c_header(path) is not None)
 
 
-def _training_share(length: int) -> int:
-    return length * 9 // 10
-
-
 def _read_tokens(spec: DataSpec) -> _Splits:
     source = locate(spec.source)
     tokens = _open_tokens(source / "train.bin" if source.is_dir() else source)
     if not spec.validation and not source.is_dir():
-        cut = _training_share(len(tokens))
+        cut = len(tokens) * 9 // 10
         return _Splits(tokens[:cut], tokens[cut:], _tokens_sha256(tokens))
     other = locate(spec.validation or spec.source)
     held_out = _open_tokens(other / "val.bin" if other.is_dir() else other)
@@ -133,22 +129,31 @@ def _read_tokens(spec: DataSpec) -> _Splits:
 def _tokenize(
     spec: DataSpec, splits: _Splits, codec: Codec | None, stored: StoredCorpus, context: int
 ) -> DataRecord:
-    if codec is None and isinstance(splits.train, Span):
-        codec = train_bpe(splits.train, spec.vocab)
-    vocab = _vocab(spec, splits, codec)
-    parts = {"train": splits.train, "validation": splits.validation}
-    write_tokens(stored.tokens_path, {k: _ids(part, codec) for k, part in parts.items()}, vocab)
+    parts: dict[str, Any] = {"train": splits.train, "validation": splits.validation}
+    if is_text := isinstance(splits.train, Span):
+        codec = codec or train_bpe(parts["train"], spec.vocab)
+        vocab, ids = (
+            codec.vocab,
+            {name: codec.encode(part.pieces()) for name, part in parts.items()},
+        )
+    else:
+        needed = max(int(part.max(initial=0)) for part in parts.values()) + 1
+        vocab, ids = codec.vocab if codec else needed, {k: chunks(v) for k, v in parts.items()}
+        if needed > vocab:
+            raise InputError(
+                f"{spec.source} has token ids up to {needed - 1:,}, but data.tokenizer has only "
+                f"{vocab:,} tokens. Name the tokenizer that made them, or none."
+            )
+    write_tokens(stored.tokens_path, ids, vocab)
     tokens = map_tokens(stored.tokens_path)
     train, validation = tokens["train"], tokens["validation"]
     scored = scored_part(validation, spec.eval_tokens)
     _require_tokens(spec, len(train), len(scored), context)
-    is_text = isinstance(splits.validation, Span)
     bytes_per_token = len(splits.validation) / len(validation) if is_text else None
     window = max(16, round(_REPEATED_PASSAGE / (bytes_per_token or 2)))
     repeated = repeated_share(train, scored, window)
-    if isinstance(splits.train, Span) and isinstance(splits.validation, Span):
-        rows = repeated_rows(splits.train.lines(), splits.validation.lines())
-        repeated = max(repeated, rows)
+    if is_text:
+        repeated = max(repeated, repeated_rows(*(part.lines() for part in parts.values())))
     record = DataRecord(
         id=stored.id,
         sha256=splits.sha256,
@@ -164,24 +169,6 @@ def _tokenize(
     )
     stored.seal(record, codec, spec.eval_tokens)
     return record
-
-
-def _ids(part: Span | Tokens, codec: Codec | None) -> Iterable[Tokens]:
-    if not isinstance(part, Span):
-        return chunks(part)
-    assert codec is not None
-    return codec.encode(part.pieces())
-
-
-def _vocab(spec: DataSpec, splits: _Splits, codec: Codec | None) -> int:
-    given = [part for part in (splits.train, splits.validation) if not isinstance(part, Span)]
-    needed = max((int(part.max(initial=0)) + 1 for part in given), default=0)
-    if codec and needed > codec.vocab:
-        raise InputError(
-            f"{spec.source} has token ids up to {needed - 1:,}, but data.tokenizer has only "
-            f"{codec.vocab:,} tokens. Name the tokenizer that made them, or none."
-        )
-    return codec.vocab if codec else needed
 
 
 def _require_tokens(spec: DataSpec, train: int, scored: int, context: int) -> None:
@@ -200,9 +187,8 @@ def _require_tokens(spec: DataSpec, train: int, scored: int, context: int) -> No
 def _open_tokens(path: Path) -> Tokens:
     """The ids as one sequence, mapped rather than loaded."""
     try:
-        if path.stat().st_size == 0:
-            raise InputError(f"{path} is empty. Pass a file with token ids.")
-        tokens = _open_npy(path) if path.suffix.lower() == ".npy" else _open_bin(path)
+        open_ids = _open_npy if path.suffix.lower() == ".npy" else _open_bin
+        tokens = open_ids(path) if path.stat().st_size else np.empty(0, int)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     if tokens.size == 0:

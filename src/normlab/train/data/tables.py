@@ -1,9 +1,12 @@
-"""The rows of JSON Lines, JSON and Parquet files, and the text column in rows of any format."""
+"""The rows of JSON, Parquet, CSV and TSV files, and the column that holds their text."""
 
+import csv
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +30,16 @@ _USUAL_SHAPES = (
     ("prompt", "completion"),
     ("prompt", "response"),
 )
+_SURROGATE = re.compile(r"[\ud800-\udfff]")  # JSON can hold one, and it is no character
 _LARGEST_JSON = 100_000_000  # characters; unlike JSON Lines, it cannot be read as a stream
 _SAID = ("content", "value", "text", "parts")  # the keys of OpenAI's, ShareGPT's and Gemini's chats
+_ROWS_TO_SNIFF = 50
+_LONGEST_NAME = 60  # a longer cell is data, not a header
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"
+_Dialect = dict[str, Any]  # arguments of csv.reader
+_RAW_TSV = {"delimiter": "\t", "quoting": csv.QUOTE_NONE}  # in many, a quote is only a character
+_GAPS = ("", "-", "na", "n/a", "null")
 
 
 def texts_and_labels(
@@ -40,15 +51,19 @@ def texts_and_labels(
     if not sample:
         raise NoTextError(path, "is empty: it has no rows")
     names = list(dict.fromkeys(name for _, row in sample for name in row))
+
+    def named(wanted: str, key: str) -> str:
+        if (column := wanted if wanted in names else _match(names, wanted)) is None:
+            remedy = f"Set {key} to one of: {', '.join(names)}."
+            raise NoTextError(path, f"has no column {wanted!r}", remedy)
+        return column
+
     if label:
-        names.remove(label := _named(path, names, label, "--label"))
-    if field:
-        parts = [field] if _match(names, field) else re.split("[+,]", field)
-        columns = [_named(path, names, part, "data.field") for part in parts]
-    else:
-        columns = _guessed(path, names, sample)
+        names.remove(label := named(label, "--label"))
+    parts = [field] if _match(names, field) else re.split("[+,]", field)
+    columns = [named(p, "data.field") for p in parts] if field else _guessed(path, names, sample)
     column = "+".join(columns)
-    if not field and (len(names) > 1 or not same_name(column, "text")):
+    if not field and (len(names) > 1 or not _same_name(column, "text")):
         notes.append(f"{path}: reading the column {column!r}. Set data.field for another.")
     has_text, blank, first_blank = False, 0, ""
     for place, row in itertools.chain(sample, remaining):
@@ -56,7 +71,9 @@ def texts_and_labels(
         if not value:
             blank, first_blank = blank + 1, first_blank or place
             continue
-        yield place, _checked(path, place, value), _cell(row, label) if label else None
+        if _SURROGATE.search(value):
+            raise InputError(f"{path}, {place}: the text has half of a surrogate pair. Remove it.")
+        yield place, clean(value), _cell(row, label) if label else None
         has_text = True
     if not has_text:
         raise NoTextError(path, f"is empty: no row has text in {column!r}")
@@ -81,7 +98,7 @@ def _cell(row: Mapping[str, Any], column: str) -> Any:
     return row[column] if column in row else row.get(_match(row, column) or "")
 
 
-def is_number(text: str) -> bool:
+def _is_number(text: str) -> bool:
     try:
         float(text.replace(",", ""))
     except ValueError:
@@ -89,21 +106,12 @@ def is_number(text: str) -> bool:
     return True
 
 
-def same_name(first: str, second: str) -> bool:
+def _same_name(first: str, second: str) -> bool:
     return clean(first).strip().casefold() == clean(second).strip().casefold()
 
 
 def _match(names: Iterable[str], wanted: str) -> str | None:
-    return next((name for name in names if same_name(name, wanted)), None)
-
-
-def _named(path: Path, names: list[str], field: str, key: str) -> str:
-    column = field if field in names else _match(names, field)
-    if column is None:
-        raise NoTextError(
-            path, f"has no column {field!r}", f"Set {key} to one of: {', '.join(names)}."
-        )
-    return column
+    return next((name for name in names if _same_name(name, wanted)), None)
 
 
 def _guessed(path: Path, names: list[str], sample: list[Row]) -> list[str]:
@@ -111,7 +119,7 @@ def _guessed(path: Path, names: list[str], sample: list[Row]) -> list[str]:
         name: [v for _, row in sample if isinstance(v := row.get(name), str) and v.strip()]
         for name in names
     }
-    wordy = [n for n in names if 2 * sum(not is_number(v) for v in strings[n]) > len(strings[n])]
+    wordy = [n for n in names if 2 * sum(not _is_number(v) for v in strings[n]) > len(strings[n])]
     for shape in _USUAL_SHAPES:
         if _match(wordy, shape[0]) and _match(wordy, shape[-1]):
             return [column for name in shape if (column := _match(wordy, name))]
@@ -119,11 +127,8 @@ def _guessed(path: Path, names: list[str], sample: list[Row]) -> list[str]:
     phrases = [n for n in wordy if len(names) == 1 or any(map(_has_words, strings[n]))]
     fitting = [name for name in wordy if _is_prose(strings[name])] or phrases
     if not fitting:
-        raise NoTextError(
-            path,
-            f"has no column of text among: {', '.join(names)}",
-            "Add one, or name it in data.field.",
-        )
+        reason = f"has no column of text among: {', '.join(names)}"
+        raise NoTextError(path, reason, "Add one, or name it in data.field.")
     if len(fitting) > 1:
         raise InputError(
             f"{path} has several columns that could be the text. Choose one with "
@@ -140,17 +145,6 @@ def _is_prose(values: list[str]) -> bool:
     """Long, and unlike an identifier or an address."""
     spaced = sum(map(_has_words, values))
     return sum(map(len, values)) >= _SHORTEST_PROSE * len(values) and 2 * spaced > len(values)
-
-
-def _checked(path: Path, place: str, value: str) -> str:
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(
-            f"{path}, {place}: the text has half of a surrogate pair, which is no character. "
-            "Remove it."
-        ) from error
-    return clean(value)
 
 
 def json_lines_rows(file: TextFile) -> Iterator[Row]:
@@ -237,3 +231,157 @@ def _conversation(turns: Any) -> str | None:
     # A turn may have parts, such as text and pictures; a call of a tool says nothing.
     texts = (each if isinstance(each, str) else _conversation(each) for each in said)
     return "\n".join(filter(None, texts))
+
+
+@dataclass(frozen=True)
+class _Layout:
+    dialect: _Dialect
+    names: list[str]
+    above: int  # rows of titles and remarks
+    header_rows: int
+    fit: tuple[bool, bool, float]  # higher is likelier
+
+
+def delimited_rows(file: TextFile, usual: str, field: str, notes: list[str]) -> Iterator[Row]:
+    """The rows under the likeliest layout that fits the whole file."""
+    csv.field_size_limit(2**31 - 1)
+    dialects: list[_Dialect] = [{"delimiter": each} for each in dict.fromkeys(usual + _DELIMITERS)]
+    dialects += [_RAW_TSV, {"delimiter": _NO_DELIMITER}]
+    layouts = [layout for d in dialects if (layout := _sniff(file, d, field or "text"))]
+    layouts.sort(key=lambda layout: layout.fit, reverse=True)
+    errors = []
+    # A broken table must be reported, not read as another table that happens to parse.
+    for layout in (each for each in layouts if each.names == layouts[0].names):
+        try:
+            layout = _raw_if_quotes_join_rows(file, layout, sum(1 for _ in _rows(file, layout)))
+        except InputError as error:
+            errors.append(error)
+            continue
+        if layout.above:
+            notes.append(f"{file.path}: skipped {count(layout.above, 'row')} above the header.")
+        if layout.header_rows == 2:
+            notes.append(f"{file.path}: skipped the row under the header, as part of it.")
+        if not layout.header_rows:
+            notes.append(f"{file.path} has no header row, so its columns are named 1, 2, ...")
+        return _rows(file, layout)
+    raise errors[0] if errors else NoTextError(file.path, "is empty: it has no rows")
+
+
+def _raw_if_quotes_join_rows(file: TextFile, layout: _Layout, rows: int) -> _Layout:
+    """If every line of a TSV is a whole row, two stray quotes must not swallow those between."""
+    if layout.dialect != {"delimiter": "\t"} or len(layout.names) < 2:
+        return layout
+    raw = replace(layout, dialect=_RAW_TSV)
+    lines = itertools.islice(_records(file, raw.dialect, False), raw.above + raw.header_rows, None)
+    widths = Counter(len(cells) for _, cells in lines)
+    return raw if set(widths) == {len(raw.names)} and widths.total() > rows else layout
+
+
+def _records(file: TextFile, dialect: _Dialect, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not empty, with its first line and without its trailing empty cells."""
+    with file.open() as text:
+        reader, line = csv.reader(text, strict=strict, **dialect), 1
+        try:
+            for cells in reader:
+                while cells and not cells[-1].strip():
+                    cells.pop()
+                if cells:
+                    yield line, cells
+                line = reader.line_num + 1
+        except csv.Error as error:
+            cause = (
+                "a quoted cell never closes, so the file is truncated or a quote is missing"
+                if "end of data" in str(error)
+                else f"the row is not valid CSV ({error}); a quote inside a cell must be doubled"
+            )
+            raise InputError(f"{file.path}, line {line}: {cause}.") from error
+
+
+def _sniff(file: TextFile, dialect: _Dialect, wanted: str) -> _Layout | None:
+    records = itertools.islice(_records(file, dialect, strict=False), _ROWS_TO_SNIFF)
+    rows = [cells for _, cells in records]
+    if not rows:
+        return None
+    width, agreeing = Counter(map(len, rows)).most_common(1)[0]
+    named = [i for i in range(min(10, len(rows))) if _names_column(rows, i, wanted)]
+    wide = [i for i, row in enumerate(rows) if len(row) >= width]
+    headers = named or [i for i in wide[:3] if i < 10 and _could_be_header(rows[i])]
+    if headers and not named and _is_like_the_rest(rows[headers[0]], rows[headers[0] + 1 :]):
+        headers = []
+    if headers and not named and wide[0] < headers[0] and not rows[wide[0]][0].startswith("#"):
+        headers = []
+    if not headers:
+        names = [str(number) for number in range(1, max(map(len, rows)) + 1)]
+        has_columns = width > 1 and agreeing > 0.9 * len(rows)
+        return _Layout(dialect, names, 0, 0, (False, has_columns, agreeing / len(rows) / 2))
+    header, above = rows[headers[0]], headers[0]
+    padded = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
+    if padded and "skipinitialspace" not in dialect:
+        return _sniff(file, dialect | {"skipinitialspace": True}, wanted)
+    body = rows[above:]
+    share = sum(len(row) == len(header) for row in body) / len(body)
+    fit = (bool(named), len(header) > 1, share)
+    return _Layout(dialect, _distinct(header), above, 1 + _continues_header(body[1:]), fit)
+
+
+def _is_like_the_rest(row: list[str], below: list[list[str]]) -> bool:
+    """Whether a short row is data: it has a sentence, or a label or kind of id that recurs."""
+    for index, cell in enumerate(row):
+        others = {re.sub(r"\d+", "0", each[index]) for each in below if len(each) == len(row)}
+        is_sentence = " " in cell.strip() and cell.endswith((".", "!"))
+        if is_sentence or (cell and re.sub(r"\d+", "0", cell) in others and row not in below):
+            return True
+    return False
+
+
+def _continues_header(rows: list[list[str]]) -> bool:
+    """Whether the first row has only names, and one of them stands over a column of numbers."""
+    if len(rows) < 3 or not _could_be_header(rows[0]) or _is_like_the_rest(rows[0], rows[1:]):
+        return False
+    has_phrase = any(" " in cell.strip() for cell in rows[0])  # beside a gap, it is a row's text
+    return any(
+        all(index < len(row) and _is_number(row[index]) for row in rows[1:])
+        for index, cell in enumerate(rows[0])
+        if not (has_phrase and cell.strip().casefold() in _GAPS)
+    )
+
+
+def _names_column(rows: list[list[str]], index: int, wanted: str) -> bool:
+    """Whether a row is a header with this name, rather than data that has it as a value."""
+    row = rows[index]
+    if not any(_same_name(cell, wanted) for cell in row):
+        return False
+    if not any(len(above) == len(row) and _could_be_header(above) for above in rows[:index]):
+        return True
+    recurs = any(_same_name(cell, wanted) for below in rows[index + 1 :] for cell in below)
+    return _could_be_header(row) and not recurs
+
+
+def _could_be_header(cells: list[str]) -> bool:
+    if len(cells) == 1 and any(delimiter in cells[0] for delimiter in _DELIMITERS):
+        return False
+    return not cells[0].startswith("# ") and not any(
+        len(cell) > _LONGEST_NAME
+        or set(cell) & set('\n"')
+        or _is_number(cell)
+        or cell.count(" ") > 4
+        for cell in cells
+    )
+
+
+def _distinct(header: list[str]) -> list[str]:
+    names = [cell.strip() for cell in header]
+    return [
+        name if name and name not in names[:i] else f"{name}{i + 1}" for i, name in enumerate(names)
+    ]
+
+
+def _rows(file: TextFile, layout: _Layout) -> Iterator[Row]:
+    records = _records(file, layout.dialect, strict=True)
+    for line, cells in itertools.islice(records, layout.above + layout.header_rows, None):
+        if len(cells) > len(layout.names):
+            raise InputError(
+                f"{file.path}, line {line}: the row has {len(cells)} cells, and the table has "
+                f"{len(layout.names)} columns. Quote any cell that holds the delimiter."
+            )
+        yield f"line {line}", dict(itertools.zip_longest(layout.names, cells))

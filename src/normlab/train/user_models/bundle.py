@@ -1,18 +1,27 @@
-"""A snapshot of a target's code or config, from which any process can build it.
+"""A snapshot of a target's code, pickle or config, from which any process can build it.
 
 Every run of a command then trains the same code, even if its file is edited meanwhile. A config is
 read within limits that keep a mistake from hanging the machine.
 """
 
+import ast
 import base64
+import contextlib
+import functools
+import hashlib
+import importlib.machinery
 import importlib.util
+import io
 import json
+import marshal
 import re
 import sys
-from collections.abc import Mapping
-from hashlib import sha256
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+import cloudpickle
 
 from normlab.core.errors import GATED, InputError, describe_exception, is_gated
 from normlab.core.paths import is_library, user_path
@@ -20,13 +29,21 @@ from normlab.core.records import Record
 from normlab.core.store.files import digest, writing
 from normlab.core.task import is_built
 from normlab.train.data.decoding import identify
-from normlab.train.data.labelled import LabelledTable
-from normlab.train.user_models.pickling import imported_names, own_modules, pickle_object
+from normlab.train.data.reading import LabelledTable
 
 LARGEST_CONFIG = 10_000_000  # characters; one with 21,000 class names has 2 million
 DEEPEST_NESTING = 32
 MOST_LAYERS = 2048  # or experts. Each is built as Python objects, even where it has no weights.
+_CHECK_NAME = "Check the name and the network; a model of your own is written file.py:name."
 _COUNT_OF_MODULES = re.compile(r"(^|[._])(layers?|blocks|depths?|experts)$")
+_BOOKKEEPING = ("__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "_abc_impl")
+# A pickle names the modules that it refers to. Hashing their released names keeps runs' names.
+_RELEASED_MODULES = {
+    "normlab.core.errors": "normlab.errors",
+    "normlab.core.task": "normlab.task",
+    "normlab.model.placements.rules": "normlab.placements.rules",
+    __name__: "normlab.user_models.pickling",
+}
 
 
 class Source(Record):
@@ -69,12 +86,12 @@ def resolve_target(
         return _bundle_object(target, objects[target])
     if target.startswith("<"):
         raise InputError(f"{target} stands for a Python object. Repeat its study from Python.")
-    if not _names_a_factory(target):
-        _check_hub_path(target)
+    home, colon, name = target.rpartition(":")
+    if not (colon and name.replace(".", "_").isidentifier()) or Path(target).exists():
         path = str(user_path(target).resolve()) if user_path(target).exists() else target
         text, trust = _hub_config(target), trust_remote_code
         return Bundle(target=target, kind="hub", content=text, path=path, trust_remote_code=trust)
-    home, folders = target.rpartition(":")[0], [str(Path.cwd())]  # where imports look first
+    folders = [str(Path.cwd())]  # where imports look first
     if not home.endswith(".py"):
         modules = _sources({home.partition(".")[0]}, folders)
         return Bundle(target=target, kind="module", modules=modules, folders=_with_path(folders))
@@ -121,7 +138,8 @@ def _sources(names: set[str], folders: list[str]) -> dict[str, Source]:
 def _read(file: Path) -> Source:
     try:
         text = importlib.util.decode_source(content := file.read_bytes())
-        return Source(path=str(file.resolve()), text=text, sha256=sha256(content).hexdigest())
+        checksum = hashlib.sha256(content).hexdigest()
+        return Source(path=str(file.resolve()), text=text, sha256=checksum)
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from error
     except (SyntaxError, UnicodeError) as error:
@@ -133,11 +151,30 @@ def _with_path(folders: list[str]) -> list[str]:
     return folders + [entry for entry in own if not is_library(entry)]
 
 
-def _hub_config(target: str) -> str:
+def _config_path(target: str) -> Path:
+    """A config's file, downloaded if need be. The hub is never asked for a mistaken path."""
     path = user_path(target)
-    if not path.exists():
-        path = _download_config(target)
-    with identify(path / "config.json" if path.is_dir() else path).open() as file:
+    suffix = path.suffix.lower()
+    if suffix == ".py":
+        raise InputError(f"Name the function in {target} that builds the model: {target}:NAME.")
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise InputError(f"{target} has no config.json. Name a Hugging Face model's folder.")
+    if path.is_file() and suffix != ".json":
+        raise InputError(f"{target} is no config.json. Load weights in a factory: file.py:name.")
+    if path.exists():
+        return path / "config.json" if path.is_dir() else path
+    if suffix == ".json" or target.startswith((".", "/", "~")) or target.count("/") > 1:
+        raise InputError(f"{target} does not exist. Check the path.")
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.hf_hub_download(target, "config.json"))
+    except Exception as error:
+        raise refusal(target, "read the config of", error) from error
+
+
+def _hub_config(target: str) -> str:
+    with identify(_config_path(target)).open() as file:
         text = file.read(LARGEST_CONFIG + 1)
     if len(text) > LARGEST_CONFIG:
         raise InputError(f"{target} is too large: the limit for a config is 10 MB.")
@@ -160,15 +197,6 @@ def most_positions(bundle: Bundle) -> int | None:
     return most if isinstance(most, int) and most > 1 else None
 
 
-def _download_config(name: str) -> Path:
-    import huggingface_hub
-
-    try:
-        return Path(huggingface_hub.hf_hub_download(name, "config.json"))
-    except Exception as error:
-        raise refusal(name, "read the config of", error) from error
-
-
 def write_bundle(bundle: Bundle, folder: Path) -> str:
     """Save a bundle in `folder`, and return the name of its file."""
     name = f"{digest(bundle.model_dump())[:20]}.json"
@@ -181,29 +209,8 @@ def read_bundle(path: Path) -> Bundle:
     return Bundle.model_validate(json.loads(path.read_bytes()))
 
 
-def _names_a_factory(target: str) -> bool:
-    _, colon, name = target.rpartition(":")
-    return bool(colon) and name.replace(".", "_").isidentifier() and not Path(target).exists()
-
-
-def _check_hub_path(target: str) -> None:
-    """Say what is wrong with a path, rather than ask the hub for it."""
-    path = user_path(target)
-    suffix = path.suffix.lower()
-    if suffix == ".py":
-        raise InputError(f"Name the function in {target} that builds the model: {target}:NAME.")
-    if path.is_dir() and not (path / "config.json").is_file():
-        raise InputError(f"{target} has no config.json. Name a Hugging Face model's folder.")
-    is_path = suffix == ".json" or target.startswith((".", "/", "~")) or target.count("/") > 1
-    if is_path and not path.exists():
-        raise InputError(f"{target} does not exist. Check the path.")
-    if path.is_file() and suffix != ".json":
-        raise InputError(
-            f"{target} is no config.json. For saved weights, write a factory: file.py:name."
-        )
-
-
-def refusal(name: str, action: str, error: Exception) -> InputError:
+def refusal(name: str, action: str, error: Exception, remedy: str = _CHECK_NAME) -> InputError:
+    """Explain an error from Hugging Face's libraries."""
     if "trust_remote_code" in str(error):
         return InputError(
             f"{name} needs its own code, which would run on this machine. If you trust it, pass "
@@ -214,10 +221,7 @@ def refusal(name: str, action: str, error: Exception) -> InputError:
     if is_gated(error):
         return InputError(f"{name} {GATED}")
     cause = describe_exception(error).partition("\n")[0][:400]
-    return InputError(
-        f"Cannot {action} {name}. {cause} Check the name and the network; a model of your own is "
-        "written file.py:name."
-    )
+    return InputError(f"Cannot {action} {name}. {cause} {remedy}")
 
 
 def check_limits(value: Any, target: str, name: str = "", depth: int = 0) -> None:
@@ -235,3 +239,162 @@ def check_limits(value: Any, target: str, name: str = "", depth: int = 0) -> Non
 
 def _too_deep(target: str) -> InputError:
     return InputError(f"{target} is nested too deeply: the limit is {DEEPEST_NESTING} levels.")
+
+
+def own_modules(names: Iterable[str], folders: Sequence[str] = ()) -> dict[str, Path]:
+    """The files of those modules and packages that are the user's own, and of all they import.
+
+    `folders` are searched before `sys.path`. Nothing is imported.
+    """
+    files: dict[str, Path] = {}
+    waiting, seen = set(names), set()
+    while waiting:
+        seen.add(name := waiting.pop())
+        for module, file in _files_of(name, folders):
+            files[module] = file
+            waiting |= imported_names(file.read_bytes()) - seen
+    return dict(sorted(files.items()))
+
+
+def imported_names(source: str | bytes) -> set[str]:
+    """The top-level modules that `source` names in an import."""
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError):  # running it reports the fault
+        return set()
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [n.module for n in nodes if isinstance(n, ast.ImportFrom) and n.module and not n.level]
+    return {name.partition(".")[0] for name in names}
+
+
+def _files_of(name: str, folders: Sequence[str]) -> Iterator[tuple[str, Path]]:
+    if not name.isidentifier() or name == "__main__":
+        return
+    spec = importlib.machinery.PathFinder.find_spec(name, [*folders, *sys.path])
+    if spec is None and name not in sys.stdlib_module_names:
+        try:
+            spec = importlib.util.find_spec(name)  # an editable install has a finder of its own
+        except (ImportError, ValueError):
+            return
+    if spec is None:
+        return
+    if spec.submodule_search_locations is None:
+        if spec.origin and spec.origin.endswith(".py") and not is_library(spec.origin):
+            yield name, Path(spec.origin)
+        return
+    for folder in map(Path, spec.submodule_search_locations):
+        for file in () if is_library(str(folder)) else folder.rglob("*.py"):
+            parts = [name, *file.relative_to(folder).with_suffix("").parts]
+            if all(part.isidentifier() for part in parts) and not is_library(str(file)):
+                yield ".".join(parts).removesuffix(".__init__"), file
+
+
+class Pickled(NamedTuple):
+    content: bytes
+    id: str
+    imports: set[str]  # the top-level modules that it refers to
+    is_whole: bool  # else the user's modules are imported afresh from their files
+
+
+def pickle_object(target: object) -> Pickled:
+    """Pickle the user's modules by value, to keep whatever a notebook has changed in them."""
+    with contextlib.suppress(Exception):
+        return _pickled(target, _is_the_users)
+    try:
+        return _pickled(target, _is_unimportable)
+    except Exception as error:
+        raise InputError(
+            f"The model or task cannot be sent to a worker. {describe_exception(error)}. Create "
+            "open files, locks and generators inside its functions, or name a file.py:factory."
+        ) from error
+
+
+def tensors_sha256(tensors: Iterable[Any]) -> str:
+    content = hashlib.sha256()
+    for tensor in tensors:
+        flat = tensor.detach().cpu().reshape(-1).clone()
+        content.update(bytes(flat.view(sys.modules["torch"].uint8).numpy()))
+    return content.hexdigest()
+
+
+def _pickled(target: object, is_by_value: Callable[[str], bool]) -> Pickled:
+    whole: dict[str, types.ModuleType] = {}
+    with contextlib.ExitStack() as registered:
+        while True:
+            hasher = _Hasher(whole)
+            hasher.dump(target)
+            if not (more := [name for name in hasher.modules - {*whole} if is_by_value(name)]):
+                break
+            for name in more:
+                whole[name] = sys.modules[name]
+                cloudpickle.register_pickle_by_value(whole[name])
+                registered.callback(cloudpickle.unregister_pickle_by_value, whole[name])
+        _Pickler(content := io.BytesIO()).dump(target)
+    imports = {name.partition(".")[0] for name in hasher.modules if not _is_unimportable(name)}
+    return Pickled(
+        content.getvalue(), hasher.hash.hexdigest(), imports, is_by_value is _is_the_users
+    )
+
+
+def _is_the_users(name: str) -> bool:
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    return name != "__main__" and file.endswith(".py") and not is_library(file)
+
+
+def _is_unimportable(name: str) -> bool:
+    """Whether a module is the user's, and was loaded from where no import would find it."""
+    return _is_the_users(name) and name not in own_modules([name.partition(".")[0]])
+
+
+def _cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:
+    return functools.lru_cache(**options)(function)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, types.CodeType):  # cloudpickle would drop the file that errors name
+            return marshal.loads, (marshal.dumps(item),)
+        if isinstance(item, functools._lru_cache_wrapper):  # it would be pickled by name
+            home = item.__module__
+            if home == "__main__" or home in cloudpickle.list_registry_pickle_by_value():
+                return _cached, (item.__wrapped__, item.cache_parameters())
+        return super().reducer_override(item)
+
+
+class _Hasher(_Pickler):
+    """Hashes a pickle, less what changes between processes: addresses, ids and cell numbers."""
+
+    def __init__(self, whole: dict[str, types.ModuleType]) -> None:
+        self.hash = hashlib.sha256()
+        self.modules: set[str] = set()
+        self._whole = {*whole, "__main__"}
+        self._classes: set[type] = set()
+        super().__init__(types.SimpleNamespace(write=self.hash.update))
+
+    def persistent_id(self, item: Any) -> Any:
+        if type(item) is str:  # pickle would record whether two equal strings are one object
+            text = _RELEASED_MODULES.get(item, item).encode(errors="replace")
+            return int.from_bytes(hashlib.sha256(text).digest())
+        if isinstance(item, types.ModuleType):
+            self.modules.add(item.__name__)
+        elif isinstance(item, type | types.FunctionType | functools._lru_cache_wrapper):
+            self.modules.add(str(item.__module__))
+        if isinstance(item, types.CodeType):
+            return item.co_code, item.co_consts, item.co_names, item.co_varnames
+        if type(item) in (set, frozenset):
+            return sorted(item, key=repr)
+        if isinstance(item, type) and (
+            item.__module__ in self._whole or "<locals>" in item.__qualname__
+        ):
+            return self._class_content(item)
+        torch = sys.modules.get("torch")
+        if torch and isinstance(item, torch.Tensor) and item.layout == torch.strided:
+            return str(item.dtype), tuple(item.shape), bytes.fromhex(tensors_sha256([item]))
+        return None
+
+    def _class_content(self, kind: type) -> Any:
+        if kind in self._classes:
+            return [kind.__qualname__]
+        self._classes.add(kind)
+        members = [pair for pair in vars(kind).items() if pair[0] not in _BOOKKEEPING]
+        return [kind.__qualname__, kind.__bases__, members]

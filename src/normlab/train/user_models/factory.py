@@ -1,6 +1,5 @@
 """From a target's code or config to a factory of fresh models, each a problem to train."""
 
-import copy
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -11,18 +10,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from normlab.core.errors import GATED, InputError, describe_exception, is_gated, suggest
+from normlab.core.errors import InputError, suggest
 from normlab.core.paths import user_path
 from normlab.core.spec import RunSpec
 from normlab.core.task import Task
 from normlab.probe.blocks import find_blocks
 from normlab.train.data.corpus import Corpus
-from normlab.train.data.labelled import LabelledTable
+from normlab.train.data.reading import LabelledTable
+from normlab.train.device import seed_streams
 from normlab.train.problem import Problem
-from normlab.train.seeding import seed_streams
 from normlab.train.text_problems import MaskedToken, NextToken
 from normlab.train.user_models import hub
-from normlab.train.user_models.bundle import Bundle
+from normlab.train.user_models.bundle import Bundle, refusal
 from normlab.train.user_models.importing import UserCode
 from normlab.train.user_models.task_problem import TaskProblem
 
@@ -171,17 +170,16 @@ def _hub_factory(bundle: Bundle, spec: RunSpec, vocab: int) -> ModelFactory:
     transformers.logging.disable_progress_bar()
     config = hub.load_config(bundle, spec.model.args)
     if spec.model.stand_in:
-        config = hub.shrunken(config)
-        hub.set_vocabulary(config, vocab)
+        text = (config := hub.shrunken(config)).get_text_config()
+        text.vocab_size = vocab
+        if (getattr(text, "pad_token_id", None) or 0) >= vocab:
+            text.pad_token_id = None
     config.use_cache = False
     notes = [] if spec.model.pretrained else [_FRESH]
 
     def build(head: Any, **options: Any) -> Any:
         if not spec.model.pretrained:
-            trust = bundle.trust_remote_code
-            return head.from_config(
-                copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust
-            )
+            return hub.build_fresh(bundle, head, config)
         model, fresh = hub.load_pretrained(bundle, head, config, **options)
         notes.extend(fresh)
         return model
@@ -190,22 +188,20 @@ def _hub_factory(bundle: Bundle, spec: RunSpec, vocab: int) -> ModelFactory:
         head = transformers.AutoModelForSequenceClassification
         if type(config) not in head._model_mapping and not getattr(config, "auto_map", None):
             raise InputError(f"A {config.model_type} model has no head to predict a label with.")
-        tokenizer = load_tokenizer(spec.data.tokenizer, bundle.trust_remote_code)
+        tokenizer = _load_tokenizer(spec.data.tokenizer, bundle.trust_remote_code)
         config.num_labels, config.problem_type = table.classes or 1, None
         config.get_text_config().pad_token_id = tokenizer.pad_token_id
-        notes += truncation_notes(table, tokenizer, spec.model.context)
+        context, texts = spec.model.context, [text for text, _ in table.train[:_TEXTS_MEASURED]]
+        tokens = tokenizer(texts, truncation=True, max_length=context + 1)["input_ids"]
+        if (cut := sum(len(each) > context for each in tokens) / len(texts)) >= 0.01:
+            notes.append(f"{cut:.0%} of the texts are cut at {context:,} tokens (model.context).")
         make = functools.partial(build, head, ignore_mismatched_sizes=True)
-        return ModelFactory(make, labelled_task(make, table, tokenizer, spec), notes=notes)
+        return ModelFactory(make, _labelled_task(make, table, tokenizer, spec), notes=notes)
     heads = {
         "masked-token": transformers.AutoModelForMaskedLM,
         "next-token": transformers.AutoModelForCausalLM,
     }
-    remote = getattr(config, "auto_map", None) or {}
-    fitting = [
-        task
-        for task, auto in heads.items()
-        if type(config) in auto._model_mapping or auto.__name__ in remote
-    ]
+    fitting = [task for task, head in heads.items() if hub.has_head(config, head)]
     if config.is_encoder_decoder or not fitting:
         raise InputError(
             f"{bundle.target} is a {config.model_type} model, which does not map one sequence of "
@@ -217,11 +213,11 @@ def _hub_factory(bundle: Bundle, spec: RunSpec, vocab: int) -> ModelFactory:
         raise InputError(f"A {config.model_type} model has no {task} head. Leave out model.task.")
     mask_token = None
     if spec.model.pretrained and task == "masked-token":
-        mask_token = load_tokenizer(spec.data.tokenizer, bundle.trust_remote_code).mask_token_id
+        mask_token = _load_tokenizer(spec.data.tokenizer, bundle.trust_remote_code).mask_token_id
     return ModelFactory(functools.partial(build, heads[task]), task, mask_token, notes)
 
 
-def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
+def _load_tokenizer(name: str, trust_remote_code: bool) -> Any:
     path = user_path(name)
     try:
         tokenizer = hub.import_transformers().AutoTokenizer.from_pretrained(
@@ -229,12 +225,7 @@ def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
             trust_remote_code=trust_remote_code,
         )
     except Exception as error:
-        if is_gated(error):
-            raise InputError(f"{name} {GATED}") from error
-        cause = describe_exception(error).partition("\n")[0][:300]
-        raise InputError(
-            f"Cannot load the tokenizer of {name}. {cause} Set data.tokenizer."
-        ) from error
+        raise refusal(name, "load the tokenizer of", error, "Set data.tokenizer.") from error
     # Given only a config, transformers makes a tokenizer that knows no word.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{name} has no tokenizer. Name one with --set data.tokenizer=NAME.")
@@ -242,7 +233,7 @@ def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
     return tokenizer
 
 
-def labelled_task(
+def _labelled_task(
     build: Callable[[], Any], table: LabelledTable, tokenizer: Any, spec: RunSpec
 ) -> Task:
     rows = spec.train.batch
@@ -267,11 +258,3 @@ def labelled_task(
     starts = range(0, len(table.validation), rows)
     validation = [batch_of(table.validation[start : start + rows]) for start in starts]
     return Task(build, drawn, loss, validation=validation, in_nats=bool(table.classes))
-
-
-def truncation_notes(table: LabelledTable, tokenizer: Any, context: int) -> list[str]:
-    texts = [text for text, _ in table.train[:_TEXTS_MEASURED]]
-    tokens = tokenizer(texts, truncation=True, max_length=context + 1)["input_ids"]
-    share = sum(len(each) > context for each in tokens) / len(texts)
-    note = f"{share:.0%} of the texts are cut at {context:,} tokens. model.context sets that."
-    return [note] if share >= 0.01 else []

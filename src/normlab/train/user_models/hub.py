@@ -2,13 +2,15 @@
 
 import contextlib
 import copy
-import itertools
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from normlab.core.errors import InputError, describe_exception, suggest
+from normlab.core.text import first_few
 from normlab.train.user_models.bundle import Bundle, check_limits, refusal
 
 _STAND_IN_HEADS = 2
@@ -77,6 +79,20 @@ def load_config(bundle: Bundle, args: Mapping[str, Any]) -> Any:
     return config
 
 
+def has_head(config: Any, head: Any) -> bool:
+    """Whether an auto class, such as AutoModelForCausalLM, can build this config."""
+    remote = getattr(config, "auto_map", None) or {}
+    return type(config) in head._model_mapping or head.__name__ in remote
+
+
+def build_fresh(bundle: Bundle, kind: Any, config: Any) -> Any:
+    """A model with fresh weights, as an instance of an auto class or of a model's own class."""
+    config, trust = copy.deepcopy(config), bundle.trust_remote_code
+    if hasattr(kind, "from_config"):
+        return kind.from_config(config, dtype=torch.float32, trust_remote_code=trust)
+    return kind._from_config(config, dtype=torch.float32)
+
+
 def load_pretrained(
     bundle: Bundle, kind: Any, config: Any, **options: Any
 ) -> tuple[Any, list[str]]:
@@ -94,8 +110,7 @@ def load_pretrained(
     except Exception as error:
         raise refusal(bundle.target, "load the weights of", error) from error
     fresh = sorted([*loading["missing_keys"], *(each[0] for each in loading["mismatched_keys"])])
-    named = ", ".join(fresh[:5]) + f" and {len(fresh) - 5:,} more" * (len(fresh) > 5)
-    return model, [f"Not in the checkpoint, and so fresh: {named}."] if fresh else []
+    return model, [f"Not in the checkpoint, and so fresh: {first_few(fresh, 5)}."] if fresh else []
 
 
 def _untag(fields: dict[str, Any]) -> Any:
@@ -129,7 +144,7 @@ def _set_field(config: Any, fields: dict[str, Any], path: list[str], value: Any,
 
 
 def _repeated(pattern: list[str], length: int) -> list[str]:
-    return list(itertools.islice(itertools.cycle(pattern), length))
+    return (pattern * length)[:length]
 
 
 def shrunken(config: Any, widest_mlp: int | None = None) -> Any:
@@ -158,10 +173,3 @@ def shrunken(config: Any, widest_mlp: int | None = None) -> Any:
         if isinstance(size := getattr(small, name, None), int):
             change(name, widest_mlp or max(1, round(size * share)))
     return small
-
-
-def set_vocabulary(config: Any, vocab: int) -> None:
-    text = config.get_text_config()
-    text.vocab_size = vocab
-    if (getattr(text, "pad_token_id", None) or 0) >= vocab:
-        text.pad_token_id = None

@@ -7,30 +7,33 @@ what the same layer gave for another batch.
 
 import contextlib
 import copy
+import inspect
+import itertools
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.data import DataLoader
 
 from normlab.core.errors import InputError
 from normlab.core.records import COLLAPSE_MARGIN
 from normlab.core.spec import TrainSpec
 from normlab.core.task import Batches, Task
+from normlab.model.init import random_seed
 from normlab.probe.blocks import find_blocks, find_stacks
 from normlab.probe.judging.trial import Score, beyond_chance
 from normlab.probe.tensors import examples_in
-from normlab.train.batches import BatchStream
+from normlab.train.device import seed_streams
 from normlab.train.loop import Loss
 from normlab.train.optimizer import TorchOptimizers, own_optimizer, standard_optimizer
 from normlab.train.problem import FEW_BATCHES, Problem
-from normlab.train.seeding import seed_streams
-from normlab.train.user_models.pickling import tensors_sha256
+from normlab.train.user_models.bundle import tensors_sha256
 
 MOST_VALIDATION_BATCHES = 256
 DRAWN_VALIDATION_BATCHES = 16
@@ -39,11 +42,9 @@ _STEPS_FROM_THE_LOSS = 8  # further back, a log-softmax is part of the model
 _FEW_EXAMPLES = 256
 _ROUNDING = 1e-7
 _Outputs = dict[nn.Module, list[Tensor]]  # of each layer, call by call
-
-
-class _Donor(NamedTuple):
-    batch: Any
-    outputs: _Outputs
+_Donor = tuple[Any, _Outputs]  # a batch, with its outputs
+_END = object()
+_MOST_TENSORS_IN_A_BATCH = 8
 
 
 class TaskProblem(Problem):
@@ -130,17 +131,36 @@ class TaskProblem(Problem):
         return Score(loss, baseline, margin, in_nats=self.in_nats, is_blind=is_blind)
 
     def _donor(self, number: int, batch: Any) -> _Donor:
-        with _recording(self.model) as outputs:
+        """Record what the layers give for one batch."""
+        outputs: _Outputs = defaultdict(list)
+
+        def record(layer: nn.Module, output: Tensor) -> Tensor:
+            outputs[layer].append(output.detach().clone())
+            return output
+
+        with _hooked(self.model, record):
             self._scored(number, batch)
-        return _Donor(batch, outputs)
+        return batch, outputs
 
     def _shuffled(self, number: int, batch: Any, donors: Sequence[_Donor]) -> Tensor:
-        lent = [
-            _rolled(donor.outputs) if _is_same(donor.batch, batch) else donor.outputs
-            for donor in donors
-        ]
-        turn = number % len(lent)
-        with _replacing(self.model, lent[turn:] + lent[:turn]):
+        """The rows take turns among the donors, since all of one batch may share a label."""
+        first, calls = number % len(donors), Counter[nn.Module]()
+        # A batch that must lend to itself gives each row its neighbour's outputs.
+        lenders = [(outputs, int(_is_same(source, batch))) for source, outputs in donors]
+
+        def swap(layer: nn.Module, output: Tensor) -> Tensor:
+            lent = [
+                each[layer][calls[layer] % len(each[layer])].roll(shift, 0)
+                for each, shift in lenders[first:] + lenders[:first]
+                if each.get(layer)
+            ]
+            lent = [_tiled(each, output.shape) for each in lent if each.ndim == output.ndim]
+            calls[layer] += 1
+            for turn, other in enumerate(lent[1:], start=1):
+                lent[0][turn :: len(lent)] = other[turn :: len(lent)]
+            return lent[0] if lent else output
+
+        with _hooked(self.model, swap):
             return self._scored(number, batch)
 
     def _can_shuffle(self, batches: Sequence[Any], donors: Sequence[_Donor]) -> bool:
@@ -223,40 +243,6 @@ def is_in_nats(loss: Tensor) -> bool:
     return loss.item() < 0
 
 
-@contextlib.contextmanager
-def _recording(model: nn.Module) -> Iterator[_Outputs]:
-    outputs: _Outputs = defaultdict(list)
-
-    def record(layer: nn.Module, output: Tensor) -> Tensor:
-        outputs[layer].append(output.detach().clone())
-        return output
-
-    with _hooked(model, record):
-        yield outputs
-
-
-def _rolled(outputs: _Outputs) -> _Outputs:
-    """Give each row its neighbour's outputs, for a batch that must lend to itself."""
-    return {layer: [each.roll(1, 0) for each in calls] for layer, calls in outputs.items()}
-
-
-@contextlib.contextmanager
-def _replacing(model: nn.Module, donors: Sequence[_Outputs]) -> Iterator[None]:
-    """The rows take turns among the donors, since all of one batch may share a label."""
-    calls: Counter[nn.Module] = Counter()
-
-    def replace(layer: nn.Module, output: Tensor) -> Tensor:
-        lent = [each[layer][calls[layer] % len(each[layer])] for each in donors if each.get(layer)]
-        lent = [_tiled(each, output.shape) for each in lent if each.ndim == output.ndim]
-        calls[layer] += 1
-        for turn, other in enumerate(lent[1:], start=1):
-            lent[0][turn :: len(lent)] = other[turn :: len(lent)]
-        return lent[0] if lent else output
-
-    with _hooked(model, replace):
-        yield
-
-
 def _tiled(tensor: Tensor, shape: torch.Size) -> Tensor:
     """A copy, repeated or cut along each axis: batches differ in their rows and lengths."""
     for axis, size in enumerate(shape):
@@ -286,3 +272,72 @@ def _hooked(model: nn.Module, change: Callable[[nn.Module, Tensor], Tensor]) -> 
             if not isinstance(layer, torch.jit.ScriptModule):
                 hooks.enter_context(layer.register_forward_hook(hook))
         yield
+
+
+class BatchStream:
+    def __init__(self, source: Batches, seed: int, purpose: str = "batch") -> None:
+        self._source, self._seed, self._purpose = source, seed, purpose
+        self._is_numbered = not isinstance(source, Iterable) and _takes_an_argument(source)
+        self._batches: Iterator[Any] = iter(())
+        self._drawn = 0
+        self._passes = 0
+
+    def at(self, number: int) -> Any:
+        """The numbers asked for must rise. A resumed run reads past the batches that it has had."""
+        if self._is_numbered:
+            assert callable(self._source)
+            seed_streams(self._seed, f"{self._purpose}{number}")
+            return self._source(*[number])
+        while True:
+            batch = self._next()
+            if self._drawn > number:
+                return batch
+
+    def first_pass(self, most: int, if_endless: int) -> list[Any]:
+        """Up to `most` batches, or `if_endless` of them from a function that makes one a call."""
+        if self._is_numbered:
+            return [self.at(number) for number in range(if_endless)]
+        batches = [self._next()]
+        if self._makes_one_a_call:
+            return batches + [self._next() for _ in range(if_endless - 1)]
+        return batches + list(itertools.islice(self._batches, most - 1))
+
+    def _next(self) -> Any:
+        seed_streams(self._seed, f"{self._purpose}{self._drawn}")
+        self._drawn += 1
+        batch = next(self._batches, _END)
+        if batch is _END:
+            self._batches = self._new_pass()
+            batch = next(self._batches, _END)
+        if batch is _END:
+            raise InputError("The task has no batches: its list or loader is empty.")
+        return batch
+
+    def _new_pass(self) -> Iterator[Any]:
+        source: Any = self._source
+        made = source if isinstance(source, Iterable) else source()
+        self._makes_one_a_call = made is not source and not _holds_batches(made)
+        self._passes += 1
+        if isinstance(made, DataLoader) and made.persistent_workers:
+            # Their random streams would carry on from the run before.
+            made = copy.copy(made)
+            vars(made)["persistent_workers"] = False
+        for owner in (made, getattr(made, "sampler", None)):
+            # A loader's own generator would carry on from the run before.
+            if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+                generator.manual_seed(random_seed(self._seed, f"{self._purpose}/{self._passes}"))
+        return iter([made] if self._makes_one_a_call else made)
+
+
+def _takes_an_argument(function: Any) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return any(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+
+
+def _holds_batches(made: Any) -> bool:
+    """A short list of tensors is one batch, as a DataLoader yields it."""
+    if isinstance(made, list | tuple) and len(made) > _MOST_TENSORS_IN_A_BATCH:
+        return True
+    if isinstance(made, list):
+        return not any(isinstance(item, torch.Tensor) for item in made)
+    return isinstance(made, Iterator | DataLoader | torch.utils.data.IterableDataset)

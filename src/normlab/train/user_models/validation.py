@@ -16,12 +16,12 @@ from normlab.core.store.files import digest
 from normlab.core.task import Task
 from normlab.probe.blocks import find_stacks
 from normlab.train.data.corpus import Corpus
+from normlab.train.device import seed_streams
 from normlab.train.problem import Problem
-from normlab.train.seeding import seed_streams
+from normlab.train.user_models.bundle import tensors_sha256
 from normlab.train.user_models.factory import ModelFactory, factory_for
 from normlab.train.user_models.importing import UserCode, check_unchanged, files_read
 from normlab.train.user_models.parts import UserModel
-from normlab.train.user_models.pickling import tensors_sha256
 from normlab.train.user_models.task_problem import (
     MOST_VALIDATION_BATCHES,
     TaskProblem,
@@ -80,8 +80,15 @@ def validated_problem(
 def find_factory(code: UserCode, spec: RunSpec, vocab: int) -> ModelFactory:
     """For a target of which it is not yet known whether it builds a model or a task."""
     factory = factory_for(code, spec, vocab)
-    is_task = code.bundle.kind != "hub" and _makes_task(factory)
-    return factory_for(code, spec, vocab, makes_task=True) if is_task else factory
+    if code.bundle.kind == "hub" or isinstance(factory.task, Task):
+        return factory
+    try:
+        with _weightless():
+            made = factory.make()
+    except Exception:  # it needs real weights
+        seed_streams(0, "task")
+        made = factory.make()
+    return factory_for(code, spec, vocab, makes_task=True) if isinstance(made, Task) else factory
 
 
 def _shapes(problem: Problem) -> str:
@@ -111,7 +118,10 @@ def _examine(
     fresh = factory
     if spec.model.pretrained:  # so that no weights are loaded only to be counted
         fresh = factory_for(code, spec.changed("model", pretrained=False), vocab)
-    fitting(_size_without_building(fresh))
+    size = 0  # of a model that cannot be built without its weights
+    with contextlib.suppress(Exception), _weightless():
+        size = sum(weight.numel() for weight in fresh.model(0).parameters())
+    fitting(size)
     # Two sequences show what a batch will need, and cannot themselves exhaust the memory.
     few = spec.changed("train", batch=_PROBED_ROWS, accumulate=1)
     problem = factory.problem(few, corpus, 0, device)
@@ -123,49 +133,40 @@ def _examine(
         notes += check_token_model(problem.model, spec.model.context, vocab, causal, device)
         problem = factory.problem(few, corpus, 0, device)  # that check disturbs the weights
     loss, kept = _first_loss(problem)
-    if not isinstance(problem, TaskProblem):
-        kept = kept * spec.train.batch // _PROBED_ROWS
     shapes = [(name, *weight.shape) for name, weight in problem.model.named_parameters()]
     if any(len({*map(type, stack)}) > 1 for stack in find_stacks(problem.model)):
         shapes.append(("mixed stack",))  # 0.1.0 missed some such blocks: reuse none of its runs
     if spec.model.pretrained:  # a checkpoint may change under its name
         shapes.append((tensors_sha256(problem.model.parameters()),))
     parameters = sum(weight.numel() for weight in problem.model.parameters())
-    record = TargetRecord(
-        id=digest(shapes),
-        task="own" if isinstance(factory.task, Task) else factory.task,
-        parameters=parameters,
-        bytes_needed=fitting(parameters, kept),
-        notes=notes,
-    )
     if isinstance(problem, TaskProblem):
-        record = _with_task(record, problem, loss)
+        needed, facts = fitting(parameters, kept), _about_task(problem, loss, notes)
+        name = digest([digest(shapes), data_fingerprint(problem.task)])
+    else:
+        needed = fitting(parameters, kept * spec.train.batch // _PROBED_ROWS)
+        name, facts = digest(shapes), {"task": factory.task}
+    record = TargetRecord(id=name, parameters=parameters, bytes_needed=needed, notes=notes, **facts)
     return record, built_shapes
 
 
-def _with_task(record: TargetRecord, problem: TaskProblem, loss: Tensor) -> TargetRecord:
-    task, notes = problem.task, list(record.notes)
+def _about_task(problem: TaskProblem, loss: Tensor, notes: list[str]) -> dict[str, Any]:
+    """The fields that only a task's record has. It adds to `notes`."""
+    task, optimizer, scored = problem.task, problem.optimizer, len(problem.validation)
     if task.validation is None:
         notes.append(
-            f"The task has no validation batches, so runs are scored on {len(problem.validation)} "
-            "drawn from its training batches."
+            f"The task has no validation batches, so runs are scored on {scored} drawn from its "
+            "training batches."
         )
-    elif len(problem.validation) == MOST_VALIDATION_BATCHES:
-        notes.append(f"Runs are scored on the first {MOST_VALIDATION_BATCHES} validation batches.")
-    if problem.optimizer.schedule_free and problem.spec.schedule != "constant":
+    elif scored == MOST_VALIDATION_BATCHES:
+        notes.append(f"Runs are scored on the first {scored} validation batches.")
+    if optimizer.schedule_free and problem.spec.schedule != "constant":
         notes.append(
-            f"{problem.optimizer.name} needs no schedule, and normlab applies one on top of it. "
+            f"{optimizer.name} needs no schedule, and normlab applies one on top of it. "
             "For none, add --set train.schedule=constant."
         )
-    found = {
-        "id": digest([record.id, data_fingerprint(task)]),
-        "in_nats": is_in_nats(loss) if task.in_nats is None else task.in_nats,
-        "optimizer": problem.optimizer.name if task.optimizer else "",
-        "beta2": problem.optimizer.beta2 if task.optimizer else None,
-        "scored_batches": len(problem.validation),
-        "notes": notes,
-    }
-    return record.model_copy(update=found)
+    own = {"optimizer": optimizer.name, "beta2": optimizer.beta2} if task.optimizer else {}
+    in_nats = is_in_nats(loss) if task.in_nats is None else task.in_nats
+    return {"task": "own", "in_nats": in_nats, "scored_batches": scored, **own}
 
 
 def _first_loss(problem: Problem) -> tuple[Tensor, int]:
@@ -211,22 +212,6 @@ def _freshness_notes(model: nn.Module, other: nn.Module) -> list[str]:
     return []
 
 
-def _makes_task(factory: ModelFactory) -> bool:
-    if isinstance(factory.task, Task):
-        return False
-    with contextlib.suppress(Exception), _weightless():
-        return isinstance(factory.make(), Task)
-    seed_streams(0, "task")
-    return isinstance(factory.make(), Task)
-
-
-def _size_without_building(factory: ModelFactory) -> int:
-    """The number of weights; 0 for a model that cannot be built without them."""
-    with contextlib.suppress(Exception), _weightless():
-        return sum(weight.numel() for weight in factory.model(0).parameters())
-    return 0
-
-
 @contextlib.contextmanager
 def _weightless() -> Iterator[None]:
     """Puts each new weight on the meta device. Other tensors, such as a task's data, stay real."""
@@ -255,10 +240,14 @@ def check_token_model(
     tokens = torch.randint(vocab, (_ROWS, context), device=device)
     notes: list[str] = []
 
+    def logits(inputs: Tensor) -> Any:
+        seed_streams(0, "the same dropout")
+        return model(inputs)
+
     def leaks(altered: _Part, untouched: _Part) -> bool:
         other = tokens.clone()
         other[altered] = (other[altered] + torch.randint_like(other[altered], 1, vocab)) % vocab
-        before, changed, after = (_logits(model, each) for each in (tokens, other, tokens))
+        before, changed, after = map(logits, (tokens, other, tokens))
         change, drift = ((each - before).abs().nan_to_num(0.0) for each in (changed, after))
         floor = _LEAK * change[altered].max()
         if drift.max() > floor:  # it keeps state, or has a random stream of its own
@@ -290,12 +279,6 @@ def check_token_model(
             "through model.args for a quicker one."
         )
     return notes
-
-
-def _logits(model: nn.Module, tokens: Tensor) -> Tensor:
-    seed_streams(0, "the same dropout")
-    logits: Tensor = model(tokens)
-    return logits
 
 
 def _check_vocabulary(model: nn.Module, context: int, vocab: int, device: str) -> int:
