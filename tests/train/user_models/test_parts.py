@@ -78,7 +78,7 @@ def test_a_part_of_the_wrong_form_is_named(key, name, message):
 
 def test_weights_that_an_optimizer_omits_are_named():
     notes = run(**{"train.optimizer": "parts.py:matrices_only"}).notes
-    assert any("does not hold norms.0.weight; norms.0.bias" in note for note in notes)
+    assert any("does not hold norms.0.weight, norms.0.bias" in note for note in notes)
 
 
 def test_check_takes_an_own_optimizer_and_schedule():

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from normlab.core.records import Issue
-from normlab.core.text import count, first_few
+from normlab.core.text import count
 from normlab.inspection.graph import Node, Role, between, chain, unscaled, upstream, weights_of
 from normlab.inspection.layers import is_attention
 from normlab.inspection.passes import Trace
 from normlab.inspection.stacks import Stack, Unit
 
 _NEEDS_FINAL_NORM = ("pre", "parallel", "sandwich", "branch-post")
+_NAMED = 4
 LineOf = Callable[[str], str]  # the user's line that defines a module or a parameter
 
 
@@ -149,7 +150,8 @@ def shared_weights(units: Sequence[Unit], line_of: LineOf) -> Iterator[str]:
 def _listed(names: Sequence[str], line_of: LineOf) -> str:
     line = line_of(names[0])
     names = [f"{names[0]} ({line})" if line else names[0], *names[1:]]
-    return f"{count(len(names), 'parameter')}: {first_few(names, 4)}"
+    more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
+    return f"{count(len(names), 'parameter')}: {', '.join(names[:_NAMED])}{more}"
 
 
 def _where(units: Sequence[Unit]) -> str:

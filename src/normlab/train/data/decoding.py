@@ -21,8 +21,9 @@ from normlab.core.errors import InputError
 _BLOCK = 1 << 20
 _SAMPLE = 1 << 20  # bytes that chardet is shown
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")  # chardet's names for text with a byte-order mark
-# Plain ASCII may look like the first two. Windows' code pages read the others, and curly quotes.
-_NEVER_GUESSED = ("hz", "utf-7", "iso8859-1", "iso8859-9")
+_NEVER_GUESSED = ("hz", "utf-7")  # plain ASCII may look like these
+# The rest of a file may have characters that its start lacks, such as curly quotes.
+_SUPERSETS = {"ascii": "utf-8", "iso8859-1": "cp1252", "iso8859-9": "cp1254"}
 _COMPRESSIONS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\xfd7zXZ\x00": lzma.open,
@@ -78,16 +79,16 @@ def identify(path: Path, encoding: str = "") -> TextFile:
     found = chardet.detect(
         start, max_bytes=2 * _SAMPLE - 1, compat_names=False, exclude_encodings=_NEVER_GUESSED
     )
-    guess = found["encoding"]
+    guess = _SUPERSETS.get(found["encoding"] or "", found["encoding"])
     if encoding and guess not in _MARKED:
-        is_odd = guess == "utf-8" and not codecs.lookup(encoding).name.startswith("utf")
+        is_odd = found["encoding"] == "utf-8" and not codecs.lookup(encoding).name.startswith("utf")
         warning = f"Warning: {path} is valid UTF-8, but is read as {encoding}."
         return TextFile(path, encoding, warning if is_odd else "")
     if not guess:
         remedy = "Save its content as plain text. If it is text, set data.encoding."
         raise NoTextError(path, f"is binary ({found['mime_type']})", remedy)
-    if guess in ("ascii", "utf-8", *_MARKED):
-        return TextFile(path, guess.replace("ascii", "utf-8"))
+    if guess in ("utf-8", *_MARKED):
+        return TextFile(path, guess)
     as_utf8 = start.decode(errors="replace")
     if 2 * as_utf8.count("\ufffd") < len(re.findall(r"[^\x00-\x7f]", as_utf8)):
         raise _undecodable(path, "utf-8")  # mostly UTF-8, which any other encoding would garble

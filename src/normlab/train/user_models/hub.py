@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from normlab.core.errors import InputError, describe_exception, suggest
-from normlab.core.text import first_few
 from normlab.train.user_models.bundle import Bundle, check_limits, refusal
 
 _STAND_IN_HEADS = 2
@@ -110,7 +109,8 @@ def load_pretrained(
     except Exception as error:
         raise refusal(bundle.target, "load the weights of", error) from error
     fresh = sorted([*loading["missing_keys"], *(each[0] for each in loading["mismatched_keys"])])
-    return model, [f"Not in the checkpoint, and so fresh: {first_few(fresh, 5)}."] if fresh else []
+    named = ", ".join(fresh[:5]) + f" and {len(fresh) - 5:,} more" * (len(fresh) > 5)
+    return model, [f"Not in the checkpoint, and so fresh: {named}."] if fresh else []
 
 
 def _untag(fields: dict[str, Any]) -> Any:
