@@ -64,11 +64,11 @@ def test_the_tenth_model_of_a_process_is_still_compiled(corpus, monkeypatch):
         return graph
 
     monkeypatch.setattr(torch, "compile", lambda loss: compile(loss, backend=counting))
-    monkeypatch.setattr("torch._dynamo.config.recompile_limit", 1)  # the tenth comes second
     for placement in ("pre", "post"):
         graphs.clear()
         values = {"model.placement": placement, "model.depth": 1, "train.compile": True}
-        next(built_in_trial(values, corpus).updates())
+        with torch._dynamo.config.patch(recompile_limit=1):  # the tenth comes second
+            next(built_in_trial(values, corpus).updates())
         assert graphs
 
 
