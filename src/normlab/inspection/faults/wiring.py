@@ -10,10 +10,9 @@ from torch import Tensor
 
 from normlab.core.records import Issue
 from normlab.core.text import count
-from normlab.inspection.attention import is_attention
-from normlab.inspection.graph import Node, Role, between, upstream, weights_of
+from normlab.inspection.graph import Node, Role, between, chain, unscaled, upstream, weights_of
+from normlab.inspection.layers import is_attention
 from normlab.inspection.passes import Trace
-from normlab.inspection.scales import chain, unscaled
 from normlab.inspection.stacks import Stack, Unit
 
 _NEEDS_FINAL_NORM = ("pre", "parallel", "sandwich", "branch-post")
