@@ -33,6 +33,8 @@ def attach() -> None:
 
     sys.exit = heard_exit  # type: ignore[assignment]
     atexit.register(at_exit)
+    # The last to register is the first to run, so this comes before the script's loggers close.
+    outlet.on_open = functools.partial(atexit.register, at_exit)
 
 
 def _script_name() -> str:

@@ -10,7 +10,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -40,6 +40,7 @@ class Outlet:
         """Without `out`, each run gets a new folder under `home`. `python` has normlab."""
         self.folder: Path | None = None  # of the present run
         self.new_findings: list[Finding] = []  # for whoever asked to hear of them
+        self.on_open: Callable[[], object] = lambda: None
         self._out, self._home, self._progress, self._python = out, home, progress, python
         self._loggers = {name: logger_named(name) for name in log}
         self._unused_loggers = set(log)
@@ -159,6 +160,7 @@ class Outlet:
 
     def _open(self, run: Run) -> None:
         self._is_open = True
+        self.on_open()
         self._reading = run.record.readings[-1] if run.record.readings else None
         self._log(run.record)
         if marker := os.environ.get(MARKER):

@@ -65,7 +65,7 @@ def test_where_a_file_is_cut_into_blocks_changes_nothing(
 @pytest.mark.parametrize(
     ("encoding", "text"),
     [
-        ("cp1252", "plain line\n" * 50_000 + "Only here: déjà vu.\n"),
+        ("cp1252", "plain line\n" * 200_000 + "Only here: déjà vu.\n"),
         ("cp1252", "Größe und Maß: schön, übel, äußerst früh.\n" * 20),
         ("cp1251", "Съешь же ещё этих мягких французских булок, да выпей чаю.\n" * 20),
         ("cp1250", "Příliš žluťoučký kůň úpěl ďábelské ódy, a pak šel domů.\n" * 20),
@@ -90,28 +90,16 @@ def test_a_legacy_encoding_is_guessed_and_reported(encoding, text):
 @pytest.mark.parametrize(
     "text",
     [
-        "plain line\n" * 200_000 + "Only here: déjà vu.\n",
+        "\x1b[31mred\x1b[0m\n" * 50,
         "\x1b[31mrosé\x1b[0m\n" * 50,
         "a ~{<:Ky2;S{~} b",
         '<meta charset="iso-8859-1"> café',
         "a" + "é" * 100_000,
     ],
-    ids=["late accents", "accented colours", "like HZ", "declared otherwise", "cut in a character"],
+    ids=["colours", "accented colours", "like HZ", "declared otherwise", "cut in a character"],
 )
 def test_utf8_that_resembles_something_else_is_read_as_it_is(text):
     assert read(saved(text)) == (text, "")
-
-
-@pytest.mark.parametrize(
-    "text",
-    ["plain line\n" * 200_000 + "Only here: déjà vu.\n", "\x1b[31mred\x1b[0m\n" * 50],
-    ids=["late accents", "colours"],
-)
-def test_a_file_whose_start_misleads_is_refused_until_its_encoding_is_stated(text):
-    path = saved(text.encode("cp1252"))
-    with pytest.raises(InputError, match=r"data\.encoding"):
-        read(path)
-    assert read(path, encoding="cp1252") == (text, "")
 
 
 def test_a_stated_encoding_overrides_the_guess():

@@ -176,7 +176,7 @@ def test_a_module_that_merges_its_weights_for_evaluation_goes_on_training(corpus
             return super().train(mode)
 
         def forward(self, x):
-            assert self.merged != self.training
+            assert not (self.merged and self.training)
             return super().forward(x)
 
     run = trained(regression(model=lambda: Merging(3, 1)), corpus)

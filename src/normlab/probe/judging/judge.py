@@ -39,6 +39,7 @@ class Judge:
         self._readings = deque[Reading](maxlen=8)
         self._recent = deque[Step](maxlen=limit.WINDOW)
         self._first_logit, self._non_finite_steps, self._are_weights_finite = 0.0, 0, True
+        self._labels = 0  # that it has been trained on
         self._exploded_since: int | None = None
         self._has_gained = self._has_moved = False
 
@@ -92,6 +93,7 @@ class Judge:
             self._set(code, words)
         if is_finite and not step.is_skipped:
             self._recent.append(step)
+            self._labels += step.labels or limit.NO_GAIN_LABELS // limit.NO_GAIN_STEPS
             self.ratio.add(step)
             self.course.add(step)
             for code, words in self._order.add(step).items():
@@ -154,7 +156,9 @@ class Judge:
             at = step.step + step.is_skipped
             what = "a gradient is not finite" if math.isfinite(loss) else f"the loss is {loss}"
             origin, remedy = self._origin_of_nan(step)
-            self._set("non-finite", (f"At step {at:,} {what}. {origin}", remedy), step=at)
+            self._set(
+                "non-finite", (f"At step {at:,} {what}. {origin}", remedy), self._rate_cause(), at
+            )
         return False
 
     def _origin_of_nan(self, step: Step) -> Words:
@@ -246,11 +250,16 @@ class Judge:
         step, rates = self.step, self.rates
         self.gain = gain = Gain.of(self._recent)
         norms = [each.weight_norm for each in self._recent if each.weight_norm]
-        has_rate = rates.latest is None or rates.highest >= limit.TRAINING_RATE
+        # A fresh model may gain a little by luck, and keep that at a rate that teaches nothing.
+        is_large = gain is not None and gain.share > limit.LUCKY_GAIN
+        lowest = limit.TRAINING_RATE if is_large else limit.TINY_RATE
+        has_rate = rates.latest is None or rates.highest >= lowest
         self._has_moved |= has_rate and len(set(norms)) != 1
         self._has_gained |= bool(gain and gain.is_real and step >= limit.FEWEST_STEPS)
         is_idle = gain is not None and not self._has_gained and self.course.has_floor
-        self._set("rate-stuck", rates.stuck(step, self.setup, is_idle))
+        self._set(
+            "rate-stuck", rates.stuck(step, self.setup, gain is not None and not self._has_moved)
+        )
         if self._has_gained:
             for code in _WITHOUT_GAIN:
                 self._set(code, None)
@@ -292,7 +301,7 @@ class Judge:
             is_lasting = leap.cause == "weights" or self.step - leap.onset >= 2 * limit.WINDOW
             code: Code = "loss-regressed" if is_lasting or leap.is_gradual else "loss-spike"
             code = "rate-jump" if leap.cause == "rate" else code
-            if not self._stands(code, "signal-lost", "loss-explodes"):
+            if not self._stands(code) and self.status not in ("collapsed", "diverged"):
                 self._set(code, *self._describe(leap, code))
 
     def _describe(self, leap: Leap, code: Code) -> tuple[Words, Cause]:

@@ -22,6 +22,7 @@ LOGIT_GROWTH = 10.0  # so it must also have grown by this factor
 
 # The gain, as a share of the loss that ignoring the input gives
 GAINING = 0.04  # learning shuffled labels by heart reaches half of it in a few epochs
+LUCKY_GAIN = 0.25  # more than a random init has
 STANDARD_ERRORS = 4.0  # it is tested at every step, so the usual two would often pass by chance
 WINDOW = 64  # steps over which the gain and the loss are averaged
 FEWEST_STEPS = 32  # before any praise: a doomed run may look well until then
@@ -40,6 +41,7 @@ MOST_TASKS = 8  # kinds of loss; more are one task whose shape varies
 # The loop
 HABIT_STEPS = 8  # in a row; a skipped or an odd step is no habit
 NO_GAIN_STEPS = 256  # at the full rate; the slowest healthy runs gain after about 200
+NO_GAIN_LABELS = 4096  # with batches of two, a healthy run took 600 steps
 COPIED = 0.98  # of the labels; with less, copying is a fair guess, as in denoising
 LEAKED_LOSS = 0.2  # of the first: the model has found the copy
 ALIKE_INPUTS = 1e-3  # the input's own signal; pictures in [0, 1] have a hundred times more

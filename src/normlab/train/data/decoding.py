@@ -5,6 +5,7 @@ import codecs
 import contextlib
 import gzip
 import io
+import itertools
 import lzma
 import re
 import unicodedata
@@ -74,8 +75,12 @@ def identify(path: Path, encoding: str = "") -> TextFile:
     """A file with its encoding: that of its byte-order mark, the stated one, or chardet's."""
     with open_bytes(path) as file:
         start = file.read(_SAMPLE) + file.readline(_SAMPLE)
-    if not start:
-        raise NoTextError(path, "is empty")
+        if not start:
+            raise NoTextError(path, "is empty")
+        if b"\0" not in start:  # a line of plain ASCII tells no encoding from another
+            lines = itertools.chain(start.splitlines(True), file)
+            telling = (line for line in lines if not line.isascii())
+            start = b"".join(itertools.islice(telling, 1000)) or b"plain"
     found = chardet.detect(
         start, max_bytes=2 * _SAMPLE - 1, compat_names=False, exclude_encodings=_NEVER_GUESSED
     )
