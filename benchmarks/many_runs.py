@@ -15,8 +15,8 @@ from measuring import NORMLAB, measure
 import normlab
 from normlab.core.store.folder import Store
 from normlab.studies.design.files import load_study
-from normlab.studies.runner.execute import Observer
 from normlab.studies.runner.planner import Request
+from normlab.studies.runner.progress import Observer
 from normlab.studies.runner.session import open_session
 
 SEEDS, STEPS = 5, 200  # enough steps for a curve of full length

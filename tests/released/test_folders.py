@@ -38,7 +38,7 @@ def test_a_folder_reports_the_same_as_json_and_as_attributes(name):
 def test_a_finished_study_reuses_every_run(cli):
     code, output, errors = cli(*shlex.split(COMMANDS["why"]), "--json")
     assert (code, "Training" in errors, "replaces the report" in errors) == (0, False, False)
-    assert_keeps(json.loads(output), printed_then("why"), but={"bytes_needed"})
+    assert_keeps(json.loads(output), printed_then("why"), but={"bytes_needed", "finding"})
 
 
 def test_a_finished_check_keeps_its_trials_and_gains_a_quick_look(cli):

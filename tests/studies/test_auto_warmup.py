@@ -6,8 +6,8 @@ from made_up_checks import PLATEAU, checked, two_arms
 
 from normlab.core.errors import InputError
 from normlab.reporting.cells import gather
-from normlab.studies.grid.report import find
-from normlab.studies.grid.warmup import auto_table
+from normlab.studies.grid.plan import find
+from normlab.studies.grid.warmup import penalty_table
 from normlab.train.settings import checked_value
 
 OFFER = "--set train.warmup=auto"
@@ -31,8 +31,8 @@ def test_it_is_a_level_like_any_other():
 
 def test_it_is_compared_with_the_best_fixed_level():
     cells = cells_with({0: 385, 40: 50, 200: 60, "auto": 55}, warmup_steps=[90, 90, 90])
-    [[_, took, best, ratio, _]] = auto_table(cells).rows
-    assert (took, best, float(ratio)) == ("90 steps", "warmup 40", 1.1)
+    [[name, ratio, _]] = penalty_table(cells, with_pairs=False).rows
+    assert name.endswith("warmup 40") and float(ratio) == 1.1
 
 
 def test_it_is_said_when_the_fixed_levels_fail():

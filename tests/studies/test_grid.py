@@ -6,8 +6,8 @@ from helpers import TWO_BY_TWO, made_up_cells, the_usual_result
 from scipy import stats
 
 from normlab.reporting.cells import estimate
+from normlab.studies.grid.plan import find
 from normlab.studies.grid.rates import rate_sweeps, windows
-from normlab.studies.grid.report import find
 from normlab.studies.grid.warmup import interactions
 
 
@@ -71,7 +71,7 @@ def test_when_both_post_norm_cells_train_higher_rates_are_suggested():
 def test_when_both_post_norm_cells_collapse_nothing_is_claimed_and_lower_rates_are_suggested():
     cells = made_up_cells(TWO_BY_TWO, lambda p, w, s: the_usual_result(p, w * (p == "pre"), s))
     finding = find(cells)
-    assert "post-norm collapses with or without warmup" in finding.headline
+    assert "post-norm fails with or without warmup" in finding.headline
     assert interactions(cells)[0].verdict == "cannot-tell"
     assert min(finding.rates_to_try) < 4e-3 >= max(finding.rates_to_try)
 

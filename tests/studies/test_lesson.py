@@ -14,7 +14,7 @@ from traitlets.config import Config
 
 import normlab
 from normlab.core.store.folder import Store
-from normlab.studies.grid.report import find
+from normlab.studies.grid.plan import find
 
 
 @pytest.fixture(scope="module")

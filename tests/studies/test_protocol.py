@@ -15,8 +15,8 @@ from normlab.reporting.results import StudyResult, study_result
 from normlab.reporting.summary import Summary
 from normlab.studies.design.files import load_study
 from normlab.studies.driver import Experiment, dry_run, run_experiment
-from normlab.studies.runner.execute import Observer
 from normlab.studies.runner.planner import Request
+from normlab.studies.runner.progress import Observer
 
 
 def test_a_fourth_kind_is_estimated_trained_stored_and_redrawn(monkeypatch):

@@ -8,8 +8,7 @@ from helpers import MadeUpDriver, made_up_study
 from normlab.core.records import CurvePoint
 from normlab.reporting.cells import gather
 from normlab.studies.design.grid import Study
-from normlab.studies.grid.plan import Grid
-from normlab.studies.grid.report import grid_report
+from normlab.studies.grid.plan import Grid, grid_report
 
 BEST = {"pre": 0.064, "post": 0.001, "keel": 0.008}
 FLOOR = {"pre": 50, "post": 40, "keel": 50}
@@ -42,7 +41,7 @@ def test_rates_are_added_until_each_best_is_inside_and_only_it_gets_every_seed()
         run["factors"]["train.lr"] == BEST[run["factors"]["model.placement"]] for run in later
     )
     assert len(result.runs) - len(later) == 6 + 5 + 5  # keel's seeds differ more than its rates
-    assert "post-norm ends lowest: perplexity 40.0 at 0.001" in result.finding
+    assert "At the best rate, post-norm reaches perplexity 40.0 at 0.001" in result.finding
     assert "clearly better: post-norm; too close to call with these seeds: keel" in result.finding
     assert "further out" not in result.finding
     assert [figure.name for figure in figures[:2]] == ["best", "stability"]
@@ -76,7 +75,7 @@ def test_a_rate_at_which_a_later_seed_fails_gives_way_to_the_next_best():
     ("perplexity_of", "said"),
     [
         (lambda factors, seed: 390, "No rate that was tried trained"),
-        (lambda factors, seed: 100 - math.log(factors["train.lr"]), "still the highest or lowest"),
+        (lambda factors, seed: 100 - math.log(factors["train.lr"]), "on the edge of the grid"),
         (lambda factors, seed: 50 + 9 * seed + (factors["train.lr"] != 0.004), "lie further out"),
     ],
 )

@@ -7,14 +7,14 @@ import pytest
 from helpers import simulated_why
 
 from normlab.reporting.cells import gather
-from normlab.studies.why.report import why_finding
-from normlab.studies.why.verdict import Arms, WhyRecord, explain, judge_change, margin_for
+from normlab.studies.why.report import why_finding, why_report
+from normlab.studies.why.verdict import Arms, Explanation, WhyRecord, judge_change, margin_for
 
 
 def simulate(truth, noise, draw):
     study, runs = simulated_why(truth, noise, draw)
     cells = gather(study, runs)
-    result = explain(WhyRecord(**study.why), cells)
+    result = Explanation(WhyRecord(**study.why), cells)
     return WhyRecord(**study.why), result, why_finding(WhyRecord(**study.why), result, cells)
 
 
@@ -23,7 +23,7 @@ def test_with_no_true_effect_few_studies_claim_one_and_the_intervals_hold_togeth
     for _ in range(300):
         _, result, _ = simulate(lambda f: 50 if f["train.warmup"] else 100, noise=0.15, draw=draw)
         claims += any(c.effects.verdict in ("replaces", "reduces") for c in result.candidates)
-        gaps = [c.effects.gap for c in result.candidates if c.confirmed]
+        gaps = [c.effects.gap for c in result.confirmed]
         misses += not all(gap.low <= math.log(2) <= gap.high for gap in gaps)
     assert claims <= 0.05 * 300
     assert 3 <= misses <= 22  # 15 are expected at most; far fewer would mean useless intervals
@@ -41,7 +41,7 @@ def test_known_effects_get_their_verdicts_and_their_rank():
         return with_step if factors["train.warmup"] else without
 
     plan, result, finding = simulate(truth, noise=0.01, draw=random.Random(0))
-    verdicts = {next(iter(c.change)): c.effects.verdict for c in result.candidates if c.confirmed}
+    verdicts = {next(iter(c.change)): c.effects.verdict for c in result.confirmed}
     assert list(verdicts.items()) == [
         ("model.qk_norm", "replaces"),
         ("model.placement", "reduces"),
@@ -49,7 +49,7 @@ def test_known_effects_get_their_verdicts_and_their_rank():
         ("train.z_loss", "no-effect"),
     ]
     assert result.candidates[0].removed == pytest.approx(1, abs=0.02)
-    screened = [c for c in result.candidates if not c.confirmed]
+    screened = [c for c in result.candidates if c not in result.confirmed]
     assert {(c.effects.verdict, c.effects.gap.low) for c in screened} == {("inconclusive", None)}
     assert not set(plan.fresh_seeds) & {0, 1, 2}
     assert finding.headline == "In this recipe, “qk_norm” makes warmup unnecessary."
@@ -97,8 +97,6 @@ def test_too_little_evidence_is_inconclusive():
 def test_an_unfinished_study_ranks_only_what_has_run():
     study, runs = simulated_why(lambda f: 50 if f["train.warmup"] else 380, 0.01, random.Random(0))
     cells = gather(study, {cell.runs[0]: runs[cell.runs[0]] for cell in study.cells[:2]})
-    headline = why_finding(
-        WhyRecord(**study.why), explain(WhyRecord(**study.why), cells), cells
-    ).headline
+    headline = why_report(study, cells, [])[0]._summary.finding.headline
     assert headline.startswith("So far (2 of ")
     assert headline.endswith("No change has been tried yet.")

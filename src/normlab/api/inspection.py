@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
+from normlab.api.requests import flags
 from normlab.core.errors import InputError, suggest
 from normlab.core.paths import user_path
 from normlab.core.spec import ARGS
@@ -74,31 +75,20 @@ def inspect(
         mismatches.append(f"expected {expect}, and found {analysis.placement}")
     if strict and analysis.faults:
         mismatches.append(f"expected no fault, and found {len(analysis.faults)}")
-    if against is not None:
+    other_name = None if against is None else _name(against)
+    if other_name:
         found = differences(analysis, read_target(against, None, {}, False, trust_remote_code))
-        mismatches += [f"against {_name(against)}, {difference}" for difference in found]
-        matches += [] if found else [f"It has the same structure as {_name(against)}."]
+        mismatches += [f"against {other_name}, {difference}" for difference in found]
+        matches += [] if found else [f"It has the same structure as {other_name}."]
 
-    switches = {
-        "--pretrained": pretrained,
-        "--trust-remote-code": trust_remote_code,
-        "--strict": strict,
-    }
-    options = [
-        *(("--set", f"{key}={toml_value(value)}") for key, value in changes.items()),
-        *(("--allow", code) for code in allowed),
-        *{"--expect": expect, "--against": against, "--out": out}.items(),
-    ]
-    command = ["normlab", "inspect", _name(model), *(flag for flag in switches if switches[flag])]
-    command += [
-        word for flag, value in options if value is not None for word in (flag, _name(value))
-    ]
-    is_typable = inputs is None and all(
-        isinstance(t, str | os.PathLike | None) for t in (model, against)
-    )
+    command = ["normlab", "inspect", _name(model)]
+    command += flags(pretrained=pretrained, trust_remote_code=trust_remote_code, strict=strict)
+    command += flags(set=[f"{key}={toml_value(value)}" for key, value in changes.items()])
+    command += flags(allow=allowed, expect=expect, against=other_name, out=out)
+    are_named = all(isinstance(each, str | os.PathLike | None) for each in (model, against))
     inspection = Inspection(
         target=_name(model),
-        command=command if is_typable else [],
+        command=command if are_named and inputs is None else [],
         reading=analysis,
         matches=matches,
         mismatches=mismatches,

@@ -9,6 +9,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+from normlab.core.labels import value_label
 from normlab.core.paths import user_path
 from normlab.core.spec import BUILT_IN_KEYS, PART_KEYS, PLACEMENT, TARGET, WARMUP, is_own
 from normlab.core.task import Task
@@ -54,9 +55,8 @@ class Options:
         if TARGET in changes and not study.has_target and study.changed(changes).has_target:
             study = _for_own_model(study, changes[TARGET])
         command = command + [word for change in changes.items() for word in _flag(*change)]
-        command += [] if self.out is None else ["--out", os.fspath(self.out)]
-        command += [] if self.device == "cpu" else ["--device", self.device]
-        command += ["--trust-remote-code"] * self.trust_remote_code
+        device = None if self.device == "cpu" else self.device
+        command += flags(out=self.out, device=device, trust_remote_code=self.trust_remote_code)
         out = Path("normlab-runs", study.name) if self.out is None else user_path(self.out)
         how = self.jobs, self.device, self.scheduler, self.objects, self.trust_remote_code
         study = with_fine_tune_defaults(study.changed(changes), self.objects)
@@ -102,6 +102,17 @@ class Options:
                 value = self._with_labels(value, f"{prefix}{key}.")
             labelled[key] = value
         return labelled
+
+
+def flags(**options: Any) -> list[str]:
+    """Options as typed. True is a bare flag, a list repeats it, and None and False add nothing."""
+    words = []
+    for name, given in options.items():
+        for value in given if isinstance(given, list) else [given]:
+            if value is not None and value is not False:
+                words.append(f"--{name.replace('_', '-')}")
+                words += [] if value is True else [value_label(value)]
+    return words
 
 
 def short_name(target: str) -> str:

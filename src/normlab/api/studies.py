@@ -1,13 +1,11 @@
 """Run a study, explain a recipe step, check a model, or redraw a report."""
 
-import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from normlab.api.progress import Progress
-from normlab.api.requests import Options, PathLike, short_name
+from normlab.api.requests import Options, PathLike, flags, short_name
 from normlab.core.errors import InputError
 from normlab.core.labels import value_label
 from normlab.core.spec import TARGET, WARMUP
@@ -17,10 +15,9 @@ from normlab.studies.check.report import CheckResult
 from normlab.studies.check.verdict import CheckRecord
 from normlab.studies.design.grid import Study
 from normlab.studies.driver import Experiment, ResultT
-from normlab.studies.grid.plan import Grid
-from normlab.studies.grid.report import GridResult
-from normlab.studies.runner.execute import Observer
+from normlab.studies.grid.plan import Grid, GridResult
 from normlab.studies.runner.planner import Request
+from normlab.studies.runner.progress import Observer
 from normlab.studies.why.plan import FEWEST_FRESH_SEEDS, Why
 from normlab.studies.why.report import WhyResult
 from normlab.train.settings import flatten
@@ -148,9 +145,7 @@ def check(
         )
     name = options.label(target)
     if not name:
-        raise InputError(
-            "Name a model to check: file.py:name, module:name or a Hugging Face config."
-        )
+        raise InputError("Name a model: file.py:name, module:name or a Hugging Face config.")
     recipe = {TARGET: name, "train.lr": lr, WARMUP: TRIAL_WARMUP, "model.stand_in": stand_in}
     recipe |= {"model.pretrained": pretrained} if pretrained else {}
     recipe |= {} if label is None else {"data.label": label}
@@ -158,10 +153,9 @@ def check(
     rate = value_label(study.fixed.get("train.lr", ""))
     command = ["normlab", "check", name, "--lr", rate]
     defaults = check.__kwdefaults__ or {}
-    for flag, value in limits.items():
-        command += [] if value == defaults[flag] else [f"--{flag}", value_label(value)]
-    command += ["--no-search"] * (not search) + ["--stand-in"] * stand_in + ["--quick"] * quick
-    command += ["--pretrained"] * pretrained + ([] if label is None else [f"--label={label}"])
+    command += flags(**{flag: value for flag, value in limits.items() if value != defaults[flag]})
+    command += flags(no_search=not search, stand_in=stand_in, quick=quick, pretrained=pretrained)
+    command += [] if label is None else [f"--label={label}"]
     title = f"Does {name} need warmup at a rate of {rate}?"
     request = options.request(replace(study, title=title), command)
     is_fixed = seeds is not None or "seeds" in changed
@@ -190,13 +184,9 @@ def _check_limits(limits: Mapping[str, float]) -> None:
         )
 
 
-def _observer(progress: bool) -> contextlib.AbstractContextManager[Observer]:
-    return Progress() if progress else contextlib.nullcontext(Observer())
-
-
 def _carry_out(
     experiment: Experiment[ResultT], request: Request, dry_run: bool, progress: bool
 ) -> ResultT | Any:
     """`Any` stands for a dry run's result, so that the usual fields need no narrowing."""
-    with _observer(progress) as observer:
+    with Observer(progress) as observer:
         return (driver.dry_run if dry_run else driver.run_experiment)(experiment, request, observer)

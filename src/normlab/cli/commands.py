@@ -1,7 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that --help is quick."""
 
 import contextlib
-import json as json_module
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -56,9 +55,6 @@ class Training:
     trust_remote_code: bool = False
     dry_run: bool = False
 
-    def arguments(self) -> dict[str, Any]:
-        return vars(self) | {"set": _parsed(self.set)}
-
 
 def run(
     study: str = "warmup", /, *, training: Training | None = None, output: Output | None = None
@@ -68,8 +64,7 @@ def run(
     Args:
         study: A TOML file, or the name of a bundled study.
     """
-    options = (training or Training()).arguments()
-    return _exit_code(present(lambda: normlab.run(study, **options), output))
+    return _train(partial(normlab.run, study), training, output)
 
 
 def why(
@@ -86,8 +81,7 @@ def why(
         study: A TOML file, or the name of a bundled study.
         step: The step to remove: any key with an off value, such as train.clip.
     """
-    options = (training or Training()).arguments()
-    return _exit_code(present(lambda: normlab.why(study, step=step, **options), output))
+    return _train(partial(normlab.why, study, step=step), training, output)
 
 
 def check(
@@ -120,11 +114,9 @@ def check(
         pretrained: Start from a Hugging Face model's weights. By default they are fresh.
         label: The column of the --data table to predict from its text.
     """
-    options = (training or Training()).arguments()
-    options |= {"minutes": minutes, "needs": needs, "helps": helps, "stand_in": stand_in}
-    options |= {"quick": quick, "pretrained": pretrained, "label": label}
-    work = partial(normlab.check, target, lr, search=not no_search, **options)
-    return _exit_code(present(work, output))
+    work = partial(normlab.check, target, lr, minutes=minutes, needs=needs, helps=helps)
+    work = partial(work, search=not no_search, stand_in=stand_in, quick=quick)
+    return _train(partial(work, pretrained=pretrained, label=label), training, output)
 
 
 def inspect(
@@ -215,12 +207,13 @@ def list_(*, json: bool = False) -> None:
     Args:
         json: Print one JSON document.
     """
+    from normlab.reporting.files import to_json
     from normlab.reporting.summary import Table
     from normlab.reporting.terminal import new_console, show_table
 
     catalog = normlab.catalog()
     if json:
-        print(json_module.dumps(catalog, indent=1))
+        print(to_json(catalog), end="")
         return
     for title, entries in catalog.items():
         headers = [name.capitalize() for name in entries[0]]
@@ -267,7 +260,10 @@ def _parsed(changes: list[str] | None) -> dict[str, Any]:
     return dict(map(parse_assignment, changes or []))
 
 
-def _exit_code(result: "Result") -> int:
+def _train(work: Callable[..., Any], training: Training | None, output: Output | None) -> int:
+    """Carry out and present a study. The exit code is 1 if a run crashed."""
+    options = training or Training()
+    result = present(partial(work, **vars(options) | {"set": _parsed(options.set)}), output)
     runs = [*getattr(result, "runs", []), *getattr(result, "start_runs", [])]
     return int(any(run["status"] == "failed" for run in runs))
 

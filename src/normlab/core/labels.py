@@ -39,7 +39,3 @@ def factor_label(key: str, value: Value) -> str:
 
 def cell_label(factors: Mapping[str, Value]) -> str:
     return ", ".join(factor_label(key, value) for key, value in factors.items()) or "the recipe"
-
-
-def change_label(change: Mapping[str, Value]) -> str:
-    return " + ".join(factor_label(key, value) for key, value in change.items())

@@ -1,12 +1,11 @@
 """A study's cells with the runs that the store has for them, and estimates over their seeds."""
 
 import math
-import statistics
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from statistics import fmean
+from statistics import fmean, stdev
 
 from normlab.core.labels import cell_label
 from normlab.core.records import (
@@ -41,11 +40,6 @@ class Estimate:
     low: float | None = None
     high: float | None = None
 
-    def __neg__(self) -> "Estimate":
-        if self.low is None or self.high is None:
-            return Estimate(-self.mean, self.seeds)
-        return Estimate(-self.mean, self.seeds, -self.high, -self.low)
-
     def above(self, bound: float) -> bool:
         return self.low is not None and self.low > bound
 
@@ -62,6 +56,11 @@ class Estimate:
             return "no interval"
         return f"{number(perplexity(self.low))} to {number(perplexity(self.high))}"
 
+    @property
+    def text(self) -> str:
+        """Such as "1.02 (0.98 to 1.06)"."""
+        return f"{self.value_text} ({self.interval_text})"
+
     def __str__(self) -> str:
         if self.low is None:
             return f"{self.value_text} times (one seed, so no interval)"
@@ -72,13 +71,13 @@ def estimate(values: Sequence[float], comparisons: int = 1) -> Estimate | None:
     """The mean. The intervals of `comparisons` such estimates hold together (Bonferroni)."""
     if not values:
         return None
-    mean = statistics.fmean(values)
+    mean = fmean(values)
     if len(values) == 1:
         return Estimate(mean, 1)
     from scipy.special import stdtrit  # slow to import, and one seed does not need it
 
     quantile = float(stdtrit(len(values) - 1, 1 - (1 - LEVEL) / 2 / comparisons))
-    half = quantile * statistics.stdev(values) / math.sqrt(len(values))
+    half = quantile * stdev(values) / math.sqrt(len(values))
     return Estimate(mean, len(values), mean - half, mean + half)
 
 

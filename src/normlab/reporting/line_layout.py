@@ -44,7 +44,6 @@ class Layout:
         drawn: Sequence[CellRuns] = (),
         hidden: Collection[str] = (),
         compared: str | None = None,
-        first_colour: int = 0,
     ) -> None:
         keys = [key for key in varied_keys(cells) if key not in hidden]
         colour_key, dash_key = _styled_keys(cells, [compared] if compared else varied_keys(cells))
@@ -57,7 +56,7 @@ class Layout:
                 for key in (colour_key, dash_key)
             )
             named = cell.factors_among(key if key in cell.factors else TARGET for key in styled)
-            ink = PALETTE[first_colour + colour] if colour_key in (*keys, None) else GREY
+            ink = PALETTE[colour] if colour_key in (*keys, None) else GREY
             rest = cell.factors_among(key for key in keys if key not in styled)
             line = Line(cell_label(named), ink, DASHES[dash])
             panels.setdefault(cell_label(rest) if rest else "", []).append((line, cell))

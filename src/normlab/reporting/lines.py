@@ -16,11 +16,9 @@ _POINTS_A_CURVE = 70
 _MOST_POINTS = 12_000  # in one figure, so that the page stays small
 
 
-def loss_figure(
-    cells: Sequence[CellRuns], compared: str | None = None, first_colour: int = 0
-) -> Figure:
+def loss_figure(cells: Sequence[CellRuns], compared: str | None = None) -> Figure:
     """The training losses. With `compared`, that key alone varies within a panel."""
-    layout = Layout(cells, compared=compared, first_colour=first_colour)
+    layout = Layout(cells, compared=compared)
     curves = [run.curve for cell in layout.cells for run in cell.runs[:MOST_SEEDS]]
     most = min(_POINTS_A_CURVE, _MOST_POINTS // len(curves))
 

@@ -1,6 +1,6 @@
-"""The tables of a study."""
+"""The table of a study's cells, and the helpers that its other tables share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from normlab.core.records import COLLAPSE_MARGIN
 from normlab.core.text import number
@@ -8,64 +8,48 @@ from normlab.reporting.cells import LEVEL, CellRuns, Estimate
 from normlab.reporting.summary import Table
 
 INTERVAL = f"{LEVEL:.0%} interval"
-_PLATEAU = "A collapsed one no longer reads its input; one on the plateau may only need longer."
 
 
-def estimate_columns(estimate: Estimate | None, capped: bool = False) -> list[str]:
+def table_of(
+    title: str, rows: Sequence[dict[str, str]], note: str = "", alarming: Iterable[bool] = ()
+) -> Table:
+    """A table from rows that map headers to text. `alarming` has a flag for each row."""
+    headers = list(dict.fromkeys(header for row in rows for header in row))
+    texts = [[row.get(header, "") for header in headers] for row in rows]
+    return Table(title, headers, texts, note, frozenset(n for n, on in enumerate(alarming) if on))
+
+
+def estimate_columns(header: str, estimate: Estimate | None) -> dict[str, str]:
     if estimate is None:
-        return ["n/a", "n/a"]
-    return [
-        estimate.value_text + " (capped)" * capped,
-        "one seed" if estimate.low is None else estimate.interval_text,
-    ]
+        return {header: "n/a", INTERVAL: "n/a"}
+    return {header: estimate.value_text, INTERVAL: estimate.interval_text}
 
 
 def cell_table(cells: Sequence[CellRuns]) -> Table:
+    rows = [{"Cell": cell.label, "Status": cell.outcome} for cell in cells]
     if all(cell.spec.train.steps == 0 for cell in cells):
-        return Table(
-            "Gradient at init",
-            ["Cell", "Last block / first", INTERVAL, "Status"],
-            [[c.label, *estimate_columns(c.log_grad_ratio), c.outcome] for c in cells],
-            "The gradient norm of the last block over the first block's, before any update: "
-            "the geometric mean over seeds.",
-        )
-    rows = [
-        [
-            cell.label,
-            cell.outcome,
-            *estimate_columns(cell.loss, capped=cell.is_capped),
-            number(cell.bits_per_byte(cell.loss.mean if cell.loss else None)),
-        ]
-        for cell in cells
-    ]
-    measure = cells[0].measure
-    columns = 5 if any(cell.basis[1] == "next-token" for cell in cells) else 4
-    return Table(
-        f"Validation {measure}",
-        ["Cell", "Status", measure.capitalize(), INTERVAL, "Bits/byte"][:columns],
-        [row[:columns] for row in rows],
-        "Lower is better; the geometric mean over seeds. " + baselines_note(cells),
-        frozenset(i for i, cell in enumerate(cells) if cell.stored and not cell.trains),
-    )
-
-
-def baselines_note(cells: Sequence[CellRuns]) -> str:
-    meaning = f"A trained run beats the unigram by {COLLAPSE_MARGIN:.0%}."
+        for cell, row in zip(cells, rows, strict=True):
+            row |= estimate_columns("Last block / first", cell.log_grad_ratio)
+        note = "The ratio of the gradient norms before any update: the geometric mean over seeds."
+        return table_of("Gradient at init", rows, note)
+    for cell, row in zip(cells, rows, strict=True):
+        row |= estimate_columns(cell.measure.capitalize(), cell.loss)
+        row[cell.measure.capitalize()] += " (capped)" * cell.is_capped
+        if cell.loss and (bits := cell.bits_per_byte(cell.loss.mean)):
+            row["Bits/byte"] = number(bits)
+    note = f"Lower is better; the geometric mean over seeds. {_what_trained_means(cells)}"
     if any(run.status == "plateau" for cell in cells for run in cell.runs):
-        meaning += f" {_PLATEAU}"
+        note += " A collapsed one no longer reads its input; one on the plateau may need longer."
+    failed = (bool(cell.stored) and not cell.trains for cell in cells)
+    return table_of(f"Validation {cells[0].measure}", rows, note, failed)
+
+
+def _what_trained_means(cells: Sequence[CellRuns]) -> str:
     if len({cell.basis for cell in cells}) > 1:
-        return f"Each text, tokenizer and task has its own baselines. {meaning}"
-    if cells[0].data is None:
-        if all(run.baseline is None for cell in cells for run in cell.runs):
-            return f"With no baseline, a trained run beats its start by {COLLAPSE_MARGIN:.0%}."
-        return (
-            "The baseline is each run's loss with its predictions shuffled among the examples. A "
-            f"trained run clearly beats it. {_PLATEAU}"
-        )
-    baselines = cells[0].data.baselines
-    if cells[0].basis[1] == "masked-token":
-        meaning += " Each token is predicted from both sides, and the bigram sees only one."
-    return (
-        f"Baselines: uniform {number(baselines.uniform)}, unigram (token frequencies) "
-        f"{number(baselines.unigram)}, bigram {number(baselines.bigram)}. {meaning}"
-    )
+        return "Each text, tokenizer and task has its own baselines."
+    if data := cells[0].data:
+        levels = ", ".join(f"{name} {number(value)}" for name, value in data.baselines)
+        return f"Baselines: {levels}. A trained run beats the unigram by {COLLAPSE_MARGIN:.0%}."
+    if all(run.baseline is None for cell in cells for run in cell.runs):
+        return f"With no baseline, a trained run beats its start by {COLLAPSE_MARGIN:.0%}."
+    return "A trained run clearly beats its own loss with its predictions shuffled among examples."

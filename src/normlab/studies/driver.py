@@ -23,8 +23,8 @@ from normlab.reporting.finding import Answer
 from normlab.reporting.results import Result, StudyResult
 from normlab.reporting.summary import Summary, Table
 from normlab.studies.design.grid import Cell, Seeded
-from normlab.studies.runner.execute import Observer
 from normlab.studies.runner.planner import Request, cell_title
+from normlab.studies.runner.progress import Observer
 from normlab.studies.runner.session import Cost, Session, open_session
 from normlab.train.settings import used_settings
 
@@ -52,10 +52,10 @@ class DryRunResult(Result):
 
 
 class Driver:
-    """What a plan asks for its runs. This one only estimates: it trains and writes nothing."""
+    """What a plan asks for its runs. For an estimate, it trains and writes nothing."""
 
-    def __init__(self, experiment: "Experiment[Any]", session: Session) -> None:
-        self.experiment, self.session = experiment, session
+    def __init__(self, experiment: "Experiment[Any]", session: Session, is_estimate: bool) -> None:
+        self.experiment, self.session, self.is_estimate = experiment, session, is_estimate
         self.is_repeat = session.is_repeat  # the output folder's last command was this one
 
     def train(
@@ -65,17 +65,30 @@ class Driver:
 
         In an estimate the cells may be pending. Raises OutOfTimeError once the budget ends.
         """
+        if preview == "now" and not self.is_estimate:
+            self._preview()
         self.store(seeded, state)
-        self.session.missing(self.session.jobs(seeded))
+        jobs, next_preview = self.session.jobs(seeded), time.monotonic()
+        left = Counter(job.seed for job in self.session.missing(jobs))
+        for run in () if self.is_estimate else self.session.train(jobs):
+            left[run.seed] -= 1
+            is_due = not left[run.seed] and left.total() and time.monotonic() >= next_preview
+            if preview == "seeds" and is_due:
+                self._preview()
+                next_preview = time.monotonic() + _SECONDS_BETWEEN_PREVIEWS
         return gather(self.study, self.session.runs)
 
     def store(self, seeded: Sequence[Seeded], state: Record) -> None:
+        """Keep the plan so far, so that `report` works however the study ends."""
         named_state = {self.experiment.name: state.model_dump(mode="json")}
         self.seeded = list(seeded)
         self.study: StudyRecord = self.session.describe(seeded).model_copy(update=named_state)
+        if not self.is_estimate:
+            self.session.store.write_study(self.study)
 
     def note(self, text: str) -> None:
-        pass
+        if not self.is_estimate:
+            self.session.observer.note(text)
 
     def target(self, cell: Cell) -> TargetRecord | None:
         return self.session.planner.target(cell)
@@ -83,6 +96,10 @@ class Driver:
     def cost(self) -> Cost:
         self.experiment.plan(self)
         return self.session.cost(self.session.jobs(self.seeded))
+
+    def _preview(self) -> None:
+        result = publish(self.session.store, self.study, self.note, exports=False)
+        self.session.observer.previewed(result)
 
 
 class Experiment(ABC, Generic[ResultT]):
@@ -129,35 +146,6 @@ def experiment_named(name: str) -> type[Experiment[StudyResult]]:
     return _KINDS[name]
 
 
-class _Trainer(Driver):
-    def train(
-        self, seeded: Sequence[Seeded], state: Record, preview: Preview = ""
-    ) -> list[CellRuns]:
-        if preview == "now":
-            self._preview()
-        self.store(seeded, state)
-        jobs, next_preview = self.session.jobs(seeded), time.monotonic()
-        left = Counter(job.seed for job in self.session.missing(jobs))
-        for run in self.session.train(jobs):
-            left[run.seed] -= 1
-            is_due = not left[run.seed] and left.total() and time.monotonic() >= next_preview
-            if preview == "seeds" and is_due:
-                self._preview()
-                next_preview = time.monotonic() + _SECONDS_BETWEEN_PREVIEWS
-        return gather(self.study, self.session.runs)
-
-    def store(self, seeded: Sequence[Seeded], state: Record) -> None:
-        super().store(seeded, state)
-        self.session.store.write_study(self.study)  # so that `report` works however this ends
-
-    def note(self, text: str) -> None:
-        self.session.observer.note(text)
-
-    def _preview(self) -> None:
-        result = publish(self.session.store, self.study, self.note, exports=False)
-        self.session.observer.previewed(result)
-
-
 def run_experiment(
     experiment: Experiment[ResultT], request: Request, observer: Observer
 ) -> ResultT:
@@ -166,9 +154,9 @@ def run_experiment(
     with open_session(request, cells, outputs, observer) as session:
         session.planner.pool.deadline = deadline
         with contextlib.suppress(OutOfTimeError):  # the plan will meet it again, and record it
-            if text := experiment.cost_note(Driver(experiment, session).cost):
+            if text := experiment.cost_note(Driver(experiment, session, is_estimate=True).cost):
                 observer.note(text)
-        experiment.plan(trainer := _Trainer(experiment, session))
+        experiment.plan(trainer := Driver(experiment, session, is_estimate=False))
         session.planner.pool.close()
         return cast(ResultT, publish(session.store, trainer.study, observer.note))
 
@@ -176,7 +164,7 @@ def run_experiment(
 def dry_run(experiment: Experiment[Any], request: Request, observer: Observer) -> DryRunResult:
     cells, outputs = experiment.first_cells(), output_names(experiment)
     with open_session(request, cells, outputs, observer, dry_run=True) as session:
-        cost = (plan := Driver(experiment, session)).cost()
+        cost = (plan := Driver(experiment, session, is_estimate=True)).cost()
     workers = count(cost.workers, "worker")
     headline = (
         f"{'At most ' * experiment.cost_is_upper_bound}{count(cost.missing, 'run')} to train, and "
@@ -184,10 +172,7 @@ def dry_run(experiment: Experiment[Any], request: Request, observer: Observer) -
         if cost.missing
         else f"Nothing to train: {count(cost.stored, 'run')} already stored."
     )
-    details = [
-        experiment.outlook(cost),
-        "The estimate comes from timing a few steps. Nothing was written.",
-    ]
+    details = [experiment.outlook(cost), "A few steps were timed, and nothing was written."]
     seeded = [(cell, seeds) for cell, seeds in plan.seeded if seeds]
     rows = [[cell_title(cell), _steps(cell), f"{len(seeds):,}"] for cell, seeds in seeded]
     table = Table(count(len(rows), "cell"), ["Cell", "Steps", "Seeds"], rows)
@@ -244,7 +229,13 @@ def publish(
     """Write a study's report from the store alone. Without `exports`, it has no figure files."""
     runs, damage = read_runs(store, study)
     cells = gather(study, runs)
-    notes = [*_shortfalls(cells), *damage, *study.notes, *_cap_notes(study)]
+    notes = [*_shortfalls(cells), *damage, *study.notes]
+    notes += [
+        f"Evaluation is capped at {data.scored_tokens:,} of {data.validation_tokens:,} validation "
+        "tokens, spread evenly through them (data.eval_tokens)."
+        for data in study.data.values()
+        if data.scored_tokens < data.validation_tokens
+    ]
     notes += [_STAND_IN] if any(cell.spec.model.stand_in for cell in cells) else []
     result, figures = experiment_named(study.experiment[0]).report(study, cells, notes)
     return write_report(store, result, figures, warn, cells=cells, exports=exports)
@@ -275,12 +266,3 @@ def _shortfalls(cells: Sequence[CellRuns]) -> list[str]:
             f"{first_few(missing, _NAMED)}."
         )
     return notes
-
-
-def _cap_notes(study: StudyRecord) -> list[str]:
-    return [
-        f"Evaluation is capped at {data.scored_tokens:,} of {data.validation_tokens:,} validation "
-        "tokens, spread evenly through them (data.eval_tokens)."
-        for data in study.data.values()
-        if data.scored_tokens < data.validation_tokens
-    ]

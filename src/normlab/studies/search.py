@@ -83,11 +83,11 @@ def split_looks(cells: Sequence[CellRuns]) -> tuple[list[CellRuns], list[Look]]:
     return trials, [Look(first, [*by_seed.values()]), *(Look(c, c.runs) for c in others)]
 
 
-def highest_safe(looks: Sequence[Look]) -> Look | None:
-    """The highest look that learns, among those under every rate that collapsed."""
+def highest_safe(looks: Sequence[Look]) -> float | None:
+    """The highest rate that learns, among those under every rate that collapsed."""
     ceiling = min((look.rate for look in looks if look.start == "collapses"), default=math.inf)
-    safe = [look for look in looks if look.start == "learns" and look.rate < ceiling]
-    return max(safe, key=lambda look: look.rate, default=None)
+    safe = [look.rate for look in looks if look.start == "learns" and look.rate < ceiling]
+    return max(safe, default=None)
 
 
 def next_rate(looks: Sequence[Look]) -> float | None:
@@ -100,8 +100,8 @@ def next_rate(looks: Sequence[Look]) -> float | None:
         return None
     if not all(look.cell.is_done for look in looks) or all(map(never_read_input, first.runs)):
         return None
-    if safe and (above := [look.rate for look in ladder if look.rate > safe.rate]):
-        return rounded(math.sqrt(safe.rate * above[0]), 2) if above[0] > 2 * safe.rate else None
+    if safe and (above := [look.rate for look in ladder if look.rate > safe]):
+        return rounded(math.sqrt(safe * above[0]), 2) if above[0] > 2 * safe else None
     if not safe and not ladder[0].is_slow:
         return rounded(ladder[0].rate / _RATE_STEP, 2)
     return rounded(ladder[-1].rate * _RATE_STEP, 2) if safe or ladder[-1].is_slow else None
@@ -158,10 +158,9 @@ def toward_highest(looks: Sequence[Look], seeds: Sequence[int]) -> Step | None:
     """The next step of `next_rate` on one seed, and at its end a second seed to confirm it."""
     if rate := next_rate(looks):
         return rate, seeds[:1]
-    safe = highest_safe(looks)
-    if safe and len(safe.runs) < len(seeds[:LOOK_SEEDS]):
-        return safe.rate, seeds[:LOOK_SEEDS]
-    return None
+    safe, both = highest_safe(looks), seeds[:LOOK_SEEDS]
+    is_unconfirmed = any(look.rate == safe and len(look.runs) < len(both) for look in looks)
+    return (safe, both) if safe and is_unconfirmed else None
 
 
 def looks_by_recipe(cells: Sequence[CellRuns]) -> dict[Factors, list[Look]]:

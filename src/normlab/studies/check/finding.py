@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from normlab.core.labels import value_label
-from normlab.core.spec import WARMUP, is_own
-from normlab.core.text import count, duration, listing, percent
+from normlab.core.spec import is_own
+from normlab.core.text import count, duration, listing
 from normlab.probe.judging.thresholds import FEWEST_STEPS
 from normlab.reporting.cells import CellRuns, share_done
 from normlab.reporting.finding import Answer, caveats, fallback_sentences, fate, warmup_length
@@ -14,6 +14,7 @@ from normlab.studies.search import Look, Start, blocking_faults, highest_safe
 
 Advice = Literal["keep", "shorten", "cannot-tell"]
 _SAFETY = 2  # times the shortest warmup that sufficed, which is near the edge
+_GO_ON = "The same command goes on from here, and --minutes gives it longer."
 
 
 def rule_of_thumb(cell: CellRuns) -> int | None:
@@ -63,7 +64,6 @@ def _answer(need: Need) -> str:
     rate, seeds = f"at a rate of {value_label(on.rate)}", count(len(off.runs), "seed")
     helps, needs = f"{100 * (rules.helps - 1):g}%", f"{rules.needs:g} times"
     longer = "Raise train.steps, or check a higher rate."
-    fixed = f"a warmup of {warmup_length(on)}"
     faults = listing([issue.code for issue in on.findings if issue.fault])
     suspects = f"its fault {faults}" if faults else "whether its input can tell its labels"
     answers = {
@@ -76,7 +76,7 @@ def _answer(need: Need) -> str:
         "faulty": f"neither arm trained {rate}, and the rate is not to blame. "
         f"{suspicion([on, *need.other_rates])}",
         "too-high": f"{rate}, the model fails with warmup and without it. The rate is too high for "
-        f"{'the automatic warmup' if on.spec.train.has_auto_warmup else fixed}.",
+        f"a warmup of {warmup_length(on)}.",
         "too-low": f"{rate}, neither arm learns within a trial, though a higher rate does. "
         f"{longer}",
         "no-rate-trains": f"neither arm trained {rate}, nor did any other rate that was tried. A "
@@ -98,11 +98,9 @@ def _answer(need: Need) -> str:
             f"{rate}, some runs trained and others did not, but not clearly for want of warmup. "
             "A plateau is not yet a collapse: raise train.steps, or check a lower rate."
         )
-    if need.gap and need.gap.seeds == 1:
-        return f"{rate}, the model trained without warmup, but one seed proves little. Add seeds."
     return (
-        f"{rate}, the model trained without warmup in all {len(off.runs)} seeds, but the gap is "
-        f"too noisy to place against {helps} and {needs}. Add seeds, or raise train.steps."
+        f"{rate}, the model trained without warmup in {seeds}, which is too few to place the gap "
+        f"against {helps} and {needs}. Add seeds, or raise train.steps."
     )
 
 
@@ -119,13 +117,10 @@ def _cut_short(need: Need) -> str:
         return ""
     if any(run.status == "failed" for cell in cells for run in cell.stored.values()):
         return "a trial crashed before the evidence was in. The finished ones are kept."
-    share = f" ({done})" if (done := share_done(cells)) else ""
+    cause = "the trials stopped"
     if rules.out_of_time:
-        return (
-            f"the budget of {duration(60 * rules.minutes)} ended before the evidence was "
-            f"in{share}. The same command goes on from here, and --minutes gives it longer."
-        )
-    return f"the trials are unfinished{share}. The same command goes on from here."
+        cause = f"the budget of {duration(60 * rules.minutes)} ended"
+    return f"{cause} before the evidence was in. {_GO_ON}"
 
 
 def _evidence(need: Need) -> Iterator[str]:
@@ -147,25 +142,15 @@ def _evidence(need: Need) -> Iterator[str]:
 
 
 def _searches(need: Need) -> Iterator[str]:
-    if need.with_warmup.spec.train.has_auto_warmup:
-        if need.verdict == "needs-warmup" and not need.with_warmup.trains:
-            yield "The automatic warmup does not suffice: a seed failed with it. Lower the rate."
-    elif best := need.shortest:
-        warmup = best.spec.train.fixed_warmup
-        failed = [c for c in need.shorter if c.spec.train.fixed_warmup < warmup and c.is_done]
-        tried = listing([value_label(cell.factors[WARMUP]) for cell in failed])
-        said = f"The shortest warmup that sufficed is {count(warmup, 'step')}"
-        said += f"; {tried} did not." if failed else "."
-        if not need.rules.search:
-            said = f"A warmup of {count(warmup, 'step')} sufficed, and no shorter one was tried."
-        elif need.rules.out_of_time or (need.shorter and share_done(need.shorter)):
-            said += " The search is unfinished, so a shorter one may do."
+    on, best = need.with_warmup, need.shortest
+    if need.verdict == "needs-warmup" and not on.trains:
+        yield "This warmup does not suffice: a seed failed with it. Lengthen it, or lower the rate."
+    elif best and not on.spec.train.has_auto_warmup:
+        yield f"The shortest warmup that sufficed is {warmup_length(best)}."
+        if not need.rules.search or need.rules.out_of_time or share_done([on, *need.shorter]):
+            yield "The search was left out or is unfinished, so a shorter one may do."
         if thumb := rule_of_thumb(best):
-            said += f" The rule of thumb 2 / (1 - beta2) gives {count(thumb, 'step')}."
-        yield said
-    elif need.verdict == "needs-warmup" and not need.with_warmup.trains:
-        steps = warmup_length(need.with_warmup)
-        yield f"A warmup of {steps} does not suffice, since a seed failed with it. Lengthen it."
+            yield f"The rule of thumb 2 / (1 - beta2) gives {count(thumb, 'step')}."
     if better := need.better_rate:
         yield (
             f"With warmup, a rate of {value_label(better.rate)} {fate(better)} "
@@ -178,85 +163,61 @@ def _searches(need: Need) -> Iterator[str]:
 
 def _scope(on: CellRuns) -> str:
     train, target = on.spec.train, on.record.target
-    beta2 = "" if train.optimizer == "sgd" else f"beta2 {train.beta2:g}, "
-    optimizer = (
-        f"{train.optimizer} (beta1 {train.beta1:g}, {beta2}weight_decay {train.weight_decay:g})"
-    )
-    if target and target.optimizer:
-        optimizer = f"the task's {target.optimizer}"
-    elif is_own(train.optimizer):
-        optimizer = train.optimizer
-    clipping = f"gradients clipped at {train.clip:g}" if train.clip else "no gradient clipping"
+    optimizer = f"the task's {target.optimizer}" if target and target.optimizer else train.optimizer
+    if optimizer == train.optimizer and not is_own(optimizer):
+        beta2 = f"beta2 {train.beta2:g}, " * (optimizer != "sgd")
+        optimizer += f" (beta1 {train.beta1:g}, {beta2}weight_decay {train.weight_decay:g})"
     batches = "the task's own batches"
-    if on.data:
+    if on.data or on.spec.data.label:
         shape = f"{train.batch * train.accumulate} x {on.spec.model.context}"
         batches = f"batches of {shape} tokens of {on.spec.data.source}"
-    elif on.spec.data.label:
-        batches = f"batches of {train.batch * train.accumulate} rows of {on.spec.data.source}"
-    weights = "the pretrained weights at " if on.spec.model.pretrained else ""
-    length = f"{count(train.steps, 'step')} on the {train.schedule} schedule"
-    length = f"the first of {length}" if on.is_look else length
-    return (
-        f"This holds for {weights}a rate of {value_label(on.rate)} with {optimizer}, "
-        f"{length}, {clipping}, "
-        f"{batches}, and {count(len(on.runs), 'seed')}. It says nothing of failures that "
-        "come later in a long run."
-    )
+    conditions = [
+        *["the pretrained weights"] * on.spec.model.pretrained,
+        f"a rate of {value_label(on.rate)} with {optimizer}",
+        f"{'the first of ' * on.is_look}{train.steps:,} steps on the {train.schedule} schedule",
+        f"gradients clipped at {train.clip:g}" if train.clip else "no gradient clipping",
+        batches,
+        count(len(on.runs), "seed"),
+    ]
+    return f"This holds for {listing(conditions)}. It says nothing of failures late in a long run."
 
 
 def start_sentence(looks: Sequence[Look]) -> str:
-    look = looks[0]
-    where = f"at a rate of {value_label(look.rate)} without warmup"
-    seeds = count(len(look.runs), "seed")
-    if look.start != "learns" and (blame := suspicion([each.cell for each in looks])):
-        return f"{where}, the model fails, and the rate is not to blame. {blame}"
+    return f"at a rate of {value_label(looks[0].rate)} without warmup, {_start_evidence(looks)}"
+
+
+def _start_evidence(looks: Sequence[Look]) -> str:
+    look, seeds = looks[0], count(len(looks[0].runs), "seed")
+    steps = max((run.steps_trained for run in look.runs), default=0)
+    if look.start == "learns":
+        evidence = "it beats what can be reached without its input"
+        if any(run.baseline is None for run in look.runs):
+            evidence = "its loss has fallen, though it has no baseline"
+        return f"the model starts to learn in {seeds}: after {steps:,} steps {evidence}."
+    if blame := suspicion([each.cell for each in looks]):
+        return f"the model fails, and the rate is not to blame. {blame}"
     if look.start == "collapses":
         run = min(look.failures, key=lambda run: run.steps_trained)
         how = "diverges" if run.status == "diverged" else "stops reading its input"
-        how = "reaches a loss that is not finite" if run.loss is None else how
-        said = f"{where}, the model {how} within {count(run.steps_trained, 'step')}"
-        said += f" ({len(look.failures)} of {seeds} failed)."
-        before = run.snapshots[0].head
-        if run.status == "collapsed" and run.signal is not None and before:
-            said += f" Its signal fell from {percent(before)} to {percent(run.signal)}."
-        return said
-    if look.start == "learns":
-        is_proven = all(run.baseline is not None for run in look.runs)
-        evidence = "it beats what can be reached without its input"
-        evidence = evidence if is_proven else "its loss has fallen, though it has no baseline"
-        steps = count(max(run.steps_trained for run in look.runs), "step")
-        said = f"{where}, the model starts to learn in {len(look.runs)} of {seeds}"
-        return f"{said}: after {steps} {evidence}."
-    return f"{where}, {_doubt(look)}"
-
-
-def _doubt(look: Look) -> str:
-    if any(run.status == "failed" for run in look.cell.stored.values()):
-        return "a run crashed before the evidence was in."
+        failed = f"{len(look.failures)} of {seeds} failed"
+        return f"the model {how} within {count(run.steps_trained, 'step')} ({failed})."
     if len(look.runs) < len(look.cell.record.runs):
-        return "the runs are unfinished. The same command goes on, and --minutes gives it longer."
-    steps = max(run.steps_trained for run in look.runs)
+        return f"a run crashed or is unfinished. {_GO_ON}"
     if steps < FEWEST_STEPS:
         return f"{count(steps, 'step')} are too few to say. Raise train.steps."
-    stuck = sum(run.status != "trained" for run in look.runs)
-    outlook = (
-        "Its signal is healthy, so it may only be slow."
-        if look.is_slow
-        else "Its signal is weak or its loss has risen, so do not count on it."
-    )
-    return (
-        f"the model has not collapsed, but after {steps:,} steps it makes no use of its input in "
-        f"{stuck} of {count(len(look.runs), 'seed')}. {outlook}"
-    )
+    said = f"after {steps:,} steps a seed has neither collapsed nor made use of its input"
+    if look.is_slow:
+        return f"{said}. Its signal is healthy, so it may only be slow."
+    return f"{said}. Its signal is weak or its loss has risen, so do not count on it."
 
 
 def search_sentences(looks: Sequence[Look]) -> Iterator[str]:
     rates = sorted(look.rate for look in looks if look.runs)
     if safe := highest_safe(looks):
-        above = [value_label(rate) for rate in rates if rate > safe.rate]
+        above = [value_label(rate) for rate in rates if rate > safe]
         edge = f"{above[0]} did not" if above else "no higher one was tried"
         yield (
-            f"The highest rate seen to start without warmup is {value_label(safe.rate)}; {edge}. "
+            f"The highest rate seen to start without warmup is {value_label(safe)}; {edge}. "
             "It is near the edge, and need not be the best, so take less."
         )
     elif len(rates) > 1:
@@ -281,18 +242,13 @@ def advise(present: int, start: Start, need: Need) -> tuple[Advice, str]:
         if enough >= present:
             return "keep", f"Keep {yours}: it is at most twice the shortest that sufficed."
         return "shorten", f"You can shorten {yours} to {enough:,}, twice what sufficed. {late}"
-    tried = need.with_warmup.spec.train.fixed_warmup
     if need.with_warmup.runs and not need.with_warmup.trains:
-        if present > tried:
-            return "cannot-tell", f"Whether {yours} is enough cannot be told: {tried:,} was not."
-        return "cannot-tell", f"With {yours} not every seed trained, so it may not be enough."
+        tried = warmup_length(need.with_warmup)
+        return "cannot-tell", f"Whether {yours} is enough is open: a seed failed with {tried}."
     if start == "collapses":
         return "keep", f"Keep {yours}: the model fails without one. Whether it is enough is open."
     if start == "learns" and not need.with_warmup.runs:
-        return "shorten", (
-            f"The model does not need {yours} to start, so you can shorten it. Whether it ends "
-            "better with it was not tested."
-        )
+        return "shorten", f"The model starts without {yours}. It may still end better with it."
     return "cannot-tell", f"Whether {yours} can be shortened cannot be told from these runs."
 
 

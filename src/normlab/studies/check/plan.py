@@ -27,8 +27,7 @@ from normlab.studies.check.verdict import (
 )
 from normlab.studies.design.grid import Cell, Seeded, Study
 from normlab.studies.driver import Driver, Experiment
-from normlab.studies.runner.execute import TimingError
-from normlab.studies.runner.session import Cost
+from normlab.studies.runner.session import Cost, TimingError
 from normlab.studies.search import LOOK_SEEDS, Look, blocking_faults, next_rate, split_looks
 
 SEED_COUNTS = (3, 5, 8)  # more are run only while the verdict is open
@@ -91,14 +90,22 @@ class Check(Experiment[CheckResult]):
                 self._searches_first = cost.seconds < self.budget_seconds / 2
                 purpose = "to go on" if cost.stored else "for a first verdict"
                 runs = f"{count(cost.missing, 'run')} {purpose}, about {duration(cost.seconds)}"
-                return (
-                    self.outlook(cost) if self._overrun else f"Cost: {runs}. {self.outlook(cost)}"
-                )
+                opening = "" if self._overrun else f"Cost: {runs}. "
+                return opening + self.outlook(cost)
         return ""
 
     def _overrun_of(self, cost: Cost) -> Overrun | None:
-        trials = 2 * len(self.study.seeds)
-        return None if self.rules.quick else _overrun(cost, self.rules, self.recipe.steps, trials)
+        """If the trials cannot fit the budget, the steps and the minutes with which they would."""
+        minutes, steps, trials = self.rules.minutes, self.recipe.steps, 2 * len(self.study.seeds)
+        if self.rules.quick or cost.seconds <= self.budget_seconds:
+            return None
+        affordable = _FILLED * self.budget_seconds * cost.steps / cost.seconds
+        fitting = int((affordable - max(0.0, cost.steps - trials * steps)) / trials) // 50 * 50
+        if not _FEWEST_STEPS <= fitting < steps:  # then take short trials, and the time they need
+            fitting = min(steps, 2 * _FEWEST_STEPS)
+            share = max(cost.steps - trials * (steps - fitting), trials * fitting) / cost.steps
+            minutes = max(math.ceil(share * cost.seconds / 60 / _FILLED), minutes)
+        return Overrun(seconds=cost.seconds, steps=fitting, minutes=minutes)
 
     def plan(self, driver: Driver) -> None:
         self.driver = driver
@@ -109,7 +116,9 @@ class Check(Experiment[CheckResult]):
         stages = [self._find_safe_rate, self._run_trials][: 1 if self.rules.quick or over else 2]
         ending: dict[str, object] = {"overrun": over, "out_of_time": True} if over else {}
         try:
-            self._take_first_look()
+            self._first_look = looks = self._look(self.recipe.lr)
+            if self.rules.search or not self.rules.quick:  # else the result itself comes next
+                driver.note(f"The quick look says {looks[0].start}: {start_sentence(looks)}")
             for stage in stages if self._searches_first else reversed(stages):
                 with contextlib.suppress(_IncompleteError):
                     stage()
@@ -119,11 +128,6 @@ class Check(Experiment[CheckResult]):
             if not self.rules.quick and not self.seeded[0][1]:
                 self._seed_arms(self.study.seeds)
             driver.store([*self.seeded, *self.looks], self.rules.model_copy(update=ending))
-
-    def _take_first_look(self) -> None:
-        self._first_look = looks = self._look(self.recipe.lr)
-        if self.rules.search or not self.rules.quick:  # else the result itself comes next
-            self.driver.note(f"The quick look says {looks[0].start}: {start_sentence(looks)}")
 
     def _find_safe_rate(self) -> None:
         looks = self._first_look if self._searches_first else self._train_all()[1]
@@ -227,17 +231,3 @@ class Check(Experiment[CheckResult]):
 
     def _rate(self, factor: float) -> float:
         return rounded(self.recipe.lr * factor, 2)
-
-
-def _overrun(cost: Cost, rules: CheckRecord, steps: int, trials: int) -> Overrun | None:
-    if cost.seconds <= 60 * rules.minutes:
-        return None
-    affordable = _FILLED * 60 * rules.minutes * cost.steps / cost.seconds
-    fitting = int((affordable - max(0.0, cost.steps - trials * steps)) / trials) // 50 * 50
-    if _FEWEST_STEPS <= fitting < steps:
-        return Overrun(seconds=cost.seconds, steps=fitting, minutes=rules.minutes)
-    # Nothing useful fits, so take short trials and the time that they need.
-    shorter = min(steps, 2 * _FEWEST_STEPS)
-    share = max(cost.steps - trials * (steps - shorter), trials * shorter) / cost.steps
-    minutes = math.ceil(share * cost.seconds / 60 / _FILLED)
-    return Overrun(seconds=cost.seconds, steps=shorter, minutes=max(minutes, rules.minutes))

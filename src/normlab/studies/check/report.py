@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from normlab.core.labels import value_label
-from normlab.core.records import Issue, StudyRecord
-from normlab.core.spec import RATE, WARMUP, is_own
+from normlab.core.records import StudyRecord
+from normlab.core.spec import RATE, is_own
 from normlab.core.text import count, number, percent
-from normlab.reporting.cells import CellRuns
+from normlab.reporting.cells import CellRuns, by_rate
 from normlab.reporting.figure import PALETTE, Figure
 from normlab.reporting.finding import Answer
 from normlab.reporting.frames import run_fields
@@ -16,12 +16,11 @@ from normlab.reporting.heatmaps import depth_figures, heatmap
 from normlab.reporting.lines import loss_figure, schedule_figure
 from normlab.reporting.results import EstimateFields, StudyResult, exponentiated, study_result
 from normlab.reporting.summary import Summary, Table
-from normlab.reporting.tables import INTERVAL, cell_table, estimate_columns
+from normlab.reporting.tables import cell_table, table_of
 from normlab.studies.check.finding import Advice, advise, check_finding, rule_of_thumb
-from normlab.studies.check.verdict import CheckRecord, Need, Verdict, fitting_command, suffices
+from normlab.studies.check.verdict import CheckRecord, Need, Verdict, fitting_command
 from normlab.studies.search import Start, highest_safe, split_looks
 
-_OTHER_RATES = "Other rates, with warmup"
 _TORCH_NAMES = {"adamw": "AdamW", "radam": "RAdam", "sgd": "SGD"}
 
 
@@ -54,17 +53,18 @@ def check_report(
     on, best, safe = need.with_warmup, need.shortest, highest_safe(looks)
     quick_cells = [look.cell for look in looks if look.cell.is_look]
     listed = trials if on.record.runs else quick_cells
-    over = rules.overrun
+    tried, over = [cell for cell in trials if cell.stored], rules.overrun
+    faults = [f"{each.code}: {each.message} {each.remedy}" for each in on.findings if each.fault]
     writers = {"pytorch": pytorch_lines, "transformers": transformers_lines}
     paste = {library: lines(best) for library, lines in writers.items() if best}
     summary = Summary(
         study.title,
         check_finding(need, looks),
-        _tables(need) + ([_look_table(quick_cells)] if quick_cells else []),
+        [table for table in (cell_table(tried), _look_table(quick_cells)) if table.rows],
         notes + [each.message for each in on.findings if each.code == "not-inspected"],
         study.command,
         paste="\n\n".join(paste.values()),
-        alert=_alert(on.findings),
+        alert=Answer(f"The model has {count(len(faults), 'fault')}.", faults) if faults else None,
         fitting_command=fitting_command(study.command, over, rules) if over else "",
     )
     is_complete = all(cell.is_done for cell in cells) and (rules.quick or bool(on.runs))
@@ -72,7 +72,7 @@ def check_report(
         **vars(replace(study_result(study, listed, summary), complete=is_complete)),
         verdict=None if rules.quick else need.verdict,
         start=start,
-        highest_safe_rate=safe.rate if safe and rules.search else None,
+        highest_safe_rate=safe if rules.search else None,
         start_runs=[run_fields(cell, run) for cell in quick_cells for run in cell.stored.values()],
         advice=advise(rules.present_warmup, start, need)[0] if rules.present_warmup else None,
         findings=[asdict(issue) for issue in on.findings],
@@ -98,42 +98,26 @@ def check_report(
     return result, _figures(need) or _look_figures(quick_cells)
 
 
-def _alert(findings: Sequence[Issue]) -> Answer | None:
-    faults = [f"{each.code}: {each.message} {each.remedy}" for each in findings if each.fault]
-    return Answer(f"The model has {count(len(faults), 'fault')}.", faults) if faults else None
-
-
-def _tables(need: Need) -> list[Table]:
-    arms = [need.without_warmup, need.with_warmup]
-    tables = [cell_table(arms)] if any(arm.stored for arm in arms) else []
-    tables += [_warmup_table(need)] if need.shorter else []
-    if need.other_rates:
-        tables.append(replace(cell_table(_by_rate(need)), title=_OTHER_RATES, note=""))
-    return tables
-
-
 def _look_table(cells: Sequence[CellRuns]) -> Table:
-    ladder = sorted(cells, key=lambda cell: -cell.rate)
-    runs = [(cell, run) for cell in ladder for run in cell.stored.values()]
     rows = [
-        [
-            value_label(cell.rate),
-            str(run.seed),
-            run.status,
-            f"{run.steps_trained:,}",
-            "n/a" if run.signal is None else percent(run.signal),
-            *map(number, (run.loss, run.baseline)),
-        ]
-        for cell, run in runs
+        {
+            "Rate": value_label(cell.rate),
+            "Seed": str(run.seed),
+            "Status": run.status,
+            "Steps": f"{run.steps_trained:,}",
+            "Signal": "n/a" if run.signal is None else percent(run.signal),
+            "Loss": number(run.loss),
+            "Baseline": number(run.baseline),
+        }
+        for cell in reversed(by_rate(cells))
+        for run in cell.stored.values()
     ]
-    return Table(
-        "Quick looks, without warmup",
-        ["Rate", "Seed", "Status", "Steps", "Signal", "Loss", "Baseline"],
-        rows,
+    note = (
         "Each stops once its outcome is clear. The signal is the share of what reaches the output "
-        "that depends on the input. The baseline is the loss without reading the input.",
-        frozenset(index for index, (_, run) in enumerate(runs) if run.status != "trained"),
+        "that depends on the input. The baseline is the loss without reading the input."
     )
+    failed = (row["Status"] != "trained" for row in rows)
+    return table_of("Quick looks, without warmup", rows, note, failed)
 
 
 def _look_figures(cells: Sequence[CellRuns]) -> list[Figure]:
@@ -151,43 +135,14 @@ def _figures(need: Need) -> list[Figure]:
     arms = [cell for cell in (need.without_warmup, need.with_warmup) if cell.scores]
     if not arms:
         return []
-    figures = [loss_figure(arms)]
-    searched = [need.with_warmup, *need.shorter] if need.shorter else _by_rate(need)
-    searched.sort(key=lambda cell: cell.stored is not need.with_warmup.stored)
-    if len(drawn := [cell for cell in searched if cell.scores][: len(PALETTE) - 1]) > 1:
-        # The first colour stays with the arm that has no warmup.
-        title = "Shorter warmups" if need.shorter else _OTHER_RATES
-        figures.append(replace(loss_figure(drawn, first_colour=1), name="search", title=title))
+    figures, searched, title = [loss_figure(arms)], [*arms, *need.shorter], "Shorter warmups"
+    if need.other_rates:
+        searched = [c.relabelled({RATE: c.rate}) for c in (need.with_warmup, *need.other_rates)]
+        title = "Other rates, with warmup"
+    if any(cell.scores for cell in need.shorter + need.other_rates):
+        drawn = [cell for cell in searched if cell.scores][: len(PALETTE)]
+        figures.append(replace(loss_figure(drawn), name="search", title=title))
     return [*figures, schedule_figure(arms), *depth_figures(arms)]
-
-
-def _by_rate(need: Need) -> list[CellRuns]:
-    """The arm with warmup and the other rates, labelled by rate alone."""
-    cells = sorted([need.with_warmup, *need.other_rates], key=lambda cell: -cell.rate)
-    return [cell.relabelled({RATE: cell.rate}) for cell in cells]
-
-
-def _warmup_table(need: Need) -> Table:
-    on, rules = need.with_warmup, need.rules
-    enough = [suffices(cell, on, rules) for cell in need.shorter]
-    rows = [
-        [
-            value_label(cell.factors[WARMUP]),
-            cell.outcome,
-            cell.loss_text,
-            *estimate_columns(cell.gap_to(on)),
-            "yes" if is_enough else "no" if cell.is_done else "not known",
-        ]
-        for cell, is_enough in zip(need.shorter, enough, strict=True)
-    ]
-    return Table(
-        "Shorter warmups",
-        ["Warmup", "Status", on.measure.capitalize(), "Gap", INTERVAL, "Suffices"],
-        rows,
-        f"The gap is to a warmup of {on.factors[WARMUP]}. One suffices if every seed trains and "
-        f"its mean gap is at most {rules.helps:g}. Take more than the shortest for a margin.",
-        frozenset(index for index, is_enough in enumerate(enough) if not is_enough),
-    )
 
 
 def pytorch_lines(cell: CellRuns) -> str:

@@ -4,13 +4,13 @@ import json
 import os
 import textwrap
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
 from normlab.core.errors import InputError, suggest
 from normlab.core.paths import python_file, user_path
-from normlab.core.spec import ARGS, CONSTANTS, KEYS, PART_KEYS, SECTIONS
+from normlab.core.spec import ARGS, CONSTANTS, KEYS, PART_KEYS, SECTIONS, TARGET
 from normlab.studies.design.grid import SEARCHES, Study
 from normlab.train.data.decoding import identify
 from normlab.train.data.reading import CORPORA
@@ -19,6 +19,13 @@ from normlab.train.settings import choices, flatten
 LARGEST_FILE = 1_000_000  # bytes
 _BUNDLED = Path(__file__).parents[1] / "bundled"
 _TEXT_KEYS = ("title", "data.source", "data.validation", "data.field", "model.target")
+# The keys that may hold a path, each with the words that are none.
+_PATH_KEYS: dict[str, Container[str]] = {
+    "data.source": CORPORA,
+    "data.validation": CORPORA,
+    TARGET: (),
+    "data.tokenizer": ("bpe", "bytes"),
+}
 
 
 def bundled_studies() -> dict[str, Path]:
@@ -103,17 +110,9 @@ def _anchored(key: str, value: Any, folder: Path) -> Any:
         return {name: _anchored(name, item, folder) for name, item in flatten(value)}
     if not isinstance(value, str) or not value or value.startswith("~"):
         return value
-    match key:
-        case "data.source" | "data.validation" if value not in CORPORA:
-            file = value
-        case "data.tokenizer" if value not in ("bpe", "bytes"):
-            file = value
-        case "model.placement" | "model.norm" | "train.optimizer" | "train.schedule":
-            file = python_file(value) or ""
-        case "model.target":
-            file = python_file(value) or value
-        case _:
-            file = ""
+    file = python_file(value) or "" if key in (TARGET, *PART_KEYS) else ""
+    if key in _PATH_KEYS and value not in _PATH_KEYS[key]:
+        file = file or value
     # A path that only exists from the working folder is left as it is.
     found = file and os.path.exists(folder / file)  # noqa: PTH110 (Path.exists can raise)
     return str(folder / file) + value.removeprefix(file) if found else value
@@ -142,22 +141,12 @@ def to_toml(study: Study, commented: bool = False) -> str:
     counted = study.seeds == tuple(range(len(study.seeds)))
     lines = [f"title = {toml_value(study.title)}"] if study.title else []
     lines.append(f"seeds = {toml_value(len(study.seeds) if counted else study.seeds)}")
+    listed = [key for key in KEYS if commented or key in study.fixed]
+    listed += [key for key in study.fixed if key.startswith((ARGS, CONSTANTS))]
     for section in SECTIONS:
-        keys = [key for key in KEYS if key.startswith(f"{section}.")]
-        body = [
-            line
-            for key in keys
-            if commented or key in study.fixed
-            for line in _key_lines(study, key, commented)
-        ]
-        if section == "model":
-            args = {
-                key: value
-                for key, value in study.fixed.items()
-                if key.startswith((ARGS, CONSTANTS))
-            }
-            body += [f"{k.removeprefix('model.')} = {toml_value(v)}" for k, v in args.items()]
-        lines += ["", f"[{section}]", *body] if body else []
+        keys = [key for key in listed if key.startswith(f"{section}.")]
+        lines += ["", f"[{section}]"] if keys else []
+        lines += [line for key in keys for line in _key_lines(study, key, commented)]
     if study.vary:
         lines += ["", "[vary]"]
         lines += ["# Every combination runs with every seed."] if commented else []
@@ -174,11 +163,11 @@ def to_toml(study: Study, commented: bool = False) -> str:
 
 
 def _key_lines(study: Study, key: str, commented: bool) -> list[str]:
-    field = KEYS[key]
-    line = f"{key.partition('.')[2]} = {toml_value(study.fixed.get(key, field.default))}"
-    if not commented:
+    value = study.fixed[key] if key in study.fixed else KEYS[key].default
+    line = f"{key.partition('.')[2]} = {toml_value(value)}"
+    if not commented or key not in KEYS:
         return [line]
-    meaning = str(field.description) + (f": {', '.join(choices(key))}" if choices(key) else "")
+    meaning = ": ".join(filter(None, [KEYS[key].description, ", ".join(choices(key))]))
     meaning += ", or file.py:name" * (key in PART_KEYS[1:])
     meaning += " (varied below)" * (key in study.vary)
     line = line if key in study.fixed else f"# {line}"

@@ -133,11 +133,8 @@ class Study:
         for levels in itertools.product(*self.vary.values()):
             cell = self.cell(dict(zip(self.vary, levels, strict=True)))
             # A user's model has no placement to be labelled with, and normlab's has no arguments.
-            foreign = (
-                BUILT_IN_KEYS
-                if cell.spec.model.target
-                else [k for k in self.vary if k.startswith(ARGS)]
-            )
+            arguments = [key for key in self.vary if key.startswith(ARGS)]
+            foreign = BUILT_IN_KEYS if cell.spec.model.target else arguments
             factors = {key: level for key, level in cell.factors.items() if key not in foreign}
             cells[tuple(factors.items())] = Cell(factors, cell.spec)
         return list(cells.values())
@@ -170,9 +167,8 @@ class Study:
 
     def without(self, keys: Collection[str]) -> "Study":
         fixed = {key: value for key, value in self.fixed.items() if key not in keys}
-        return replace(
-            self, fixed=fixed, vary={k: v for k, v in self.vary.items() if k not in keys}
-        )
+        vary = {key: levels for key, levels in self.vary.items() if key not in keys}
+        return replace(self, fixed=fixed, vary=vary)
 
     def cell(self, factors: dict[str, Value]) -> Cell:
         """The cell with these levels, less any constant that its placement lacks."""

@@ -8,17 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from normlab.core.errors import DamagedFileError, InputError
-from normlab.core.labels import factor_label
 from normlab.core.paths import command_line
 from normlab.core.readings import Snapshot
 from normlab.core.records import Prediction, RunRecord
 from normlab.core.spec import PLACEMENT, WARMUP
 from normlab.core.store.folder import Store
-from normlab.core.text import count, number, percent, quoted, rounded, sentence
+from normlab.core.text import count, first_few, number, percent, quoted, rounded, sentence
 from normlab.core.wiring import Wiring
 from normlab.reporting.cells import CellRuns, varied_keys
 from normlab.reporting.diagram import has_norm_on_road
-from normlab.reporting.finding import Answer
+from normlab.reporting.finding import Answer, fate
 from normlab.reporting.lines import gradient_ratios
 from normlab.reporting.results import Result
 from normlab.reporting.summary import Chapter, FigureName, Summary, Table
@@ -45,9 +44,6 @@ class Failure:
         for each in self.run.snapshots:
             lost = (lost or each) if each.head is not None and each.head < _FAINT else None
         return lost
-
-    def changed_key(self, remedy: CellRuns) -> str:
-        return _differences(self.cell, remedy)[0]
 
     def partner(self, remedy: CellRuns) -> RunRecord:
         return next((run for run in remedy.runs if run.seed == self.run.seed), remedy.runs[0])
@@ -86,7 +82,7 @@ def story(
         *chapters,
         Chapter("What the failed model does", _behaviour(failure)),
         Chapter("Why it fails", why),
-        Chapter("What fixes it", [*_remedies(failure), FigureName("schedule")]),
+        Chapter("What fixes it", [_remedies(failure), FigureName("schedule")]),
     ]
 
 
@@ -96,27 +92,16 @@ def _differences(first: CellRuns, second: CellRuns) -> list[str]:
 
 
 def _setting(cells: Sequence[CellRuns], unigram: float) -> list[str]:
-    keys, runs = varied_keys(cells), sum(len(cell.runs) for cell in cells)
-    said = [
+    runs = sum(len(cell.runs) for cell in cells)
+    return [
         f"We trained {count(runs, 'small language model')} to guess the next token (a word, or a "
         "piece of one) of a text. Each passes its input up through a stack of blocks, along what "
-        "we call its main road."
-    ]
-    if {"pre", "post"} <= {cell.factors.get(PLACEMENT) for cell in cells}:
-        said.append(
-            "A norm rescales numbers to a standard size. Post-norm puts it on the main road, and "
-            "pre-norm beside it."
-        )
-    if WARMUP in keys:
-        said.append(
-            "With warmup, training begins with very small steps, and slowly takes larger ones."
-        )
-    return [
-        " ".join(said),
+        "we call its main road. A norm rescales numbers to a standard size. Post-norm puts it on "
+        "the main road, and pre-norm beside it. With warmup, training begins with very small "
+        "steps, and slowly takes larger ones.",
         "The score is perplexity: roughly, how many tokens the model is torn between. Knowing "
-        f"only how common each token is gives {number(unigram)}. A run "
-        "that stays there, and has stopped reading its input, has collapsed. Each seed is another "
-        "random start.",
+        f"only how common each token is gives {number(unigram)}. A run that stays there, and has "
+        "stopped reading its input, has collapsed. Each seed is another random start.",
     ]
 
 
@@ -129,16 +114,11 @@ def _behaviour(failure: Failure) -> Parts:
     rows = [[name, *(_guesses(each.tokens[:3]) for each in made)] for name, made in shown if made]
     headers = ["Model", *(f"After {quoted(each.prompt.lstrip())}" for each in own)]
     table = Table("The likeliest next tokens", headers, rows, alarming=frozenset([0]))
-    if _are_alike(own):
-        said = (
-            f"It ignores what it reads. We gave “{label}” {len(own)} different prompts, and it "
-            "made the same guesses, with the same odds, after each."
-        )
-    else:
-        said = (
-            f"We gave “{label}” {len(own)} different prompts. Its guesses differ, so it still "
-            "reads its input, though it has learned little from it."
-        )
+    said = f"We gave “{label}” {len(own)} different prompts. " + (
+        "It ignores what it reads: it made the same guesses, with the same odds, after each."
+        if _are_alike(own)
+        else "Its guesses differ, so it still reads its input, though it has learned little."
+    )
     if len(rows) > 1 and not _are_alike(shown[1][1]):
         said += f" The guesses of “{shown[1][0]}” depend on the prompt."
     return [said, table]
@@ -156,14 +136,10 @@ def _are_alike(predictions: Sequence[Prediction]) -> bool:
 
 def _roads(failure: Failure, wirings: Sequence[Wiring]) -> list[str]:
     lost, label = failure.lost, failure.cell.label
-    if failure.run.snapshots[-1].head is None:
-        return ["These runs lack the measurements that would show it. Train into a new folder."]
     if lost is None or not lost.signal or None in (lost.signal[0], lost.signal[-1]):
-        left = percent(failure.run.snapshots[-1].head)
         return [
-            f"This study does not show why. In “{label}”, {left} "
-            "of what reaches the output still depends on the input, so it may only have needed "
-            "more steps."
+            f"This study does not show why: “{label}” was not seen to lose its input for good. It "
+            "may only have needed more steps."
         ]
     said = [
         "We measure the signal: the share of what a block passes on that still depends on the "
@@ -182,14 +158,13 @@ def _roads(failure: Failure, wirings: Sequence[Wiring]) -> list[str]:
     for remedy in failure.remedies[:2]:
         heads = [(s.head, s.step) for s in failure.partner(remedy).snapshots if s.head is not None]
         if heads and (low := min(heads))[0] < heads[-1][0] / 3:
-            is_clear = bool(is_on_road) and has_norm_on_road(remedy, wirings) is False
             said.append(
                 f"“{sentence(remedy.label)}” dips too, to {_small(low[0])} at step {low[1]:,}, "
                 f"and recovers to {percent(heads[-1][0])}."
-                + " Its main road is clear, so the input is drowned out but never shrunk."
-                * is_clear
             )
-    return [said[0], *said[1:2], " ".join(said[2:])] if len(said) > 2 else said
+            if is_on_road and has_norm_on_road(remedy, wirings) is False:
+                said[-1] += " Its main road is clear, so the input is drowned out but never shrunk."
+    return said
 
 
 def _balance(failure: Failure) -> list[str]:
@@ -206,12 +181,9 @@ def _balance(failure: Failure) -> list[str]:
         return [f"{said}, so here it is unequal before any training."]
     if peak < _BALANCED:
         return [f"{said}, and never passes {number(peak)} times. That is not the cause here."]
-    even = max(step for ratio, step in ratios if ratio < _BALANCED and step < peak_step)
-    first = min(step for _, step in ratios if step > even)
     return [
-        f"{said}, which is nearly even. From step {first:,} it is over {_BALANCED} times, and "
-        f"reaches {_about(peak)} times at step {peak_step:,}. So the imbalance is real, but it "
-        "arises during training."
+        f"{said}, which is nearly even. It reaches {_about(peak)} times at step {peak_step:,}. So "
+        "the imbalance is real, but it arises during training."
     ]
 
 
@@ -223,24 +195,18 @@ def _about(value: float) -> str:
     return f"{rounded(value, 2):,.0f}" if value < 1e17 else f"{value:.0e}"
 
 
-def _remedies(failure: Failure) -> list[str]:
-    if not failure.remedies:
-        return ["No single change in this study makes it train in every seed. Try a lower rate."]
-    said = []
-    for remedy in sorted(failure.remedies, key=lambda cell: cell.mean_score)[:_MOST_REMEDIES]:
-        key = failure.changed_key(remedy)
-        change = factor_label(key, remedy.factors[key]) if key in remedy.factors else remedy.label
-        seeds = "the one seed tried" if len(remedy.runs) == 1 else f"all {len(remedy.runs)} seeds"
-        said.append(
-            f"Change one thing, to “{change}”, and it trains in {seeds}: perplexity "
-            f"{remedy.loss_text} in place of {failure.cell.loss_text}."
-        )
-    if {WARMUP, PLACEMENT} <= set(map(failure.changed_key, failure.remedies)):
+def _remedies(failure: Failure) -> str:
+    said = [
+        f"Change one thing, to “{remedy.label}”, and it {fate(remedy)}: perplexity "
+        f"{remedy.loss_text} in place of {failure.cell.loss_text}."
+        for remedy in sorted(failure.remedies, key=lambda cell: cell.mean_score)[:_MOST_REMEDIES]
+    ]
+    if {WARMUP, PLACEMENT} <= {_differences(failure.cell, each)[0] for each in failure.remedies}:
         said.append(
             "Either is enough, so warmup was making up for where the norm sits. When a recipe has "
             "a step that nobody can explain, ask which other choice it makes up for."
         )
-    return [" ".join(said)]
+    return " ".join(said) or "No single change here makes it train in every seed. Try a lower rate."
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -279,9 +245,7 @@ def predict(
             {"factors": cell.factors, "seed": run.seed, "status": run.status, "tokens": listed}
         )
         rows.append([cell.label, run.status, _guesses(tokens) or "none: its output is not finite"])
-    lack = f"No weights are stored for {'; '.join(missing[:4])}. "
-    is_own = [c.record.target or c.spec.own_parts() for c in cells if c.label in missing]
-    lack += "They are not kept for your own code." if all(is_own) else _how_to_get_them(command)
+    lack = f"No weights are stored for {first_few(missing, 4)}. {_how_to_get_them(command)}"
     if not rows:
         raise InputError(lack)
     finding = Answer(f"What each model expects after {quoted(prompt)}")

@@ -20,7 +20,7 @@ from normlab.reporting.finding import (
     within,
 )
 from normlab.reporting.summary import Table
-from normlab.reporting.tables import INTERVAL, estimate_columns
+from normlab.reporting.tables import estimate_columns, table_of
 
 
 def model_name(cell: CellRuns) -> str:
@@ -58,10 +58,6 @@ class WarmupPair:
     @property
     def needs_warmup(self) -> bool:
         return self.short.fails and self.long.trains
-
-    @property
-    def always_trains(self) -> bool:
-        return self.short.trains and self.long.trains
 
     @property
     def never_trains(self) -> bool:
@@ -133,17 +129,11 @@ def about_warmup(cells: Sequence[CellRuns]) -> Answer:
     details = [_interaction_sentence(each) for each in compared]
     for where, group in groups.items():
         details += [within(where, _pair_sentence(pair)) for pair in group]
-    outcomes = dict.fromkeys(_outcomes(group) for group in groups.values())
-    if len(outcomes) == 1:
-        opening = "in this one seed, " if all(len(p.penalties) == 1 for p in pairs) else "here "
-        headline = sentence(opening + next(iter(outcomes)))
-    else:
-        needy = sum(pair.needs_warmup for pair in pairs)
-        headline = (
-            f"{needy} of the {len(pairs)} recipes train{'s' * (needy == 1)} only with warmup."
-            if needy
-            else f"None of the {len(pairs)} recipes is saved by warmup in every seed."
-        )
+    needy = sum(pair.needs_warmup for pair in pairs)
+    headline = f"Warmup decides in every seed whether {needy} of the {len(pairs)} recipes train."
+    if len(outcomes := set(map(_outcomes, groups.values()))) == 1:
+        opening = "In this one seed," if all(len(p.penalties) == 1 for p in pairs) else "Here"
+        headline = f"{opening} {outcomes.pop()}."
     # The placement that is expected to show the effect tells which way the window lies.
     telling = [pair for pair in pairs if pair.placement == "post"] or pairs
     if any(pair.needs_warmup for pair in telling):
@@ -159,96 +149,76 @@ def about_warmup(cells: Sequence[CellRuns]) -> Answer:
 
 
 def _outcomes(pairs: Sequence[WarmupPair]) -> str:
-    names: dict[tuple[str, str], list[str]] = {}
+    names: dict[str, list[str]] = {}
     for pair in sorted(pairs, key=lambda pair: not pair.needs_warmup):
         names.setdefault(_outcome(pair), []).append(pair.name)
-    clauses = [f"{listing(group)} {verbs[len(group) > 1]}" for verbs, group in names.items()]
-    return "; ".join(clauses) + "."
+    clauses = (f"{listing(n)} {said.format(s='s' * (len(n) == 1))}" for said, n in names.items())
+    return "; ".join(clauses)
 
 
-def _outcome(pair: WarmupPair) -> tuple[str, str]:
-    """What a placement does, for one subject and for several."""
-    has_none = pair.short.spec.train.warmup == 0
-    either = "with or without warmup" if has_none else "with either warmup"
-    warmup = "warmup" if has_none else "the longer warmup"
+def _outcome(pair: WarmupPair) -> str:
+    """What a placement does, with {s} for the ending of a verb that has one subject."""
+    warmup = "warmup" if pair.short.spec.train.warmup == 0 else "the longer warmup"
     if pair.needs_warmup:
-        return f"needs {warmup} to train", f"need {warmup} to train"
-    if pair.always_trains:
-        return f"trains {either}", f"train {either}"
-    if pair.never_trains:
-        statuses = {run.status for run in pair.short.runs + pair.long.runs}
-        verb = {"collapsed": "collapse", "diverged": "diverge"}.get(statuses.pop(), "fail")
-        verb = "fail" if statuses else verb
-        return f"{verb}s {either}", f"{verb} {either}"
-    if pair.short.trains and pair.long.fails and len(pair.penalties) == 1:
-        doubt = f"did not get going with {warmup}, which may be chance or too few steps"
-        return doubt, doubt
+        return f"need{{s}} {warmup} to train"
+    if pair.never_trains or (pair.short.trains and pair.long.trains):
+        return f"{'fail' if pair.never_trains else 'train'}{{s}} with or without {warmup}"
     if pair.short.trains and pair.long.fails:
-        return f"trains only {pair.without}", f"train only {pair.without}"
-    return "trains in some seeds and not in others", "train in some seeds and not in others"
+        return f"did not get going with {warmup}, which may be chance or too few steps"
+    return "train{s} in some seeds and not in others"
 
 
 def _pair_sentence(pair: WarmupPair) -> str:
-    penalty = over_seeds(pair.penalties)
-    assert penalty
-    longest = "with it" if pair.short.spec.train.warmup == 0 else f"with {_level(pair.long)}"
+    short, long, penalty = pair.short, pair.long, over_seeds(pair.penalties)
     facts = (
-        f"{pair.name} {fate(pair.short)} {pair.without} ({pair.short.measure} "
-        f"{pair.short.loss_text}) and {fate(pair.long)} {longest} "
-        f"({pair.long.loss_text})."
+        f"{pair.name} {fate(short)} {pair.without} ({short.measure} {short.loss_text}) and "
+        f"{fate(long)} with {_level(long)} ({long.loss_text})."
     )
-    if not pair.always_trains or penalty.seeds == 1:
+    if not (penalty and penalty.seeds > 1 and short.trains and long.trains):
         return facts
-    size = f"{pair.without}, {pair.short.measure} is {penalty.value_text} times as high."
-    if penalty.above(0):
-        return f"{facts} Warmup still helps it: {size}"
-    if penalty.below(0):
-        return f"{facts} Warmup hurts it: {size}"
-    return f"{facts} We cannot tell whether warmup helps it: {size}"
+    claim = "Warmup still helps" if penalty.above(0) else "We cannot tell whether warmup helps"
+    claim = "Warmup hurts" if penalty.below(0) else claim
+    return f"{facts} {claim} it: the ratio is {penalty.value_text}."
 
 
 def _interaction_sentence(interaction: Interaction) -> str:
-    first, second, difference = interaction.pair, interaction.reference, interaction.difference
-    if difference.mean < 0:
-        first, second, difference = second, first, -difference
-    question = f"we cannot tell whether warmup matters more to {first.name} than to {second.name}"
-    if stuck := [pair.name for pair in (first, second) if pair.never_trains]:
-        return within(interaction.where, f"{question}: {listing(stuck)} did not train at all.")
-    seeds = first.penalties.keys() & second.penalties.keys()
-    larger, smaller = (fmean(pair.penalties[seed] for seed in seeds) for pair in (first, second))
+    more, less = interaction.pair, interaction.reference
+    if interaction.difference.mean < 0:
+        more, less = less, more
+    seeds = more.penalties.keys() & less.penalties.keys()
+    larger, smaller = (fmean(pair.penalties[seed] for seed in seeds) for pair in (more, less))
+    claim = f"warmup matters more to {more.name} than to {less.name}"
     if interaction.verdict == "cannot-tell":
-        claim = f"from one seed, {question}" if difference.seeds == 1 else question
+        claim = f"we cannot tell whether {claim}"
     elif larger < -smaller:
-        claim = f"warmup hurts {second.name} more than {first.name}"
-    else:
-        claim = f"warmup matters more to {first.name} than to {second.name}"
-    return within(
-        interaction.where,
-        f"{claim}. {sentence(first.without)}, {first.name} ends {_worse(larger)}; {second.name} "
-        f"{_worse(smaller)}.",
-    )
+        claim = f"warmup hurts {less.name} more than {more.name}"
+    ends = [
+        f"{pair.name} ends {number(math.exp(abs(gap)))} times {'better' if gap < 0 else 'worse'}"
+        for pair, gap in ((more, larger), (less, smaller))
+    ]
+    return within(interaction.where, f"{claim}. {sentence(more.without)}, {listing(ends)}.")
 
 
-def _worse(penalty: float) -> str:
-    return f"{number(math.exp(abs(penalty)))} times {'worse' if penalty >= 0 else 'better'}"
-
-
-def penalty_table(cells: Sequence[CellRuns]) -> Table | None:
-    """The ratios behind the finding's sentences, with their intervals."""
+def penalty_table(cells: Sequence[CellRuns], with_pairs: bool) -> Table:
+    """The ratios behind the finding. Without `with_pairs`, only those of automatic warmups."""
+    paired = cells if with_pairs else []
     ratios = [
         (within(where, f"{pair.name} {pair.without}, over with it"), over_seeds(pair.penalties))
-        for where, pairs in warmup_pairs(cells).items()
+        for where, pairs in warmup_pairs(paired).items()
         for pair in pairs
     ]
     ratios += [
         (within(i.where, f"{i.pair.name}'s ratio over {i.reference.name}'s"), i.difference)
-        for i in interactions(cells)
+        for i in interactions(paired)
     ]
-    rows = [[name, *estimate_columns(ratio)] for name, ratio in ratios]
-    note = (
-        "Each ratio compares runs with the same seed. One whose interval includes 1 may be chance."
-    )
-    return Table("What warmup is worth", ["Ratio", "Value", INTERVAL], rows, note) if rows else None
+    ratios += [
+        (sentence(f"{cell.label}, over the best fixed choice, {_level(rival)}"), cell.gap_to(rival))
+        for cell, rival in _beside_best_fixed(cells)
+        if rival
+    ]
+    rows = [{"Ratio": name, **estimate_columns("Value", ratio)} for name, ratio in ratios]
+    note = "Ratios are paired by seed. One whose interval includes 1 may be chance."
+    return table_of("What warmup is worth", rows, note)
 
 
 def auto_sentences(cells: Sequence[CellRuns]) -> Iterator[str]:
@@ -262,24 +232,6 @@ def auto_sentences(cells: Sequence[CellRuns]) -> Iterator[str]:
         elif rival:
             said += f" The best fixed choice, {_level(rival)}, gave {rival.loss_text}."
         yield within(tuple(item for item in cell.factors.items() if item[0] != WARMUP), said)
-
-
-def auto_table(cells: Sequence[CellRuns]) -> Table | None:
-    pairs = list(_beside_best_fixed(cells))
-    if not any(rival for _, rival in pairs):  # the finding then says it all
-        return None
-    rows = [
-        [
-            cell.label,
-            warmup_length(cell),
-            _level(rival) if rival else "n/a",
-            *estimate_columns(cell.gap_to(rival) if rival else None),
-        ]
-        for cell, rival in pairs
-    ]
-    headers = ["Cell", "It took", "Best fixed", "Ratio", INTERVAL]
-    note = "The ratio is over the best fixed level, chosen with hindsight. Under 1 is better."
-    return Table("The automatic warmup", headers, rows, note)
 
 
 def _beside_best_fixed(cells: Sequence[CellRuns]) -> Iterator[tuple[CellRuns, CellRuns | None]]:

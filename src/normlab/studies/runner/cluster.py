@@ -39,6 +39,8 @@ _WEIGHTS_QUICKLY_SENT = 3e6  # at 1 Gbit/s, their checkpoint comes and goes in a
 _SECONDS_TO_CONNECT = 5
 _FEWEST_SUBMITTED = 32  # waiting tasks are what makes an adaptive cluster grow
 _IDLE_SECONDS = 30.0  # after which a command is taken to be over, and its processes and files go
+_GO_ON = "The same command goes on from what is stored."
+_LOST = f"The connection to the Dask scheduler was lost. {_GO_ON}"
 
 
 @dataclass
@@ -57,7 +59,7 @@ class ClusterPool(Pool):
         self._most_at_once = most_at_once
         self._command = f"normlab-{uuid.uuid4().hex}"
         self._uploads: dict[str, Future] = {}
-        self._submissions: dict[str, _Submission] = {}
+        self._submissions: dict[str, _Submission] = {}  # by the ids of their jobs
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         try:
             self._check_workers(note)
@@ -81,17 +83,13 @@ class ClusterPool(Pool):
             arrival = self._next_arrival()
             if isinstance(arrival, _Submission):
                 yield from ((arrival.job, message) for message in self._collect(arrival))
-            elif submission := next(
-                (f for f in self._submissions.values() if f.job.id == arrival[0]), None
-            ):
+            elif submission := self._submissions.get(arrival[0]):
                 yield submission.job, Message(kind="progress", step=arrival[1], loss=arrival[2])
 
     def close(self) -> None:
         if self._client.status == "running":
             with contextlib.suppress(Exception):  # the workers tidy up by themselves in the end
-                self._client.cancel(
-                    [submission.future for submission in self._submissions.values()]
-                )
+                self._client.cancel([each.future for each in self._submissions.values()])
                 self._client.unsubscribe_topic(self._command)
                 self._client.run(leave, self._command, on_error="ignore", callback_timeout=5)
         self._submissions.clear()
@@ -104,7 +102,7 @@ class ClusterPool(Pool):
             with contextlib.suppress(queue.Empty):
                 return self._inbox.get(timeout=0.5)
             if self._client.status != "running":
-                raise self._lost()
+                raise NormlabError(_LOST)
 
     def _submit(self, submission: _Submission) -> None:
         job = submission.job
@@ -123,7 +121,7 @@ class ClusterPool(Pool):
                 key=f"normlab-{job.purpose}-{uuid.uuid4().hex}",
                 priority=-submission.place,
             )
-        self._submissions[submission.future.key] = submission
+        self._submissions[job.id] = submission
         submission.future.add_done_callback(lambda _: self._inbox.put(submission))
 
     def _upload(self, files: Sequence[Path]) -> Future:
@@ -135,7 +133,7 @@ class ClusterPool(Pool):
         return self._uploads[name]
 
     def _collect(self, submission: _Submission) -> Iterator[Message]:
-        del self._submissions[submission.future.key]
+        del self._submissions[submission.job.id]
         try:
             with self._reaching():
                 lines, saved = submission.future.result()
@@ -184,18 +182,12 @@ class ClusterPool(Pool):
         except Exception as error:
             time.sleep(0.2)  # the client notices a closed connection a moment after its futures
             if self._client.status != "running":
-                raise self._lost() from error
+                raise NormlabError(_LOST) from error
             cause = " ".join(describe_exception(error).split())[:400]
             raise NormlabError(
                 f"The Dask cluster failed. {cause} The scheduler and every worker need the same "
-                "normlab and Python. The same command goes on from what is stored."
+                f"normlab and Python. {_GO_ON}"
             ) from error
-
-    def _lost(self) -> NormlabError:
-        return NormlabError(
-            "The connection to the Dask scheduler was lost. The same command goes on from what "
-            "is stored."
-        )
 
     def _disconnect(self) -> None:
         if self._is_own:

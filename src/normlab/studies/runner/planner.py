@@ -159,13 +159,13 @@ class Planner:
 
     def _validation_job(self, cell: Cell, key: str) -> Job:
         model: JobModel = BuiltInModel()
-        label = ""
+        factors = {}
         if cell.spec.model.target:
             factors = {k: v for k, v in cell.factors.items() if not k.startswith("train.")}
             bundle = write_bundle(self._target_bundle(cell.spec), self.scratch)
-            model, label = UnvalidatedModel(bundle=bundle), cell_label(factors) if factors else ""
-        job = self._job(cell, 0, key, label, model, self._loaded_parts(cell.spec))
-        return job.model_copy(update={"purpose": "validate"})
+            model = UnvalidatedModel(bundle=bundle)
+        label, parts = cell_label(factors) if factors else "", self._loaded_parts(cell.spec)
+        return self._job(cell, 0, id=key, label=label, model=model, parts=parts, purpose="validate")
 
     def _validate(self, jobs: Sequence[Job]) -> None:
         """Validate models on workers, because this process never runs a user's model."""
@@ -203,10 +203,10 @@ class Planner:
         return model.record if isinstance(model := self.model(cell), UserModel) else None
 
     def job(self, cell: Cell, seed: int) -> Job:
-        model, label = self.model(cell), f"{cell_title(cell)}, seed {seed}"
-        parts = self.parts(cell)
+        model, parts = self.model(cell), self.parts(cell)
         name = run_id(cell, seed, self.data[cell.spec.data], model, parts)
-        return self._job(cell, seed, name, label, model, parts)
+        label = f"{cell_title(cell)}, seed {seed}"
+        return self._job(cell, seed, id=name, label=label, model=model, parts=parts)
 
     def record(self, cell: Cell, seeds: Sequence[int]) -> CellRecord:
         model, target, data = self.model(cell), self.target(cell), self.data[cell.spec.data]
@@ -238,17 +238,11 @@ class Planner:
         remark = f", with {cell_label(values)}" if values else ""
         return [replace(wiring, blocks=wiring.blocks + remark) for wiring in drawn]
 
-    def _job(
-        self, cell: Cell, seed: int, name: str, label: str, model: JobModel, parts: dict[str, Part]
-    ) -> Job:
+    def _job(self, cell: Cell, seed: int, **fields: Any) -> Job:
         data = self.data[cell.spec.data]
         return Job(
-            id=name,
-            label=label,
             seed=seed,
             spec=cell.spec,
-            model=model,
-            parts=parts,
             bundle_folder=str(self.scratch),
             data_folder=str(self.data_folder.absolute()),
             data_id=data.id,
@@ -258,7 +252,15 @@ class Planner:
             device=self.request.device,
             until="end" if seed in cell.whole_seeds else cell.until,
             inspects=self.request.inspects,
+            **fields,
         )
+
+    def _read_table(self, data: DataSpec) -> LabelledTable:
+        notes: list[str] = []
+        table = read_labelled(data, notes)
+        for text in notes:
+            self.note(text)
+        return table
 
     def _target_bundle(self, spec: RunSpec) -> Bundle:
         bundle = self._bundle(spec.model.target)
@@ -270,13 +272,6 @@ class Planner:
         if not spec.data.label:
             return bundle
         return bundle.model_copy(update={"table": self._table(spec.data)})
-
-    def _read_table(self, data: DataSpec) -> LabelledTable:
-        notes: list[str] = []
-        table = read_labelled(data, notes)
-        for text in notes:
-            self.note(text)
-        return table
 
     def _loaded_parts(self, spec: RunSpec) -> dict[str, Part]:
         return {key: self._part(key, name) for key, name in spec.own_parts().items()}

@@ -1,12 +1,16 @@
 """One command's work on one output folder: plan cells, train the missing runs, store them."""
 
 import contextlib
+import heapq
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from normlab.core.errors import DamagedFileError, InputError
+import numpy as np
+
+from normlab.core.errors import DamagedFileError, InputError, NormlabError, StorageError
 from normlab.core.paths import command_line
 from normlab.core.records import RunRecord, StudyRecord
 from normlab.core.store.files import writing
@@ -14,14 +18,18 @@ from normlab.core.store.folder import Store
 from normlab.core.store.outputs import check_outputs
 from normlab.studies.design.files import to_toml
 from normlab.studies.design.grid import Cell, Seeded
-from normlab.studies.runner.execute import Observer, estimate_seconds, execute, serves, stored_runs
-from normlab.studies.runner.job import Job
+from normlab.studies.runner.job import Job, Message
 from normlab.studies.runner.planner import Planner, Request
 from normlab.studies.runner.pool import Pool
+from normlab.studies.runner.progress import Observer
 from normlab.train.data.reading import CORPORA, locate
 from normlab.train.settings import idle_keys
 
 _MOST_KEPT, _LARGEST_KEPT = 16, 4_000_000  # cells whose weights are kept; parameters in each
+
+
+class TimingError(NormlabError):
+    """A run crashed in the few steps that were to be timed."""
 
 
 @dataclass(frozen=True)
@@ -72,19 +80,26 @@ class Session:
         for cell, seeds in seeded:
             for seed in seeds:
                 job = self.planner.job(cell, seed)
-                is_kept = seed == seeds[0] and len(seeded) <= _MOST_KEPT and _is_worth_keeping(job)
-                by_seed.setdefault(seed, []).append(
-                    job.model_copy(update={"keeps_weights": is_kept})
-                )
+                if seed == seeds[0] and len(seeded) <= _MOST_KEPT and _is_worth_keeping(job):
+                    job = job.model_copy(update={"keeps_weights": True})
+                by_seed.setdefault(seed, []).append(job)
         return list({job.id: job for jobs in by_seed.values() for job in jobs}.values())
 
     def missing(self, jobs: Sequence[Job]) -> list[Job]:
+        """The jobs that have no run yet, or only one that cannot serve and must be done again."""
         for job in jobs:
-            if job.id in self.runs and not serves(self.runs[job.id], job):
-                del self.runs[job.id]
-        unread = [job for job in jobs if job.id not in self.runs]
-        self.runs |= stored_runs(self.store, unread, self.observer.note)
+            known = self.runs.pop(job.id, None)
+            if run := known if known and _serves(known, job) else self._stored(job):
+                self.runs[job.id] = run
         return [job for job in jobs if job.id not in self.runs]
+
+    def _stored(self, job: Job) -> RunRecord | None:
+        try:
+            run = self.store.read_run(job.id)
+        except DamagedFileError as error:
+            self.observer.note(f"{error}, so its run is done again.")
+            return None
+        return run if run and run.status != "failed" and _serves(run, job) else None
 
     def train(self, jobs: Sequence[Job]) -> Iterator[RunRecord]:
         """Train those of the jobs that the store lacks, yielding each run as it ends."""
@@ -100,17 +115,62 @@ class Session:
                 f"train them on {self.request.device}, choose another --out."
             )
         workers = self.planner.pool.fit(missing, self.request.jobs, self.observer.note)
-        self.observer.started(len(missing), len(jobs) - len(missing), workers)
-        for run in execute(self.store, self.planner.pool, missing, self.observer):
-            self.runs[run.id] = run
-            yield run
+        self.observer.started(missing, len(jobs) - len(missing), workers)
+        for job, message in self._messages(missing):
+            if message.kind == "note":
+                self.observer.note(message.text)
+            elif message.kind == "progress":
+                self.observer.progressed(job, message.step, message.loss)
+            else:  # a worker may be killed just after it has stored its run
+                if not (run := message.run or self._stored(job)):
+                    run = RunRecord(id=job.id, seed=job.seed, status="failed", error=message.text)
+                    self.store.write_run(run)
+                self.runs[run.id] = run
+                self.observer.finished(job, run)
+                yield run
 
     def cost(self, jobs: Sequence[Job]) -> Cost:
-        missing, pool = self.missing(jobs), self.planner.pool
-        workers = pool.fit(missing, self.request.jobs, self.observer.note)
-        seconds = estimate_seconds(pool, missing)
+        missing = self.missing(jobs)
+        workers = self.planner.pool.fit(missing, self.request.jobs, self.observer.note)
+        seconds = self._seconds_for(missing, workers) if missing else 0.0
         steps = sum(job.cost_in_steps for job in missing)
         return Cost(len(missing), len(jobs) - len(missing), workers, seconds, steps)
+
+    def _seconds_for(self, jobs: Sequence[Job], workers: int) -> float:
+        """Time a few steps of the lightest and the heaviest job, and interpolate for the rest."""
+        ends = [_timing_job(pick(jobs, key=lambda job: job.step_work)) for pick in (min, max)]
+        timed, started = {}, time.monotonic()
+        # Timing two at once, even of one shape, includes how workers slow each other down.
+        for job, message in self._messages(ends):
+            if message.kind == "crashed":
+                raise TimingError(f"A trial step of {job.label} failed. {message.text}")
+            timed[job.step_work] = message.seconds
+        busy_until = [time.monotonic() - started] * workers
+        works, seconds = zip(*sorted(timed.items()), strict=True)
+        for job in jobs:
+            per_step = float(np.interp(job.step_work, works, seconds))
+            heapq.heapreplace(busy_until, busy_until[0] + per_step * job.cost_in_steps)
+        return max(busy_until)
+
+    def _messages(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Message]]:
+        """Run the jobs. A crash stops no other, but what would stop every run is raised."""
+        for job, message in self.planner.pool.run(jobs):
+            if fatal := {"unusable": InputError, "unwritable": StorageError}.get(message.kind):
+                raise fatal(message.text)
+            yield job, message
+
+
+def _serves(run: RunRecord, job: Job) -> bool:
+    """Whether a stored run can stand for a job. A task's needs a baseline to rule out collapse."""
+    is_unproven = run.is_judged_by_loss_alone and run.status in ("trained", "collapsed")
+    is_cut_short = run.stopped_early and job.until == "end"
+    return not is_cut_short and not (is_unproven and job.model.kind == "task")
+
+
+def _timing_job(job: Job) -> Job:
+    steps = max(2, job.spec.train.steps)  # a task may have no batch for any later step
+    spec = job.spec.changed("train", steps=steps, warmup=max(1000, steps))
+    return job.model_copy(update={"spec": spec, "purpose": "time"})
 
 
 def _is_worth_keeping(job: Job) -> bool:
@@ -140,9 +200,7 @@ def open_session(
         if request.scheduler is not None:
             planner.pool = stack.enter_context(contextlib.closing(_cluster(request, observer)))
         if not dry_run:
-            sources = {
-                s for cell in cells for s in (cell.spec.data.source, cell.spec.data.validation)
-            }
+            sources = {s for c in cells for s in (c.spec.data.source, c.spec.data.validation)}
             for source in sorted(sources - {"", *CORPORA}):
                 locate(source)  # refuses a mistyped path before a folder is made for it
             waiting = f"Another normlab is training in {request.out}. Waiting for it to finish."

@@ -7,14 +7,14 @@ from dataclasses import replace
 from normlab.core.errors import InputError
 from normlab.core.labels import cell_label
 from normlab.core.records import Value
-from normlab.core.spec import ARGS, BUILT_IN_KEYS, KEYS, ModelSpec, RunSpec
+from normlab.core.spec import ARGS, BUILT_IN_KEYS, KEYS, RunSpec
 from normlab.core.text import count, duration, rounded
 from normlab.reporting.cells import CellRuns
 from normlab.studies.design.grid import Cell, Seeded, Study
 from normlab.studies.driver import Driver, Experiment
 from normlab.studies.runner.session import Cost
 from normlab.studies.why.report import WhyResult, why_report
-from normlab.studies.why.verdict import CandidateRecord, WhyRecord, explain, largest_penalty
+from normlab.studies.why.verdict import CandidateRecord, Explanation, WhyRecord, largest_penalty
 from normlab.train.settings import check_key, idle_keys, resolve
 
 FEWEST_FRESH_SEEDS = 5  # with fewer, corrected intervals are rarely inside the margin
@@ -55,9 +55,7 @@ class Why(Experiment[WhyResult]):
         self.fresh_seeds = list(itertools.islice(unused, fresh_seeds))
 
     def first_cells(self) -> list[Cell]:
-        arms = [
-            self._cell(recipe, has_step) for recipe in self.recipes for has_step in (False, True)
-        ]
+        arms = [self._cell(r, has_step) for r in self.recipes for has_step in (False, True)]
         if any(cell.spec.train.steps == 0 for cell in arms):
             raise InputError("`why` has to train, and train.steps is 0. Set it above 0.")
         return arms + [self._cell(r | c, False) for r in self.recipes for c in self._changes(r)]
@@ -81,10 +79,10 @@ class Why(Experiment[WhyResult]):
 
         driver.note(f"Measuring the penalty of removing {self.step}.")
         cells = driver.train(self.seeded, state)
-        if _pending(cells) or explain(state, cells).penalty_verdict != "present":
+        if _pending(cells) or Explanation(state, cells).penalty_verdict != "present":
             self._add_seeds(range(len(self.seeded)), self.study.seeds[1:])
             cells = driver.train(self.seeded, state)
-        if not _pending(cells) and explain(state, cells).penalty_verdict != "present":
+        if not _pending(cells) and Explanation(state, cells).penalty_verdict != "present":
             return
 
         state.explained = len(pairs) - 1 if _pending(cells) else largest_penalty(state, cells)
@@ -94,13 +92,11 @@ class Why(Experiment[WhyResult]):
             CandidateRecord(change=change, without_step=self._screen(recipe | change))
             for change in changes
         ]
-        driver.note(
-            f"Screening {count(len(changes), 'change')} to {cell_label(recipe)}, one run each."
-        )
+        driver.note(f"Screening {count(len(changes), 'change')} to {cell_label(recipe)}.")
         cells = driver.train(self.seeded, state)
         ranking = [change for change in changes if change not in (PRE_NORM, CONTROL)]
         if not _pending(cells):
-            ranking = [each.change for each in explain(state, cells).candidates]
+            ranking = [each.change for each in Explanation(state, cells).candidates]
 
         state.fresh_seeds = self.fresh_seeds
         self._add_seeds(pairs[state.explained], self.fresh_seeds)
@@ -197,8 +193,11 @@ def candidates_for(
     original = resolve(values)
     kept, seen = [], [original]
     for change in study.candidates or _defaults(original):
-        if study.candidates:
-            _check_own(change, step)
+        if study.candidates and (step in change or any(key.startswith("data.") for key in change)):
+            raise InputError(
+                f"The candidate {change} sets the step itself or changes the data, so it cannot "
+                "be compared with the recipe. Change other model and train keys only."
+            )
         try:
             changed = resolve(values | change)
         except InputError as error:
@@ -211,16 +210,6 @@ def candidates_for(
     return kept
 
 
-def _check_own(change: Change, step: str) -> None:
-    if step in change:
-        raise InputError(f"The candidate {change} sets {step}, the step itself. Leave it out.")
-    if any(key.startswith("data.") for key in change):
-        raise InputError(
-            f"The candidate {change} changes the data, so its perplexity could not be compared "
-            "with the recipe's. Change model and train keys only."
-        )
-
-
 def _defaults(spec: RunSpec) -> Iterator[Change]:
     model, train = spec.model, spec.train
     if model.target:
@@ -228,25 +217,19 @@ def _defaults(spec: RunSpec) -> Iterator[Change]:
             if isinstance(value, bool):
                 yield {ARGS + name: not value}
     else:
-        yield from _model_changes(model)
+        for placement in ("pre", "sandwich", "branch-post", "keel", "rezero"):
+            yield {"model.placement": placement}
+        # DeepNorm is a rule and an init: try them together, and each alone.
+        for init in ("deepnorm", "normal" if model.init == "auto" else model.init):
+            yield {"model.placement": "deepnorm", "model.init": init}
+        yield {"model.init": "deepnorm"}
+        yield {"model.init": "gpt2"}
+        yield {"model.qk_norm": True}
+        yield {"model.output_bias": True}
+        yield {"model.scale_embeddings": not model.scale_embeddings}
+        yield {"model.depth": max(1, model.depth // 3)}
     yield {"train.lr": rounded(train.lr / 2, 6)}
     yield {"train.optimizer": "radam"}
     if not train.warmup:
         yield {"train.warmup": "10%"}
     yield CONTROL
-
-
-def _model_changes(model: ModelSpec) -> Iterator[Change]:
-    yield PRE_NORM
-    for placement in ("sandwich", "branch-post", "keel", "rezero"):
-        yield {"model.placement": placement}
-    # DeepNorm is a rule and an init: try them together, and each alone.
-    own_init = "normal" if model.init == "auto" else model.init
-    yield {"model.placement": "deepnorm", "model.init": "deepnorm"}
-    yield {"model.placement": "deepnorm", "model.init": own_init}
-    yield {"model.init": "deepnorm"}
-    yield {"model.init": "gpt2"}
-    yield {"model.qk_norm": True}
-    yield {"model.output_bias": True}
-    yield {"model.scale_embeddings": not model.scale_embeddings}
-    yield {"model.depth": max(1, model.depth // 3)}

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from normlab.core.labels import factor_label
 from normlab.core.records import Record, Value
 from normlab.reporting.cells import BySeed, CellRuns, Estimate, minus, over_seeds
 
@@ -64,21 +65,14 @@ class Effects:
 @dataclass(frozen=True)
 class Candidate:
     change: dict[str, Value]
-    confirmed: bool
     effects: Effects
     removed: float | None  # share of the penalty; over 1 if the change beats the step
     without_step: CellRuns
-    with_step: CellRuns | None
+    with_step: CellRuns | None  # only if it was confirmed on fresh seeds
 
-
-@dataclass(frozen=True)
-class Explanation:
-    without_step: CellRuns
-    with_step: CellRuns
-    penalty: Estimate | None
-    penalty_verdict: PenaltyVerdict
-    margin: float
-    candidates: list[Candidate]  # best first
+    @property
+    def label(self) -> str:
+        return " + ".join(factor_label(key, value) for key, value in self.change.items())
 
 
 def margin_for(penalty: float) -> float:
@@ -121,9 +115,10 @@ def judge_change(original: Arms, changed: Arms, margin: float, comparisons: int)
     verdict: Verdict = "inconclusive"
     # Nor is a collapse in place of a divergence a gain.
     ruins = damage.mean > (reduction.mean + remaining.mean) / 2  # half of the penalty
+    is_loss = gain.below(0) and gain.mean < -margin
     if is_real(reduction) and is_real(gain) and not ruins and not changed.never_trains:
         verdict = "replaces" if remaining.below(margin) and gap.below(margin) else "reduces"
-    elif is_real(-gain) or (is_real(damage) and (ruins or gain.below(margin))):
+    elif is_loss or (is_real(damage) and (ruins or gain.below(margin))):
         verdict = "harms"
     elif is_nil(reduction):
         verdict = "no-effect"
@@ -141,35 +136,38 @@ def largest_penalty(plan: WhyRecord, cells: Sequence[CellRuns]) -> int:
     return max(range(len(plan.recipes)), key=rank)
 
 
-def explain(plan: WhyRecord, cells: Sequence[CellRuns]) -> Explanation:
-    """Judge every candidate, on the fresh seeds alone: the earlier ones chose what to confirm."""
-    recipe = plan.explained if plan.explained is not None else largest_penalty(plan, cells)
-    pair = [cells[index] for index in plan.recipes[recipe]]
-    earlier_seeds = pair[0].record.runs.keys() - plan.fresh_seeds
-    early = [cell.on_seeds(earlier_seeds) for cell in pair]
-    fresh = [cell.on_seeds(plan.fresh_seeds) for cell in pair]
-    early_arms, fresh_arms = (Arms(off.scores, on.scores) for off, on in (early, fresh))
-    without_step, with_step = fresh if fresh_arms.penalties else early
-    penalty = over_seeds(fresh_arms.penalties or early_arms.penalties)
-    margin = margin_for(penalty.mean if penalty else 0)
-    comparisons = sum(each.with_step is not None for each in plan.candidates)
+class Explanation:
+    """The penalty, and every candidate's verdict, best first.
 
-    candidates = []
-    for each in plan.candidates:
-        off, on = cells[each.without_step].on_seeds(plan.fresh_seeds), None
-        if each.with_step is not None and minus(off.scores, fresh_arms.penalties):
-            on, original = cells[each.with_step], fresh_arms
-            effects = judge_change(
-                original, Arms(off.scores, on.scores, off.fails), margin, comparisons
-            )
-        else:
-            off, original = cells[each.without_step].on_seeds(earlier_seeds), early_arms
-            effects = Effects("inconclusive", over_seeds(minus(off.scores, original.with_step)))
-        removed = _share_removed(original, off.scores)
-        candidates.append(Candidate(each.change, on is not None, effects, removed, off, on))
-    candidates.sort(key=_rank)
-    verdict = judge_penalty(without_step, with_step)
-    return Explanation(without_step, with_step, penalty, verdict, margin, candidates)
+    Verdicts use the fresh seeds alone, since the earlier ones chose what to confirm.
+    """
+
+    def __init__(self, plan: WhyRecord, cells: Sequence[CellRuns]) -> None:
+        recipe = plan.explained if plan.explained is not None else largest_penalty(plan, cells)
+        pair = [cells[index] for index in plan.recipes[recipe]]
+        earlier_seeds = pair[0].record.runs.keys() - plan.fresh_seeds
+        early = [cell.on_seeds(earlier_seeds) for cell in pair]
+        fresh = [cell.on_seeds(plan.fresh_seeds) for cell in pair]
+        early_arms, fresh_arms = (Arms(off.scores, on.scores) for off, on in (early, fresh))
+        self.without_step, self.with_step = fresh if fresh_arms.penalties else early
+        self.penalty = self.without_step.gap_to(self.with_step)
+        self.penalty_verdict = judge_penalty(self.without_step, self.with_step)
+        self.margin = margin_for(self.penalty.mean if self.penalty else 0)
+        comparisons = sum(each.with_step is not None for each in plan.candidates)
+
+        def judged(each: CandidateRecord) -> Candidate:
+            off, on = cells[each.without_step].on_seeds(plan.fresh_seeds), None
+            if each.with_step is not None and minus(off.scores, fresh_arms.penalties):
+                on, original = cells[each.with_step], fresh_arms
+                changed = Arms(off.scores, on.scores, off.fails)
+                effects = judge_change(original, changed, self.margin, comparisons)
+            else:
+                off, original = cells[each.without_step].on_seeds(earlier_seeds), early_arms
+                effects = Effects("inconclusive", off.gap_to(early[1]))
+            return Candidate(each.change, effects, _share_removed(original, off.scores), off, on)
+
+        self.candidates = sorted(map(judged, plan.candidates), key=_rank)
+        self.confirmed = [each for each in self.candidates if each.with_step]
 
 
 def _share_removed(original: Arms, changed: BySeed) -> float | None:
