@@ -59,7 +59,7 @@ class ClusterPool(Pool):
         self._most_at_once = most_at_once
         self._command = f"normlab-{uuid.uuid4().hex}"
         self._uploads: dict[str, Future] = {}
-        self._submissions: dict[str, _Submission] = {}  # by the ids of their jobs
+        self._submissions: dict[str, _Submission] = {}
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         try:
             self._check_workers(note)
@@ -83,8 +83,10 @@ class ClusterPool(Pool):
             arrival = self._next_arrival()
             if isinstance(arrival, _Submission):
                 yield from ((arrival.job, message) for message in self._collect(arrival))
-            elif submission := self._submissions.get(arrival[0]):
-                yield submission.job, Message(kind="progress", step=arrival[1], loss=arrival[2])
+                continue
+            for job in (each.job for each in self._submissions.values()):
+                if job.id == arrival[0]:
+                    yield job, Message(kind="progress", step=arrival[1], loss=arrival[2])
 
     def close(self) -> None:
         if self._client.status == "running":
@@ -121,7 +123,7 @@ class ClusterPool(Pool):
                 key=f"normlab-{job.purpose}-{uuid.uuid4().hex}",
                 priority=-submission.place,
             )
-        self._submissions[job.id] = submission
+        self._submissions[submission.future.key] = submission
         submission.future.add_done_callback(lambda _: self._inbox.put(submission))
 
     def _upload(self, files: Sequence[Path]) -> Future:
@@ -133,7 +135,7 @@ class ClusterPool(Pool):
         return self._uploads[name]
 
     def _collect(self, submission: _Submission) -> Iterator[Message]:
-        del self._submissions[submission.job.id]
+        del self._submissions[submission.future.key]
         try:
             with self._reaching():
                 lines, saved = submission.future.result()

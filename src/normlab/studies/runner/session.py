@@ -141,7 +141,7 @@ class Session:
         ends = [_timing_job(pick(jobs, key=lambda job: job.step_work)) for pick in (min, max)]
         timed, started = {}, time.monotonic()
         # Timing two at once, even of one shape, includes how workers slow each other down.
-        for job, message in self._messages(ends):
+        for job, message in list(self._messages(ends)):  # leave neither running after a crash
             if message.kind == "crashed":
                 raise TimingError(f"A trial step of {job.label} failed. {message.text}")
             timed[job.step_work] = message.seconds
