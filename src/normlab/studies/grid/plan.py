@@ -271,12 +271,13 @@ def _fact(cell: CellRuns) -> str:
 
 def _best_and_worst(cells: Sequence[CellRuns]) -> Answer:
     facts, data = [*map(_fact, cells)], [cell.data for cell in cells if cell.data]
-    if all(cell.fails for cell in cells):
+    are_comparable = len({cell.basis for cell in cells}) == 1
+    if are_comparable and all(cell.fails for cell in cells):
         headline = "No cell trained. Try lower rates, or more steps."
         return Answer(headline, facts, scaled_rates(cells[0], LOWER_RATES))
     if len(cells) == 1:
         return Answer(facts[0])
-    if len({cell.basis for cell in cells}) == 1:
+    if are_comparable:
         size = f"the latter's {cells[0].measure} is {{}} the former's"
         return Answer(_comparison(cells, [cell.scores for cell in cells], size), facts)
     texts = {(each.sha256, each.validation_sha256) for each in data}
