@@ -53,7 +53,8 @@ def check_report(
     on, best, safe = need.with_warmup, need.shortest, highest_safe(looks)
     quick_cells = [look.cell for look in looks if look.cell.is_look]
     listed = trials if on.record.runs else quick_cells
-    tried, over = [cell for cell in trials if cell.stored], rules.overrun
+    ordered = [need.without_warmup, on, *need.shorter, *need.other_rates]
+    tried, over = [cell for cell in ordered if cell.stored], rules.overrun
     faults = [f"{each.code}: {each.message} {each.remedy}" for each in on.findings if each.fault]
     writers = {"pytorch": pytorch_lines, "transformers": transformers_lines}
     paste = {library: lines(best) for library, lines in writers.items() if best}
