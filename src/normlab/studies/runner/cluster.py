@@ -39,6 +39,8 @@ _WEIGHTS_QUICKLY_SENT = 3e6  # at 1 Gbit/s, their checkpoint comes and goes in a
 _SECONDS_TO_CONNECT = 5
 _FEWEST_SUBMITTED = 32  # waiting tasks are what makes an adaptive cluster grow
 _IDLE_SECONDS = 30.0  # after which a command is taken to be over, and its processes and files go
+_GO_ON = "The same command goes on from what is stored."
+_LOST = f"The connection to the Dask scheduler was lost. {_GO_ON}"
 
 
 @dataclass
@@ -81,17 +83,15 @@ class ClusterPool(Pool):
             arrival = self._next_arrival()
             if isinstance(arrival, _Submission):
                 yield from ((arrival.job, message) for message in self._collect(arrival))
-            elif submission := next(
-                (f for f in self._submissions.values() if f.job.id == arrival[0]), None
-            ):
-                yield submission.job, Message(kind="progress", step=arrival[1], loss=arrival[2])
+                continue
+            for job in (each.job for each in self._submissions.values()):
+                if job.id == arrival[0]:
+                    yield job, Message(kind="progress", step=arrival[1], loss=arrival[2])
 
     def close(self) -> None:
         if self._client.status == "running":
             with contextlib.suppress(Exception):  # the workers tidy up by themselves in the end
-                self._client.cancel(
-                    [submission.future for submission in self._submissions.values()]
-                )
+                self._client.cancel([each.future for each in self._submissions.values()])
                 self._client.unsubscribe_topic(self._command)
                 self._client.run(leave, self._command, on_error="ignore", callback_timeout=5)
         self._submissions.clear()
@@ -104,7 +104,7 @@ class ClusterPool(Pool):
             with contextlib.suppress(queue.Empty):
                 return self._inbox.get(timeout=0.5)
             if self._client.status != "running":
-                raise self._lost()
+                raise NormlabError(_LOST)
 
     def _submit(self, submission: _Submission) -> None:
         job = submission.job
@@ -184,18 +184,12 @@ class ClusterPool(Pool):
         except Exception as error:
             time.sleep(0.2)  # the client notices a closed connection a moment after its futures
             if self._client.status != "running":
-                raise self._lost() from error
+                raise NormlabError(_LOST) from error
             cause = " ".join(describe_exception(error).split())[:400]
             raise NormlabError(
                 f"The Dask cluster failed. {cause} The scheduler and every worker need the same "
-                "normlab and Python. The same command goes on from what is stored."
+                f"normlab and Python. {_GO_ON}"
             ) from error
-
-    def _lost(self) -> NormlabError:
-        return NormlabError(
-            "The connection to the Dask scheduler was lost. The same command goes on from what "
-            "is stored."
-        )
 
     def _disconnect(self) -> None:
         if self._is_own:
