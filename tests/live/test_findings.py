@@ -240,15 +240,15 @@ def test_a_short_run_hears_at_its_end_of_a_block_that_no_optimizer_has():
 
 
 def test_the_remedy_for_a_collapse_can_be_followed_as_worded():
-    def run(lr=BAD_RATE, steps=1, automatic=""):
-        model, [optimizer] = fresh(lr, depth=4)
+    def run(lr=BAD_RATE / 3, steps=1, automatic=""):
+        model, [optimizer] = fresh(lr)
         scheduler = warmup(optimizer, steps)
         if automatic:
             scheduler = eval(automatic, {"normlab": normlab}, locals())
-        return watched(model, [optimizer], 160, rows=16, after_step=lambda _: scheduler.step())
+        return watched(model, [optimizer], 200, after_step=lambda _: scheduler.step())
 
     remedy = run().result().findings[0]["remedy"]
-    steps, lower = re.search(r"over (\d+) steps, or lower the rate to (\S+)\.", remedy).groups()
+    lower, steps = re.search(r"the rate to (\S+), or try a warmup of (\d+) steps", remedy).groups()
     automatic = re.search(r"normlab.AutoWarmup\(.*?\)", remedy)[0]
     followed = run(steps=int(steps)), run(float(lower)), run(automatic=automatic)
     assert [watcher.status for watcher in followed] == ["learning"] * 3

@@ -32,6 +32,7 @@ Code = Literal[
 # What changed where the loss left its trend.
 Cause = Literal["", "rate", "gradient", "logits", "batch", "weights"]
 Ending = Literal["running", "finished", "stopped", "interrupted", "killed"]
+Fallback = Literal["unmeasured", "plateau"]  # why an automatic warmup gave way to a fixed one
 Family = Literal["", "pre-norm", "post-norm"]
 ROUNDING = 1e-12  # the signal that identical examples give
 MOST_READINGS = 160

@@ -6,14 +6,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
-from normlab.core.readings import Snapshot, finite
+from normlab.core.readings import Fallback, Snapshot, finite
 from normlab.core.wiring import Wiring
 
 Value = bool | int | float | str
 Status = Literal["trained", "plateau", "collapsed", "diverged", "untrained", "failed"]
 # A run trains to its end; or stops if it collapses; or, as a quick look, also once it learns.
 Until = Literal["end", "collapse", "start"]
-Fallback = Literal["unmeasured", "plateau"]
 
 # A run must beat the unigram perplexity by this share to count as trained.
 COLLAPSE_MARGIN = 0.05

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from normlab.core.errors import InputError
-from normlab.core.records import Fallback
+from normlab.core.readings import Fallback
 from normlab.core.text import sentence
 from normlab.live import ranks
 from normlab.live.replay import Gauge

@@ -123,7 +123,8 @@ class Watcher:
         self._run: Run | None = None
         self._rival: Run | None = None  # another model, which may turn out to be the next run
         self._latest: Run | None = None  # which the last backward pass reached
-        self._stray_passes = self._next_search = self._recorders = self._idle_updates = 0
+        self._stray_passes = self._next_search = self._recorders = 0
+        self._has_others = self._is_others_turn = False  # optimizers of other models
         self._is_idle = self._is_in_backward = self._has_closure_run = self._is_stopping = False
         self._had_state = False  # the optimizer that is stepping
         self._updated_in_backward: list[Optimizer] = []
@@ -247,7 +248,7 @@ class Watcher:
         return None
 
     def _clip(self, clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._run and self._latest is self._run and not self._idle_updates:
+        if self._run and self._latest is self._run and not self._is_others_turn:
             self._run.monitor.take_clipping()
         return clip(*args, **kwargs)
 
@@ -320,8 +321,7 @@ class Watcher:
                 leaves = leaves_under(tensors)
                 run.reaches_inputs |= not all(isinstance(leaf, nn.Parameter) for leaf in leaves)
             self._latest, self._has_closure_run = run, internals.steps_under_way() > 0
-        if self._latest is self._run:
-            self._idle_updates = 0
+        self._is_others_turn &= self._latest is not self._run
         while self._updated_in_backward:
             self._on_update(self._updated_in_backward.pop())
         self._after_event()
@@ -339,12 +339,14 @@ class Watcher:
                 run.monitor.take_update(optimizer, self._had_state)
             else:
                 run.monitor.take_others_update()
-        self._idle_updates += self._run not in owners
-        if self._rival and self._run in owners and self._rival.monitor.steps:
-            self._run.warn(
-                f"Two models are trained in turn, and only the first is watched "
-                f"({self.record.model}). normlab.watch(model) chooses."
-            )
+        if self._run and self._run not in owners:
+            self._is_others_turn = self._has_others = True
+        elif self._run and self._has_others and self._run.monitor.steps > 1:
+            if self._model is None and not self._optimizers:
+                self._run.warn(
+                    "Two models are trained in turn, and only the first is watched "
+                    f"({self.record.model}). normlab.watch(model) chooses."
+                )
             self._rival = None
         self._after_event()
 
@@ -405,6 +407,7 @@ class Watcher:
     def _promote(self, run: Run) -> None:
         self._run, self._rival, self.record = run, None, run.record
         self._stray_passes = self._next_search = 0
+        self._has_others = self._is_others_turn = False
 
     def _is_search_due(self) -> bool:
         """Looking for a model takes a tenth of a second, so it is done ever more rarely."""

@@ -338,7 +338,9 @@ class Monitor:
         self._courier.collect()
 
     def _reading_tensors(self, step: _OpenStep) -> dict[str, Tensor]:
-        sizes = step.change.relative_sizes(self.blocks) if step.change else []
+        blocks = self.blocks
+        is_whole = len(blocks) == len(self._blocks)  # the script may have dropped its model by now
+        sizes = step.change.relative_sizes(blocks) if step.change and is_whole else []
         tensors = {f"update {index}": size for index, size in enumerate(sizes)}
         if recorders := step.recorders:
             latest = recorders[-1]

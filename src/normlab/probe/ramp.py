@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from normlab.core.readings import ROUNDING
-from normlab.core.records import Fallback
+from normlab.core.readings import ROUNDING, Fallback
 
 _FIRST_SHARE = 2**-10
 _SAFE_CHANGE = 0.1

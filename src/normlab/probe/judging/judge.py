@@ -269,12 +269,8 @@ class Judge:
         if waited >= 2 * limit.WINDOW:
             self._set("input-scale", loop.input_scale(self.setup, step))
         is_by_heart = self.course.level < limit.LEAKED_LOSS * (self.course.first or 0)
-        if (
-            waited >= limit.NO_GAIN_STEPS
-            and self._has_moved
-            and not is_by_heart
-            and not self._stands("input-scale")
-        ):
+        is_long = waited >= limit.NO_GAIN_STEPS and self._labels >= limit.NO_GAIN_LABELS
+        if is_long and self._has_moved and not is_by_heart and not self._stands("input-scale"):
             message = (
                 f"After {step:,} steps the predictions fit their own labels no better than other "
                 "examples' labels, though the weights move."

@@ -116,11 +116,11 @@ class Rates:
         if self.had_warmup and step > 2 * self.highest_since + limit.WINDOW:
             return f"go back to a checkpoint from before step {step:,}, and {lower}."
         length = max(_USUAL_WARMUP, 4 * self.highest_since * self.had_warmup)
-        warm = "lengthen the warmup to" if self.had_warmup else "warm the rate up over"
+        warm = "lengthen the warmup to" if self.had_warmup else "try a warmup of"
         automatic = "normlab.AutoWarmup(optimizer, model)"
         if setup.scheduled_peak:
             automatic = "normlab.AutoWarmup(optimizer, model, scheduler), stepped in its place,"
-        return f"{warm} {length:,} steps, or {lower}. {automatic} finds a warmup by itself."
+        return f"{lower}, or {warm} {length:,} steps. {automatic} finds a warmup by itself."
 
     def stuck(self, step: int, setup: Setup, has_no_gain: bool) -> tuple[str, str] | None:
         """The evidence and the remedy."""

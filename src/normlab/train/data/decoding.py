@@ -77,10 +77,14 @@ def identify(path: Path, encoding: str = "") -> TextFile:
         start = file.read(_SAMPLE) + file.readline(_SAMPLE)
         if not start:
             raise NoTextError(path, "is empty")
-        if b"\0" not in start:  # a line of plain ASCII tells no encoding from another
+        if b"\0" not in start and not start.startswith((codecs.BOM_UTF8, b"%PDF-")):
+            # A line of plain ASCII tells no encoding from another.
             lines = itertools.chain(start.splitlines(True), file)
             telling = (line for line in lines if not line.isascii())
-            start = b"".join(itertools.islice(telling, 1000)) or b"plain"
+            opening = (
+                b" ".join(re.findall(rb"[A-Za-z]+", start[:16])) + b"\n"
+            )  # it hints at the language
+            start = b"".join([opening, *itertools.islice(telling, 1000)])
     found = chardet.detect(
         start, max_bytes=2 * _SAMPLE - 1, compat_names=False, exclude_encodings=_NEVER_GUESSED
     )
