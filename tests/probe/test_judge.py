@@ -140,3 +140,11 @@ def test_the_findings_of_a_run_that_keeps_failing_are_bounded():
 def test_it_needs_no_torch():
     code = "import sys, normlab.probe.judging.trial; sys.exit('torch' in sys.modules)"
     assert subprocess.call([sys.executable, "-c", code]) == 0
+
+
+@pytest.mark.parametrize(("level", "expected"), [(2.9, []), (5.5, ["loss-spike"]), (500, [])])
+def test_without_a_gain_only_a_leap_most_of_the_way_back_is_a_fault(level, expected):
+    judge, _ = judged(
+        300, gain=lambda _: None, loss=lambda n: level if n >= 200 else 2 + 4 * 0.97**n
+    )
+    assert [finding.code for finding in judge.findings] == expected

@@ -204,10 +204,14 @@ class Course:
         elif not leap.is_fault and len(since_onset) == limit.SLOW_LEAP_STEPS:
             # New data or a warm restart leaves some of the gain. Losing it all is no plan.
             gain = Gain.of(since_onset)
+            if leap.cause == "batch" and self._rates.is_climbing:
+                leap.cause = ""  # a rate at a new high may do harm at once, too
             if before.gain and before.gain.is_real and gain:
                 leap.is_fault = gain.share < min(limit.GAINING, 2 * gain.error) or (
                     leap.cause != "batch" and gain.share < before.gain.share / 2
                 )
+            elif not gain:  # a loss far over its first value is one of another kind
+                leap.is_fault = (before.loss + self._start) / 2 < slow < 3 * self._start
             if not leap.is_fault and length >= limit.WINDOW:
                 self._begin_phase()
         elif leap.is_fault and leap.cause == "batch" and length >= limit.WINDOW:

@@ -286,19 +286,20 @@ class Judge:
         if leap is None or leap.is_back:
             for each in _LEAPS:
                 self._set(each, None)
-        elif (
-            not leap.cause
-            and self._first_logit
-            and self.wants_reading
-            and self.step < leap.found + limit.JUMP_STEPS
-        ):
-            return
-        elif leap.is_fault and not self._stands("loss-regressed", "rate-jump", "labels-sorted"):
+        elif self._is_confirmed(leap) and not self._stands(*_LEAPS[1:], "labels-sorted"):
             is_lasting = leap.cause == "weights" or self.step - leap.onset >= 2 * limit.WINDOW
             code: Code = "loss-regressed" if is_lasting or leap.is_gradual else "loss-spike"
             code = "rate-jump" if leap.cause == "rate" else code
             if not self._stands(code) and self.status not in ("collapsed", "diverged"):
                 self._set(code, *self._describe(leap, code))
+
+    def _is_confirmed(self, leap: Leap) -> bool:
+        """One with no known cause waits a few steps, for more losses and for a reading."""
+        is_high = self.course.level > leap.before.loss + self.course.margin(leap.before)
+        if leap.cause or not leap.is_fault:
+            return leap.is_fault
+        is_read = leap.is_gradual and not (self._first_logit and self.wants_reading)
+        return is_high and (is_read or self.step > leap.found + limit.LEAP_STEPS)
 
     def _describe(self, leap: Leap, code: Code) -> tuple[Words, Cause]:
         before, onset, level = leap.before, leap.onset, self.course.level
@@ -327,8 +328,8 @@ class Judge:
             remedy = "Check that load_state_dict is called on the model that the loop trains, with "
             remedy += "the latest checkpoint, and that it reports no missing keys."
         elif cause == "batch":
-            text = "Only the batches changed, and their labels no longer fit the predictions any "
-            text += "better than other examples' labels do."
+            text = "The rate and the weights went on as before, so it is the batches that changed."
+            text += " Their labels no longer follow from their inputs." * bool(before.gain)
             remedy = f"Look at the data from step {onset:,} on. If it is a new task, all is well."
         elif norm > limit.JUMP * usual > 0:
             pairs = zip(leap.evidence.gradient, before.gradient, strict=False)
