@@ -11,7 +11,7 @@ import torch
 from watch_families import bert_like, hub_model, language
 from watch_runs import Case, gain, prepare_process, updates
 
-from normlab.probe.judging.collapse import Signal
+from normlab.probe.signal import sample, signal
 
 
 def trained_bert(lr):
@@ -35,10 +35,7 @@ def stream(model, tokens, training=False, bfloat16=False, keep=None):
 
 
 def between_examples(*streams, keep=None):
-    signal = Signal()
-    for each in streams:
-        signal.add(each, keep)
-    return signal.value
+    return signal([sample(each).without_padding(keep) for each in streams]).item()
 
 
 def between_tokens(stream):

@@ -4,8 +4,9 @@
     python benchmarks/watch_overhead.py bert-base --steps 132
     python benchmarks/watch_overhead.py post-norm --auto-warmup
 
-Two processes take their steps in turn, and one is watched, so that any drift of the machine
-hits both. The watcher's imports and files count. With fewer steps than 2,000, the rest are
+Two processes take their steps in turn, and one is watched, so that any drift of the machine hits
+both. They differ by a percent or so, which steps before and after the watching measure. The
+watcher's imports and its wait for the last page count. With fewer steps than 2,000, the rest are
 filled in from the cost of the timed steps with and without a reading.
 """
 
@@ -17,6 +18,7 @@ import statistics
 import tempfile
 import time
 
+import psutil
 import torch
 from watch_families import language
 from watch_real_size import fresh
@@ -49,13 +51,17 @@ SHAPES = {
 }
 
 
-def serve(pipe, shape, steps, folder=None, warmup=0):
-    """Start, take each step and end, each on request, and answer with the seconds that it took."""
+def serve(pipe, shape, steps, folder=None, warmup=0, spare=0):
+    """Takes each step on request, and answers with the seconds that it took.
+
+    Watching starts after `spare` steps, and ends that many before the last.
+    """
     prepare_process()
-    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    first, *others = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [first])
     build, lr = SHAPES[shape]
     torch.manual_seed(0)
-    losses = updates(build(), Case(shape, "", lr, warmup, 0.1, RUN))
+    step = updates(build(), Case(shape, "", lr, warmup, 0.1, RUN + 2 * spare)).__next__
     stack = contextlib.ExitStack()
 
     def start():
@@ -63,26 +69,70 @@ def serve(pipe, shape, steps, folder=None, warmup=0):
             stack.enter_context(normlab.watch(out=folder))
 
     pipe.send("ready")
-    for work in (start, *[losses.__next__] * steps, stack.close):
+    plan = (*[step] * spare, start, *[step] * steps, stack.close, *[step] * spare)
+    for number, work in enumerate(plan):
         pipe.recv()
         began = time.perf_counter()
         work()
-        pipe.send(time.perf_counter() - began)
+        seconds = time.perf_counter() - began
+        for scribe in psutil.Process().children() if folder and spare < number < spare + 4 else ():
+            scribe.cpu_affinity(others)  # where it is, on any machine with a core to spare
+        pipe.send(seconds)
+    pipe.send(sum(os.times()[2:4]))
 
 
-def in_turn(shape, steps, plain, changed):
-    """The seconds of the start, of each step and of the end, under two sets of options."""
+def in_turn(shape, steps, plain, changed, spare=0):
+    """The seconds of each step, the start and the end, under two sets of options.
+
+    The last number is the CPU time of the process's children.
+    """
     context, pipes, seconds = multiprocessing.get_context("spawn"), [], ([], [])
     for options in (plain, changed):
         own, theirs = context.Pipe()
-        context.Process(target=serve, args=(theirs, shape, steps), kwargs=options).start()
+        arguments = {"args": (theirs, shape, steps), "kwargs": options | {"spare": spare}}
+        context.Process(target=serve, **arguments).start()
         own.recv()
         pipes.append(own)
-    for _ in range(steps + 2):
+    for _ in range(steps + 2 + 2 * spare):
         for pipe, times in zip(pipes, seconds, strict=True):
             pipe.send("go")
             times.append(pipe.recv())
-    return seconds
+    return [[*times, pipe.recv()] for pipe, times in zip(pipes, seconds, strict=True)]
+
+
+def of_auto_warmup(shape):
+    fixed, automatic = in_turn(shape, RUN, {"warmup": 200}, {"warmup": "auto"})
+    print(f"{RUN:,} steps: {sum(fixed):.1f} s fixed, and {sum(automatic):.1f} s automatic.")
+    pace = sum(automatic[EARLY:]) / sum(fixed[EARLY:])
+    added = sum(automatic[:EARLY]) - pace * sum(fixed[:EARLY])
+    print(f"Late steps differ by {pace - 1:+.1%}. Beyond that, the warmup adds {added:.1f} s:")
+    print(f"{added / (pace * sum(fixed)):.1%} of the run.")
+
+
+def of_watching(shape, steps):
+    spare = max(12, steps // 10)
+    with tempfile.TemporaryDirectory() as folder:
+        (*alone, _), (*watched, scribe) = in_turn(shape, steps, {}, {"folder": folder}, spare)
+    unwatched = [*range(2, spare), *range(-spare, 0)]
+    pace = statistics.median(watched[n] / alone[n] for n in unwatched)
+    alone = [pace * seconds for seconds in alone[spare:-spare]]
+    extra = [b - a for a, b in zip(alone, watched[spare:-spare], strict=True)]
+    # A reading's work falls into its own step and the next.
+    read = {n + late for n in range(1, RUN + 1) if next_reading(n - 1) == n for late in (0, 1)}
+    timed, rest = range(4, steps + 1), range(steps + 1, RUN + 1)
+    step = statistics.fmean(alone[n] for n in timed)
+    cost = {
+        is_read: statistics.fmean(extra[n] for n in timed if (n in read) == is_read)
+        for is_read in (True, False)
+    }
+    added = sum(extra) + sum(cost[n in read] for n in rest)
+    total = sum(alone) + step * len(rest)
+    print(f"Unwatched, the two processes differ by {pace - 1:+.1%}, which is taken out.")
+    print(f"A step takes {step * 1e3:.0f} ms. Watching adds {cost[False] * 1e3:.2f} ms to it,")
+    print(f"{2e3 * (cost[True] - cost[False]):.0f} ms for each of {len(read) // 2} readings,")
+    print(f"and {sum(extra[:4]) + extra[-1]:.2f} s to the start and the end.")
+    print(f"Of {RUN:,} steps in {total:.0f} s, that is {added:.1f} s: {added / total:.2%}")
+    print(f"The process that writes the files took {scribe:.1f} s of another core.")
 
 
 def main():
@@ -92,30 +142,9 @@ def main():
     parser.add_argument("--auto-warmup", action="store_true", help="beside 200 fixed steps")
     options = parser.parse_args()
     if options.auto_warmup:
-        fixed, automatic = in_turn(options.shape, RUN, {"warmup": 200}, {"warmup": "auto"})
-        print(f"{RUN:,} steps: {sum(fixed):.1f} s fixed, and {sum(automatic):.1f} s automatic.")
-        # Two processes differ by a few percent. The steps after both warmups measure that.
-        pace = sum(automatic[EARLY:]) / sum(fixed[EARLY:])
-        added = sum(automatic[:EARLY]) - pace * sum(fixed[:EARLY])
-        print(f"Late steps differ by {pace - 1:+.1%}. Beyond that, the warmup adds {added:.1f} s:")
-        print(f"{added / (pace * sum(fixed)):.1%} of the run.")
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        alone, watched = in_turn(options.shape, options.steps, {}, {"folder": folder})
-    extra = [b - a for a, b in zip(alone, watched, strict=True)]
-    read = {step for step in range(1, RUN + 1) if next_reading(step - 1) == step}
-    timed, rest = range(3, options.steps + 1), range(options.steps + 1, RUN + 1)
-    step = statistics.fmean(alone[n] for n in timed)
-    cost = {
-        is_read: statistics.fmean(extra[n] for n in timed if (n in read) == is_read)
-        for is_read in (True, False)
-    }
-    added = sum(extra) + sum(cost[n in read] for n in rest)
-    total = sum(alone) + step * len(rest)
-    print(f"A step takes {step * 1e3:.0f} ms. Watching adds {cost[False] * 1e3:.2f} ms to it,")
-    print(f"or {cost[True] * 1e3:.0f} ms to each of the {len(read)} with a reading,")
-    print(f"and {sum(extra[:3]) + extra[-1]:.2f} s to the start and the end.")
-    print(f"Of {RUN:,} steps in {total:.0f} s, that is {added:.1f} s: {added / total:.1%}")
+        of_auto_warmup(options.shape)
+    else:
+        of_watching(options.shape, options.steps)
 
 
 if __name__ == "__main__":

@@ -269,8 +269,8 @@ def test_a_repeat_or_a_second_watcher_in_one_folder_erases_nothing():
     with normlab.watch(out="out", progress=False):
         train(*fresh(), 12)
     first, second = fresh(), fresh(depth=2)
-    with normlab.watch(*first, out="out"), normlab.watch(*second, out="out"):
-        train(*first, 5), train(*second, 3)
+    with normlab.watch(*first, out="out") as watcher, normlab.watch(*second, out="out"):
+        train(*first, 5), watcher.result(), train(*second, 3)
     assert [results(f"out/{name}")["steps"] for name in ("earlier", "", "run-2")] == [12, 5, 3]
     assert normlab.report("out/earlier", progress=False).status == "collapsed"
 

@@ -38,7 +38,8 @@ class Outlet:
         python: str = sys.executable,
     ) -> None:
         """Without `out`, each run gets a new folder under `home`. `python` has normlab."""
-        self.folder: Path | None = None  # of the present run
+        self._folder: Path | None = None  # of the present run
+        self._is_answer_due = False
         self.new_findings: list[Finding] = []  # for whoever asked to hear of them
         self.on_open: Callable[[], object] = lambda: None
         self._out, self._home, self._progress, self._python = out, home, progress, python
@@ -50,6 +51,11 @@ class Outlet:
         self._said: set[object] = set()
         self._findings: list[Finding] = []  # as last sent
         self._reading: Reading | None = None  # the last that was sent
+
+    @property
+    def folder(self) -> Path | None:
+        self._read_answer()
+        return self._folder
 
     def say(self, text: str, topic: object = None) -> None:
         """Each thing once."""
@@ -63,14 +69,14 @@ class Outlet:
             return None
         if (found := find_earlier(self._out, self._home, record, first)) is None:
             return None
-        self.folder, earlier, step = found
+        self._folder, earlier, step = found
         self.continue_from(earlier, step)
         return earlier, step
 
     def continue_from(self, earlier: WatchRecord, step: int) -> None:
         """Has the files written. The next update goes on in the same folder."""
         if self._is_open:
-            self._ask(close=True)
+            self._close_run()
         self._is_open, self._kept = False, step
         self._findings = [replace(each, until=each.until or step) for each in earlier.findings]
 
@@ -89,10 +95,14 @@ class Outlet:
             self._log(record)
         elif time.monotonic() < self._next_news:
             return
+        if time.monotonic() >= self._next_news:
+            self._read_answer()
         sent = self._reading.step if self._reading else -1
         new = [reading for reading in record.readings if reading.step > sent]
         self._send(record=_as_json(record, new), is_urgent=is_urgent)
-        self._reading, self._next_news = latest, time.monotonic() + _SECONDS_BETWEEN_NEWS
+        self._reading = latest
+        if not self._is_answer_due:
+            self._next_news = time.monotonic() + _SECONDS_BETWEEN_NEWS
 
     def finish(self, run: Run) -> None:
         record = run.record
@@ -101,7 +111,7 @@ class Outlet:
         self._log(record)
         self._next_news = 0.0
         self.update(run)
-        self._ask(close=True)
+        self._close_run()
         self._is_open, self._kept = False, record.steps
         for name in self._unused_loggers:
             self.say(f"Nothing was logged to {name}: {self._loggers[name].missing}.")
@@ -111,7 +121,7 @@ class Outlet:
         self.say(f"{ending or f'{record.status} {steps}'}.{report}")
 
     def begin_next_run(self) -> None:
-        self._runs, self.folder, self._kept, self._findings = self._runs + 1, None, 0, []
+        self._runs, self._folder, self._kept, self._findings = self._runs + 1, None, 0, []
         self._said.clear()
 
     def close(self) -> None:
@@ -125,7 +135,7 @@ class Outlet:
         if self._scribe and self._scribe.stdin:
             self._scribe.stdin.close()
             self._scribe.returncode = 0  # it is not this process's to wait for
-        self._scribe = None
+        self._scribe, self._is_answer_due = None, False
 
     def _tell_findings(self, record: WatchRecord) -> None:
         known = {(each.code, each.step): each for each in self._findings}
@@ -167,14 +177,20 @@ class Outlet:
             with contextlib.suppress(OSError):
                 Path(marker).touch()
         out = self._out and (self._out / f"run-{self._runs}" if self._runs > 1 else self._out)
-        place = {"out": self.folder or out, "home": self._home, "kept": self._kept}
-        answer = self._ask(open=place, record=_as_json(run.record, run.record.readings))
-        self.folder = Path(answer["folder"]) if "folder" in answer else None
+        place = {"out": self._folder or out, "home": self._home, "kept": self._kept}
+        self._ask(open=place, record=_as_json(run.record, run.record.readings))
+        self._next_news = time.monotonic() + _SECONDS_BETWEEN_NEWS
 
-    def _ask(self, **message: Any) -> dict[str, Any]:
+    def _close_run(self) -> None:
+        self._ask(close=True)
+        self._read_answer()
+
+    def _ask(self, **message: Any) -> None:
+        """The answer is read later, so that the training does not wait for the scribe's start."""
         if self._out is False:
-            return {}
-        try:
+            return
+        self._read_answer()
+        with contextlib.suppress(OSError):
             self._scribe = self._scribe or subprocess.Popen(
                 [self._python, "-P", "-m", "normlab.live.scribe"],
                 env=own_environment(),
@@ -183,17 +199,22 @@ class Outlet:
                 stderr=subprocess.DEVNULL,
                 start_new_session=os.name == "posix",  # so that it outlives a signal to the job
             )
-            self._send(**message)
-            assert self._scribe.stdout
-            answer: dict[str, Any] = json.loads(self._scribe.stdout.readline())
-        except (OSError, json.JSONDecodeError):
-            answer = {"trouble": "The process that writes it could not be started, or has ended."}
+        self._send(**message)
+        self._is_answer_due = True
+
+    def _read_answer(self) -> None:
+        if not self._is_answer_due:
+            return
+        self._is_answer_due, pipe = False, self._scribe and self._scribe.stdout
+        line = pipe.readline() if pipe else b""
+        answer = json.loads(line) if line else {"trouble": "The process that writes it has ended."}
         if "trouble" in answer:
             text = f"The report cannot be written, and watching goes on. {answer['trouble']}"
             self.say(text, "disk")
+            self._folder = None
+        self._folder = Path(answer["folder"]) if "folder" in answer else self._folder
         for text in answer.get("notes", ()):
             self.say(text)
-        return answer
 
     def _send(self, **message: Any) -> None:
         if self._scribe and self._scribe.stdin and self._scribe.poll() is None:

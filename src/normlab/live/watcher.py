@@ -315,7 +315,7 @@ class Watcher:
         self._capture.calls.clear()
         if not reached and (run := self._new_run(tensors, calls)):
             reached = [run]
-        for run in reached[:1]:
+        for run in reached:
             run.take_pass(loss, calls)
             if run.has_begun_to_drop and isinstance(tensors, Tensor):
                 leaves = leaves_under(tensors)

@@ -1,6 +1,7 @@
 """The size and entropy of attention logits, also where a fused kernel never forms them."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -38,17 +39,18 @@ class AttentionMode(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _read(self, logits_of: Callable[..., Tensor | None], args: Any, kwargs: Any) -> None:
-        first = next(tensors_in([args, kwargs]))
+        first = args[0] if args else next(tensors_in(kwargs))
         if first.is_meta or first.is_nested or not is_plain(first):
             return
         # An attention in a form that we do not know must still run.
         with unobserved(first.device.type), contextlib.suppress(RuntimeError, TypeError):
-            args, kwargs = tree_map_only(Tensor, local, (args, kwargs))
+            if type(first) is not Tensor:
+                args, kwargs = tree_map_only(Tensor, local, (args, kwargs))
             first, logits = local(first), logits_of(*args, **kwargs)
             if logits is None or not logits.numel():
                 return
             entropy = torch.special.entr(logits.softmax(-1)).sum(-1).nanmean()
-            sees_ahead = logits[..., 0, 1:2].sum() > _MASKED
+            sees_ahead = logits[(0,) * (logits.ndim - 1)][1 % logits.shape[-1]] > _MASKED
             numbers = torch.stack([logits.max(), entropy, sees_ahead])
             if logits_of is _of_multi_head:
                 layout = first.shape[1], len(first), False
@@ -86,12 +88,17 @@ def _of_fused(
         key = key.repeat_interleave(query.shape[-3] // key.shape[-3], dim=-3)
     logits = _sampled(query).float() @ key.float().mT * (scale or query.shape[-1] ** -0.5)
     if is_causal:
-        queries, keys = (torch.arange(t.shape[-2], device=t.device) for t in (query, key))
-        return logits.masked_fill(_sampled(queries[:, None]) < keys, -math.inf)
+        return logits.masked_fill_(_future(query.shape[-2], key.shape[-2], key.device), -math.inf)
     if attn_mask is None:
         return logits
     mask = _sampled(torch.atleast_2d(attn_mask))
     return logits.where(mask, -math.inf) if mask.dtype == torch.bool else logits + mask
+
+
+@functools.lru_cache(maxsize=2)
+def _future(queries: int, keys: int, device: torch.device) -> Tensor:
+    sampled = _sampled(torch.arange(queries, device=device)[:, None])
+    return sampled < torch.arange(keys, device=device)
 
 
 def _of_multi_head(query: Tensor, key: Tensor, *args: Any, **options: Any) -> Tensor | None:

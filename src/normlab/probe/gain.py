@@ -99,7 +99,7 @@ class Layout:
 
 
 def read_loss(loss: Tensor, layout: Layout) -> Loss:
-    found = Loss({"loss": loss.detach().reshape(()).clone()})
+    found = Loss({"loss": loss.detach().clone()})
     nodes = list(_nodes_under(loss))
     # A sharded scaler casts its product back.
     top = next((node for node in nodes[:2] if _name(node) != "ToCopyBackward0"), None)

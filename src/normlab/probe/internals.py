@@ -32,10 +32,15 @@ def unobserved(device: str) -> Iterator[None]:
     with (
         torch.no_grad(),
         torch._C.DisableTorchFunction(),
-        _disable_current_modes(),
+        _without_dispatch_modes(),
         torch.autocast(device, enabled=False) if is_cast else contextlib.nullcontext(),
     ):
         yield
+
+
+def _without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    is_any = torch._C._len_torch_dispatch_stack()
+    return _disable_current_modes() if is_any else contextlib.nullcontext()
 
 
 def has_compiled() -> bool:
@@ -117,10 +122,11 @@ def edits(tensors: Sequence[Tensor | None]) -> int:
 
 def norms(tensors: Sequence[Tensor]) -> Tensor:
     """Of each, on the first one's device. The norm of a float16 gradient may not fit float16."""
-    is_half = any(each.dtype is torch.float16 for each in tensors)
+    is_half = torch.float16 in [each.dtype for each in tensors]
     found = torch._foreach_norm(list(tensors), 2, torch.float32 if is_half else None)
-    device = found[0].device
-    return torch.stack([each if each.device == device else each.to(device) for each in found])
+    if len({each.get_device() for each in found}) > 1:
+        return torch.stack([each.to(found[0].device) for each in found])
+    return torch.stack(found)
 
 
 def storage_id(tensor: Tensor) -> int | None:

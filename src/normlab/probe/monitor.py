@@ -25,11 +25,13 @@ from normlab.probe.recorder import Recorder, by_block, measure, rounded
 from normlab.probe.signal import signal, stream_size
 from normlab.probe.weights import (
     Place,
+    Sampled,
     Unmoved,
     WeightChange,
     checksum,
     joined_norm,
     places,
+    sampled_weights,
     weights_in,
 )
 
@@ -38,7 +40,6 @@ FEWEST_EXAMPLES = 4  # that a reading should compare
 _GAPS, _WIDEST_GAP = ((8, 2), (24, 4), (48, 8), (128, 16), (512, 32)), 128
 _STEPS_A_FETCH = 4
 _WEIGHT_CHECKS = (32, 128, 512)  # steps
-_SAMPLED_ENTRIES = 1 << 14  # of a large gradient on a CPU, where reading it all would cost 3%
 _MOST_PASSES = 4096  # of one step; a loop that never updates must not fill the memory
 _DROPOUTS_AND_BATCH_NORMS = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._BatchNorm)
 
@@ -56,7 +57,7 @@ class _OpenStep:
     is_reading: bool
     losses: list[Loss] = field(default_factory=list)
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    measured: list[tuple[Place, float]] = field(default_factory=list)  # with a sample's weight
+    measured: list[Sampled] = field(default_factory=list)
     recorders: list[Recorder] = field(default_factory=list)
     change: WeightChange | None = None
     updaters: set[int] = field(default_factory=set)  # the optimizers' ids
@@ -87,6 +88,7 @@ class Monitor:
         # ZeRO, and an update inside the backward pass, free each gradient as soon as it is made.
         self._must_catch = not any(gradient is not None for gradient in self._gradients())
         self._caught: dict[Place, Tensor] = {}
+        self._latest_gradients: list[Tensor | None] = []  # only from the pass to its taking
         self._hooks: list[RemovableHandle] = []
         self._open: _OpenStep | None = None
         self._ends: set[Place] = set()  # the first and last weight of each optimizer
@@ -134,7 +136,7 @@ class Monitor:
         gradients = (w.grad for place in self._ends if (w := place.weight) is not None)
         kept = [internals.local(each).detach() for each in gradients if each is not None]
         self._carried = internals.norms(kept) if kept and not self._open else None
-        for place, _ in self._chosen if self._must_catch else ():
+        for place, *_ in self._chosen if self._must_catch else ():
             if (weight := place.weight) is not None and weight.requires_grad:
                 self._hooks.append(weight.register_hook(functools.partial(self._catch, place)))
 
@@ -142,9 +144,12 @@ class Monitor:
         """Returns whether the pass was this model's."""
         while self._hooks:
             self._hooks.pop().remove()
-        edits = internals.edits(self._gradients())
-        self._must_catch &= edits == self._edits
-        return edits != self._edits or bool(self._caught) or self._is_sharded
+        gradients = self._gradients()
+        before, self._edits = self._edits, internals.edits(gradients)
+        self._must_catch &= before == self._edits
+        is_reached = before != self._edits or bool(self._caught) or self._is_sharded
+        self._latest_gradients = gradients if is_reached else []
+        return is_reached
 
     def take_pass(
         self, loss: Loss, recorder: Recorder | None, replayed: Sequence[Recorder] = ()
@@ -188,9 +193,9 @@ class Monitor:
         step, self.is_updated_by_hand = self._open, False
         if step.is_reading and len(self._ends) < 8 and optimizer in self.optimizers:
             owned = set(weights_in(optimizer))
-            own = [place for place, _ in self._chosen if place.weight in owned]
+            own = [each.place for each in self._chosen if each.place.weight in owned]
             self._ends.update(own[:1] + own[-1:])
-        if not step.updaters:
+        if step.is_reading and not step.updaters:
             is_edited = internals.edits(self._gradients()) != self._edits
             self.setup.clips |= is_edited and not any("factor" in x.tensors for x in step.losses)
         self.setup.had_state |= had_state and not self.steps
@@ -239,39 +244,37 @@ class Monitor:
         step.updaters.add(updater)
 
     def _choose_weights(self) -> None:
-        """Between readings only matrices are read, and on a CPU a sample of a large one's rows."""
-        trained = [(p, w) for p in self._places if (w := p.weight) is not None and w.requires_grad]
-        self._chosen = [
-            (place, weight.numel() // _SAMPLED_ENTRIES | 1 if _is_costly(weight) else 1)
-            for place, weight in [each for each in trained if each[0].is_matrix] or trained
-        ]
+        self._chosen = sampled_weights(self._places, self.stack_ends)
 
     def _gradients(self) -> list[Tensor | None]:
-        return [None if (w := place.weight) is None else w.grad for place, _ in self._chosen]
+        return [None if (w := each.place.weight) is None else w.grad for each in self._chosen]
 
     def _catch(self, place: Place, gradient: Tensor) -> None:
         self._caught[place] = internals.norms([internals.local(gradient).detach()])[0]
 
     def _take_gradients(self, step: _OpenStep) -> None:
-        if step.is_reading:
+        """A reading takes every weight's, and any other step a sample."""
+        measured, gradients = self._chosen, self._latest_gradients
+        self._latest_gradients = []
+        if step.is_reading or not gradients:
             self._choose_weights()
+            self._edits = internals.edits(self._gradients())
+            measured = [Sampled(place) for place in self._places]
+            gradients = [None if (w := p.weight) is None else w.grad for p in self._places]
         step.measured, tensors = [], []
-        for place, stride in [(p, 1) for p in self._places] if step.is_reading else self._chosen:
-            weight = place.weight
-            gradient = self._caught.get(place, None if weight is None else weight.grad)
-            if gradient is not None:
-                whole = internals.local(gradient)
-                part = whole[::stride] if stride > 1 and whole.ndim and len(whole) else whole
-                share = 1 if part is whole else len(part) / len(whole)
-                step.measured.append((place, share**-0.5))
-                tensors.append(part)
+        for each, gradient in zip(measured, gradients, strict=True):
+            if self._caught and each.place in self._caught:
+                step.measured.append(each._replace(stride=1))
+                tensors.append(self._caught[each.place])
+            elif gradient is not None:
+                step.measured.append(each)
+                tensors.append(each.rows_of(gradient))
         # Two weights come last. A NaN reaches them, and so does any update.
-        for place, stride in self._chosen[:: max(1, len(self._chosen) - 1)]:
-            if (weight := place.weight) is not None:
-                tensors.append(internals.local(weight)[::stride] if stride > 1 else weight)
+        for each in self._chosen[:: max(1, len(self._chosen) - 1)]:
+            if (weight := each.place.weight) is not None:
+                tensors.append(each.rows_of(weight))
         if tensors:
-            step.tensors["norms"] = internals.norms([*map(internals.local, tensors)])
-        self._edits = internals.edits(self._gradients())
+            step.tensors["norms"] = internals.norms(tensors)
 
     def _take_recorder(self, step: _OpenStep, loss: Loss, recorder: Recorder) -> None:
         step.recorders.append(recorder)
@@ -301,7 +304,7 @@ class Monitor:
             step.tensors["updates"] = torch.as_tensor(count).clone()
 
     def _checksum(self) -> Tensor | None:
-        weight = self._chosen[-1][0].weight if self._chosen else None
+        weight = self._chosen[-1].place.weight if self._chosen else None
         return None if weight is None else checksum(weight)
 
     def _has_moved_by_hand(self, wait: bool = False) -> bool:
@@ -359,8 +362,10 @@ class Monitor:
         weights, sizes = sizes[len(step.measured) :], sizes[: len(step.measured)]
         row.weight_norm = math.hypot(*weights) if weights else None
         parts: list[list[tuple[float, bool]]] = [[] for _ in range(len(self._blocks) + 1)]
-        for (place, factor), size in zip(step.measured, sizes, strict=True):
-            parts[place.block].append((size * factor / scale, place.is_matrix))
+        for (place, stride, stands_for), size in zip(step.measured, sizes, strict=True):
+            parts[place.block].append(
+                (size * (stride * stands_for) ** 0.5 / scale, place.is_matrix)
+            )
             if not math.isfinite(size) and math.isfinite(row.loss or 0):
                 row.origin = f"It arises in the backward pass, at or just after {place.name}."
         *row.gradient, outside = map(joined_norm, parts)
@@ -371,7 +376,7 @@ class Monitor:
         if "updates" in numbers:
             self.setup.earlier_updates = max(0, int(numbers["updates"].max()) - 1)
         if step.is_reading or not self._unmoved.has_seen_gradients:
-            self._unmoved.note_gradients([place for place, _ in step.measured], sizes)
+            self._unmoved.note_gradients([each.place for each in step.measured], sizes)
         if not row.is_skipped:
             self._since_reading.append(row)
             if row.step in _WEIGHT_CHECKS:
@@ -391,7 +396,7 @@ class Monitor:
             own = {name: numbers[f"{number} {name}"] for name in loss.tensors}
             scale = loss.scale(own, self._was_scaled)
             self._was_scaled = row.is_scaled = scale is not None
-            values += [float(own["loss"]) / (scale or 1)] if own else []
+            values += [own["loss"].item() / (scale or 1)] if own else []
             tallies += filter(None, [loss.tally(own)])
             row.task = row.task or loss.task
         row.loss = sum(values) if values else None
@@ -428,10 +433,6 @@ class Monitor:
         )
         shares = [float(numbers[name]) for name in ("copied", "copied ahead") if name in numbers]
         row.copied, row.setup = max(shares, default=None), replace(self.setup)
-
-
-def _is_costly(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.numel() > 8 * _SAMPLED_ENTRIES
 
 
 def _depends_on_mode(module: nn.Module) -> bool:

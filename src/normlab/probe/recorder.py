@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -16,7 +17,7 @@ from normlab.core.readings import ROUNDING, Family
 from normlab.probe.attention import Attention, AttentionMode
 from normlab.probe.courier import Numbers, fetched
 from normlab.probe.internals import is_plain, local, multiplies_coarsely, unobserved
-from normlab.probe.signal import Sample, likeness, sample, signal, stream_size
+from normlab.probe.signal import Sample, likeness, sample, signal, stacked, stream_size
 from normlab.probe.tensors import tensors_in
 
 _MOST_EMBEDDINGS = 4
@@ -197,33 +198,45 @@ class Recorder:
 
 
 def measure(recorders: Sequence[Recorder], with_signal: bool = True) -> dict[str, Tensor]:
-    """The signal compares the examples of all these passes. The rest is of the latest one."""
+    """The signal compares the examples of all these passes. The rest is of the latest one.
+
+    A name ends with the blocks that its tensor has a value for.
+    """
     latest, tensors = recorders[-1], dict[str, Tensor]()
-    for index, own in latest.samples.items():
-        tensors[f"stream {index}"] = latest.sizes[index]
-        if own.values.shape[1] > 1:
-            tensors[f"likeness {index}"] = likeness(own.values)
+    groups: dict[object, list[int]] = defaultdict(list)  # of blocks that can be measured at once
+    for index in latest.samples:
+        passes = (each.samples.get(index) for each in recorders)
+        groups[
+            tuple(own and (own.shape, own.values.shape, own.values.device) for own in passes)
+        ].append(index)
+    for group in groups.values():
+        blocks, heard = " ".join(map(str, group)), [r for r in recorders if group[0] in r.samples]
+        samples = [stacked([each.samples[index] for index in group]) for each in heard]
+        tensors[f"stream {blocks}"] = torch.stack([latest.sizes[index] for index in group])
+        if samples[-1].shape[1] > 1:
+            tensors[f"likeness {blocks}"] = likeness(samples[-1].values)
+        if with_signal:
+            tensors[f"signal {blocks}"] = signal(samples)
     for index, attentions in latest.attentions.items():
         tensors |= {f"attention {index}": torch.stack(attentions)} if attentions else {}
-    if with_signal:
-        for index in latest.samples:
-            own_samples = [each.samples[index] for each in recorders if index in each.samples]
-            tensors[f"signal {index}"] = signal(own_samples)
-        if heads := [each.head for each in recorders if each.head]:
-            tensors["head"] = signal(heads)
+    if with_signal and (heads := [each.head for each in recorders if each.head]):
+        tensors["head"] = signal(heads)
     return tensors
 
 
 def by_block(numbers: Numbers, blocks: int) -> dict[str, Any]:
     """What `measure` took, as the fields of a snapshot."""
-    found: dict[str, Any] = {"head": rounded(numbers.get("head"))}
-    for name in ("stream", "likeness", "signal"):
-        found[name] = [rounded(numbers.get(f"{name} {index}")) for index in range(blocks)]
-    # Of a block's attentions, the one with the largest logit is kept.
-    rows = (numbers.get(f"attention {index}") for index in range(blocks))
-    largest = [(None, None) if own is None else own[own[:, 0].argmax()] for own in rows]
-    found["logit"], found["entropy"] = ([rounded(row[n]) for row in largest] for n in (0, 1))
-    return found
+    names = ("stream", "likeness", "signal", "logit", "entropy")
+    found: dict[str, Any] = {name: [None] * blocks for name in names}
+    for key, values in numbers.items():
+        name, *indices = key.split()
+        if name == "attention":  # of a block's attentions, the one with the largest logit is kept
+            index, (logit, entropy, _) = int(indices[0]), values[values[:, 0].argmax()].tolist()
+            found["logit"][index], found["entropy"][index] = rounded(logit), rounded(entropy)
+        elif name in found:
+            for index, value in zip(map(int, indices), values.tolist(), strict=True):
+                found[name][index] = rounded(value)
+    return found | {"head": rounded(numbers.get("head"))}
 
 
 def lowest_signal(recorders: Sequence[Recorder], stack_ends: Sequence[int]) -> float:

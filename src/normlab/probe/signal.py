@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-FLOOR = 1e-16  # what sums in float64 can resolve
+FLOOR = 1e-16  # under what float32 can resolve
 _MOST_EXAMPLES, _MOST_POSITIONS, _MOST_FEATURES = 16, 32, 512
 
 
@@ -35,9 +34,7 @@ def sample(stream: Tensor) -> Sample:
     """`stream` has its examples first."""
     stream = stream.reshape(len(stream), 1, -1) if stream.ndim < 3 else stream.flatten(2)
     values = _thinned(stream[..., :: math.ceil(stream.shape[2] / _MOST_FEATURES)])
-    # Apple's GPUs have no float64.
-    exact = values.cpu().double() if values.is_mps else values.to(torch.float64, copy=True)
-    return Sample(exact, (len(stream), stream.shape[1]))
+    return Sample(values.to(torch.float32, copy=True), (len(stream), stream.shape[1]))
 
 
 def _thinned(rows: Tensor) -> Tensor:
@@ -50,34 +47,39 @@ def _thinned(rows: Tensor) -> Tensor:
 
 
 def signal(samples: Sequence[Sample]) -> Tensor:
-    """Between the examples of one pass or several. NaN without two to compare."""
+    """Between the examples of one pass or several. NaN without two to compare.
+
+    Samples that are `stacked` give a signal each.
+    """
     first = samples[0]
-    alike = [each for each in samples if each.values.shape[2] == first.values.shape[2]]
+    alike = [each for each in samples if each.values.shape[-1] == first.values.shape[-1]]
     # Streams of unequal length are thinned to different positions, apart from the first few.
     lengths = {each.shape[1] for each in alike}
-    shared = min(lengths) if len(lengths) == 1 or max(lengths) <= _MOST_POSITIONS else 2
-    shared = min(shared, *lengths)
-    values = torch.cat([each.values[:, :shared] for each in alike])
-    if all(each.keep is None for each in alike):
-        if len(values) < 2:
-            return values.new_full((), math.nan)
-        energy = values.square().sum()
-        variance = (values - values.mean(0)).square().sum() * len(values) / (len(values) - 1)
-        return (variance / energy).where(energy != 0, FLOOR).clamp(FLOOR, 1)  # 0: dead ReLUs
+    is_aligned = len(lengths) == 1 or max(lengths) <= _MOST_POSITIONS
+    shared = min(lengths) if is_aligned else min(2, *lengths)
+    values = torch.cat([each.values[..., :shared, :] for each in alike], dim=-3)
     keep = torch.cat([_kept(each)[:, :shared] for each in alike])
     examples = keep.sum(0)
     keep = (keep & (examples > 1))[..., None]
-    values = values.where(keep, 0)
-    deviations = (values - values.sum(0) / examples.clamp(min=1)[:, None]).where(keep, 0)
-    variance = (deviations.square().sum((0, 2)) * examples / (examples - 1).clamp(min=1)).sum()
-    energy = values.square().sum()
+    values = values.masked_fill_(~keep, 0)
+    energy = torch.linalg.vector_norm(values.flatten(-3), dim=-1).square()
+    for _ in range(2):  # the second time takes off the rounding of the first mean
+        values -= values.sum(-3, keepdim=True) / examples.clamp(min=1)[:, None]
+        values *= keep
+    spread = values.square_().sum(-1).sum(-2)
+    variance: Tensor = (spread * examples / (examples - 1).clamp(min=1)).sum(-1)
+    # Behind dead ReLUs there is no energy at all.
     return (variance / energy).where((energy != 0) | ~keep.any(), FLOOR).clamp(FLOOR, 1)
 
 
+def stacked(samples: Sequence[Sample]) -> Sample:
+    """Those of several blocks in one pass, to be measured at once."""
+    return samples[0]._replace(values=torch.stack([each.values for each in samples]))
+
+
 def _kept(each: Sample) -> Tensor:
-    return (
-        torch.ones_like(each.values[..., 0], dtype=torch.bool) if each.keep is None else each.keep
-    )
+    shape = each.values.shape[-3:-1]
+    return each.values.new_ones(shape, dtype=torch.bool) if each.keep is None else each.keep
 
 
 def stream_size(stream: Tensor) -> Tensor:
@@ -88,7 +90,9 @@ def stream_size(stream: Tensor) -> Tensor:
 
 
 def likeness(stream: Tensor) -> Tensor:
-    """The mean cosine between two different tokens of a sequence, for a stream (b, t, d)."""
-    directions, length = functional.normalize(stream, dim=-1), stream.shape[1]
-    all_pairs = directions.sum(dim=1).square().sum()
-    return (all_pairs - directions.square().sum()) / (len(stream) * length * (length - 1))
+    """The mean cosine between two different tokens of a sequence, for a stream (..., b, t, d)."""
+    sizes = torch.linalg.vector_norm(stream, dim=-1)
+    examples, length = sizes.shape[-2:]
+    summed = (1 / sizes.clamp(min=1e-12))[..., None, :] @ stream  # of each sequence's directions
+    pairs: Tensor = summed.square().sum((-3, -2, -1)) - (sizes > 0).sum((-2, -1))
+    return pairs / (examples * length * (length - 1))

@@ -1,7 +1,9 @@
 """Measures of weights: their gradient, how far an update moves them, and which never move."""
 
+import itertools
 import math
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -13,6 +15,8 @@ from normlab.probe.courier import Numbers
 from normlab.probe.internals import local, norms, own_weights, plain_name
 
 _SAMPLED = 1021  # entries of each weight, about; a copy of them all could exhaust the memory
+_SAMPLED_ENTRIES = 1 << 14  # of a large gradient
+_MOST_MATRICES = 16  # of a block; more are experts, of which the last may be idle
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
@@ -46,6 +50,44 @@ def places(
             )
             found.setdefault(weight, place)
     return list(found.values())
+
+
+class Sampled(NamedTuple):
+    """A weight whose gradient is read at every step."""
+
+    place: Place
+    stride: int = 1  # between the rows that are read
+    stands_for: float = 1.0  # times its own entries
+
+    def rows_of(self, tensor: Tensor) -> Tensor:
+        return local(tensor)[:: self.stride] if self.stride > 1 else local(tensor)
+
+
+def sampled_weights(found: Sequence[Place], stack_ends: Sequence[int]) -> list[Sampled]:
+    """The trained matrices. On a CPU, where reading them all would cost 3%, only a sample.
+
+    The sample has every matrix of each stack's first and last block, the last matrix of each block
+    between them, and of a large matrix only some rows.
+    """
+    trained = {p: w for p in found if (w := p.weight) is not None and w.requires_grad}
+    by_block: dict[int, list[Place]] = defaultdict(list)
+    for place in [each for each in trained if each.is_matrix] or trained:
+        by_block[place.block].append(place)
+    stacks = (range(*ends) for ends in itertools.pairwise([0, *stack_ends]))
+    between = {n for stack in stacks for n in [n for n in stack if n in by_block][1:-1]}
+    sample = []
+    for block, own in by_block.items():
+        sizes = [max(1, trained[place].numel()) for place in own]
+        is_cpu = trained[own[0]].is_cpu
+        if is_cpu and block in between and len(own) <= _MOST_MATRICES:
+            own, sizes, stands_for = own[-1:], sizes[-1:], sum(sizes) / sizes[-1]
+        else:
+            stands_for = 1.0
+        for place, size in zip(own, sizes, strict=True):
+            stride = size // _SAMPLED_ENTRIES | 1 if is_cpu and size > 8 * _SAMPLED_ENTRIES else 1
+            sample.append(Sampled(place, stride, stands_for))
+    order = {place: index for index, place in enumerate(trained)}
+    return sorted(sample, key=lambda each: order[each.place])
 
 
 def weights_in(*optimizers: Optimizer) -> list[Tensor]:
