@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test lint install
+.PHONY: demo test quick lint install
 
-demo test lint install:
+demo test quick lint install:
 	$(PYTHON) bootstrap.py $@

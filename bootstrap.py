@@ -1,6 +1,6 @@
 """Set up .venv, and run the demo or the tests in it. It needs only Python.
 
-python bootstrap.py demo | test | lint | install
+python bootstrap.py demo | test | quick | lint | install
 """
 
 # Nothing here needs a recent Python, so that an old one gets a message and no syntax error.
@@ -25,11 +25,13 @@ LINT = [
     ["-m", "mypy"],
     ["-c", "from importlinter.cli import lint_imports_command as lint; lint()"],
 ]
+PYTEST = ["-m", "pytest", "--numprocesses", "2", "--dist", "loadfile"]
 COMMANDS = {
     "demo": (".", [["-m", "normlab", "run", "--open"]]),
     "install": (".", []),
     "lint": (".[dev]", LINT),
-    "test": (".[dev]", [*LINT, ["-m", "pytest", "--numprocesses", "2", "--dist", "loadfile"]]),
+    "quick": (".[dev]", [[*PYTEST, "-m", "not slow"]]),
+    "test": (".[dev]", [*LINT, PYTEST]),
 }
 
 
@@ -54,7 +56,7 @@ def obstacle():
         return "torch has no build for a 32-bit Python. Install a 64-bit one."
     if platform.system() == "Darwin" and platform.machine() == "x86_64":
         return (
-            "torch 2.9 and later have no build for Intel Macs. If this Mac has Apple silicon, "
+            "torch 2.4 and later have no build for Intel Macs. If this Mac has Apple silicon, "
             "install a Python for arm64."
         )
     return ""

@@ -1,7 +1,7 @@
 """An ordinary training script, which knows nothing of normlab, and whose model collapses.
 
 normlab watch examples/collapse.py                  # post-norm without warmup
-normlab watch examples/collapse.py --warmup 150     # the same model learns
+normlab watch examples/collapse.py --warmup 200     # the same model learns
 """
 
 import argparse

@@ -34,3 +34,15 @@ jobs:
       - run: pip install .
       - run: normlab run quick
       - run: normlab watch examples/collapse.py
+
+  oldest: # the oldest torch that is allowed
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install torch==2.4.1 . pytest hypothesis
+      - run: pytest tests/live/test_findings.py tests/live/test_loop_faults.py tests/live/test_no_harm.py
+      - run: normlab run quick

@@ -130,6 +130,7 @@ def test_no_score_matrix_of_a_fused_attention_is_made(monkeypatch):
     assert all(watcher.result().readings[0]["logit"]) and largest.size <= 64 * length
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="it has no selective checkpointing")
 def test_a_checkpointed_loss_is_not_computed_again_for_the_gain():
     def run():
         (model, [optimizer]), calls = fresh(depth=2), []

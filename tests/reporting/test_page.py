@@ -1,14 +1,16 @@
+import contextlib
 import csv
 import io
 import os
 import random
 import shutil
+import time
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 from helpers import ROOT, TWO_BY_TWO, made_up_cells, made_up_study, simulated_why, the_usual_result
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 from watched import fresh, train
 
 import normlab
@@ -228,6 +230,25 @@ def test_a_watched_runs_page_opens_with_its_finding_and_fits_a_phone(visit):
     assert page.locator("figure").count() == 9 and page.locator("img").count() == 0
     page.locator("#signal .mark-rect path").last.hover(force=True)
     assert "signal" in page.inner_text("#tip")
+
+
+def test_an_open_page_of_a_run_says_its_age_keeps_current_and_shows_a_crash(visit):
+    with contextlib.suppress(ZeroDivisionError), normlab.watch(out="out", progress=False):
+        train(*fresh(2e-3, depth=2, dropout=0.0), 12)
+        while not Path("out/report.html").exists():
+            time.sleep(0.1)
+        page = visit()
+        assert "It is running. Its last news came" in page.inner_text("#age")
+        assert page.locator(".finding.alarming").count() == 0
+        scale = page.locator("#signal .ramp span").all_inner_texts()
+        page.clock.install()
+        page.clock.set_system_time(time.time() + 3600)
+        page.reload()
+        expect(page.locator("#age")).to_contain_text("No news since 1 hour ago")
+        raise ZeroDivisionError
+    page.clock.fast_forward(16_000)
+    expect(page.locator(".finding.alarming")).to_contain_text("Crashed with ZeroDivisionError")
+    assert (scale[0], scale[-1]) == ("1e-12", "1")
 
 
 def test_text_from_the_user_stays_text_everywhere(visit):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
-from normlab.core.readings import Fallback, Snapshot, finite
+from normlab.core.readings import Fallback, Finding, Snapshot, finite
 from normlab.core.wiring import Wiring
 
 Value = bool | int | float | str
@@ -93,6 +93,7 @@ class RunRecord(Record):
     curve: list[CurvePoint] = []
     validation: list[CurvePoint] = []  # with train.validate_every; its losses are validation's
     snapshots: list[Snapshot] = []
+    findings: list[Finding] = []  # the judge's, as for a watched run
     prompt: str = ""
     sample: str = ""
     predictions: list[Prediction] = []  # none in runs of release 0.1.0

@@ -138,19 +138,19 @@ class Outlet:
         self._scribe, self._is_answer_due = None, False
 
     def _tell_findings(self, record: WatchRecord) -> None:
+        """A habit of the loop is said once. What strikes and passes is said each time."""
         known = {(each.code, each.step): each for each in self._findings}
+        back = None
         for finding in record.findings:
-            before = known.get((finding.code, finding.step))
+            before, may_pass = known.get((finding.code, finding.step)), finding.code in _COMEBACKS
             if before is None:
-                self.say(f"{finding.message} {finding.remedy}")
+                self.say(f"{finding.message} {finding.remedy}", finding.code)
                 self.new_findings.append(finding)
-            is_over = finding.until is not None and (before is None or before.until is None)
-            if (
-                is_over
-                and finding.code in _COMEBACKS
-                and record.status in ("learning", "plateau", "unknown")
-            ):
-                self.say(f"By step {finding.until:,} the run has come back.")
+            if may_pass and finding.until is not None and (before is None or before.until is None):
+                self._said.discard(finding.code)
+                back = finding.until
+        if back and record.status in ("learning", "plateau", "unknown") and self._progress:
+            ranks.say(f"By step {back:,} the run has come back.")
         self._findings = [*record.findings]
 
     def _log(self, record: WatchRecord) -> None:

@@ -67,7 +67,7 @@ def watch_result(record: WatchRecord, folder: Path | None) -> WatchResult:
         _block_table(record),
         [*record.notes, *(f"It was resumed from step {step:,}." for step in record.resumes)],
         record.command,
-        is_alarming=record.status in _TROUBLES or record.ending in ("interrupted", "killed"),
+        is_alarming=_is_in_trouble(record),
         updated=record.updated,
         is_running=record.ending == "running",
     )
@@ -118,9 +118,9 @@ def save_comparison(
                 "\n".join(findings) or "none",
             ]
         )
-    troubled = [index for index, each in enumerate(records.values()) if each.status in _TROUBLES]
+    troubled = [index for index, each in enumerate(records.values()) if _is_in_trouble(each)]
     headers = ["Run", "Status", "Steps", "Peak rate", "Last loss", "Gain", "Findings"]
-    learning = sum(record.status == "learning" for record in records.values())
+    learning = sum(r.status == "learning" and not _is_in_trouble(r) for r in records.values())
     answer = Answer(
         f"Of {len(records)} runs, {learning} learning and {len(troubled)} in trouble.",
         [f"{label}: {each.findings[0]}" for label, each in records.items() if each.findings],
@@ -139,6 +139,10 @@ def watch_scalars(record: WatchRecord) -> Scalars:
         (r.step, {"train/loss": r.loss, "train/rate": r.rate, "train/gain": r.gain} | scalars(r))
         for r in record.readings
     ]
+
+
+def _is_in_trouble(record: WatchRecord) -> bool:
+    return record.status in _TROUBLES or record.ending in ("interrupted", "killed")
 
 
 def _headline(record: WatchRecord) -> str:

@@ -23,7 +23,7 @@ from normlab.reporting.line_layout import early_step_axis, line_layers
 from normlab.reporting.measures import CAPTIONS
 
 Measure = Callable[[Reading], float | None]
-_LOG = {"scale": {"type": "log"}, "axis": {"format": "~e", "tickCount": 6}}
+_LOG = {"scale": {"type": "log"}, "axis": {"format": "~g", "tickCount": 6}}
 _EARLY_STEPS = 256
 _MOST_STACKS = 3
 
@@ -144,6 +144,8 @@ def _drawn(
     values = sorted(row["value"] for row in rows)
     if chart.figure.name == "loss" and values[-1] > 30 * values[0] > 0:
         y = y | _LOG
+    elif chart.figure.name == "schedule":  # a constant rate would lie on the edge
+        y = y | {"scale": {"domainMax": 1.1 * values[-1] or 1}}
     curves = line_layers(lines, rows, x, y, tooltip(step="step", value=y["title"]), "series")
     encoding = {"x": x, "tooltip": tooltip(code="finding", step="step")}
     rules = layer("rule", encoding, color=GREY, strokeDash=[4, 3], clip=True)

@@ -61,6 +61,8 @@ def standard_optimizer(
     parts: list[torch.optim.Optimizer] = []
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     if spec.optimizer == "muon":
+        if not hasattr(torch.optim, "Muon"):
+            raise InputError(f"Muon needs torch 2.9 or newer, and this is {torch.__version__}.")
         inner = (weight for block in blocks for weight in block.parameters())
         matrices = dict.fromkeys(w for w in inner if w.ndim == 2 and w.requires_grad)
         if not matrices:

@@ -207,6 +207,7 @@ class Trial:
     def _record(self, run_id: str, history: History, status: Status, score: Score) -> RunRecord:
         has_sample, problem = self.spec.steps > 0 and not self.is_look, self.problem
         gradient, ramp = history.snapshots[0].gradient or [None], history.ramp
+        judge = self._judge(history)
         prompt, sample = problem.sample() if has_sample else ("", "")
         return RunRecord(
             id=run_id,
@@ -215,7 +216,8 @@ class Trial:
             loss=score.loss,
             initial_loss=history.initial_loss,
             baseline=score.baseline,
-            signal=self._judge(history).signal.value if math.isfinite(score.loss) else None,
+            findings=judge.findings,
+            signal=judge.signal.value if math.isfinite(score.loss) else None,
             stopped_early=history.step < self.spec.steps and math.isfinite(score.loss),
             grad_ratio=gradient[-1] / gradient[0] if gradient[0] and gradient[-1] else None,
             steps_trained=history.step,

@@ -210,7 +210,7 @@ class Judge:
             return
         self._first_logit = self._first_logit or logit
         huge = max(limit.HUGE_LOGIT, limit.LOGIT_GROWTH * self._first_logit)
-        if logit < huge / 2:
+        if logit < (huge / 2 if self._has_gained else limit.BIG_LOGIT):
             self._set("attention-logits-grow", None)
         elif logit >= huge and not self._stands("signal-lost", "rate-jump"):
             message = (
@@ -263,23 +263,38 @@ class Judge:
         if self._has_gained:
             for code in _WITHOUT_GAIN:
                 self._set(code, None)
-        if not is_idle or self.status != "plateau" or self._stands("eval-mode"):
-            return
-        waited = step - rates.warmed_since
+        if is_idle and gain and self.status == "plateau" and not self._stands("eval-mode"):
+            self._explain_no_gain(gain)
+
+    def _explain_no_gain(self, gain: Gain) -> None:
+        step, waited = self.step, self.step - self.rates.warmed_since
         if waited >= 2 * limit.WINDOW:
             self._set("input-scale", loop.input_scale(self.setup, step))
-        is_by_heart = self.course.level < limit.LEAKED_LOSS * (self.course.first or 0)
         is_long = waited >= limit.NO_GAIN_STEPS and self._labels >= limit.NO_GAIN_LABELS
-        if is_long and self._has_moved and not is_by_heart and not self._stands("input-scale"):
-            message = (
-                f"After {step:,} steps the predictions fit their own labels no better than other "
-                "examples' labels, though the weights move."
-            )
-            remedy = (
-                "Print a few inputs beside their labels, and shuffle both with one index. If they "
-                f"do belong together, {self.rates.gentler(0, self.setup)}"
-            )
-            self._set("labels-unrelated", (message, remedy))
+        is_slow = gain.share > max(limit.GAINING / 2, limit.STANDARD_ERRORS * gain.error)
+        is_by_heart = self.course.level < limit.LEAKED_LOSS * (self.course.first or 0)
+        if (
+            not is_long
+            or is_slow
+            or is_by_heart
+            or not self._has_moved
+            or self._stands("input-scale")
+        ):
+            return
+        message = (
+            f"After {step:,} steps the predictions fit their own labels no better than other "
+            "examples' labels"
+        )
+        logit = max(filter(None, self._readings[-1].logit), default=0) if self._readings else 0
+        if logit > max(limit.BIG_LOGIT, limit.LOGIT_GROWTH * self._first_logit):
+            message += f", and the largest attention logit has grown to {logit:,.0f}."
+            self._set("attention-logits-grow", (message, self._against_logits()), "logits")
+            return
+        remedy = (
+            "Print a few inputs beside their labels, and shuffle both with one index. If they do "
+            f"belong together, {self.rates.gentler(0, self.setup)}"
+        )
+        self._set("labels-unrelated", (f"{message}, though the weights move.", remedy))
 
     def _judge_leap(self) -> None:
         leap = self.course.leap
