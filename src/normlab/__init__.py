@@ -4,6 +4,7 @@ The names in `__all__` are the public interface. Submodules may change in any re
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from normlab.core.errors import InputError, NormlabError, StorageError
@@ -56,6 +57,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'normlab' has no attribute {name!r}")
+    if "NORMLAB_WATCH" in os.environ:  # a watcher then attaches, and must find no half-loaded part
+        importlib.import_module("torch")
     return getattr(importlib.import_module(f"normlab.{_HOMES[name]}"), name)
 
 

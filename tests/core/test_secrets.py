@@ -45,6 +45,7 @@ def test_any_other_value_is_hidden(typed, kept):
 
 
 def test_a_command_inside_a_command_is_hidden():
+    assert shown("bash -c 'python t.py --key abc --config base.py'") == "bash -c HIDDEN"
     assert (
         shown("env HF_TOKEN=abc sh -c 'python t.py --key abc'")
         == "env HF_TOKEN=HIDDEN HIDDEN -c HIDDEN"

@@ -31,7 +31,7 @@ else:
 torch.manual_seed(distributed.get_rank())
 optimizer = torch.optim.AdamW(model.parameters(), BAD_RATE, betas=(0.9, 0.95))
 schedule = normlab.AutoWarmup(optimizer, model) if "auto" in sys.argv else None
-train(model, [optimizer], steps)
+train(model, [optimizer], steps, passes=2)
 if schedule:
     chosen = [schedule.fallback, schedule.get_last_lr(), schedule.paste]
     Path(f"warmup-{distributed.get_rank()}").write_text(json.dumps(chosen))

@@ -181,7 +181,9 @@ def train(*_):
 @posix_only
 def test_hooks_streams_and_modules_of_the_scripts_own_work_as_under_python():
     saved("accuracy = 'mine'", "statistics.py")
-    saved("import builtins\nbuiltins.CUSTOMIZED = 'yes'", "site/sitecustomize.py")
+    saved(
+        "import builtins\nbuiltins.CUSTOMIZED = 'yes'\nprint(end='site ')", "site/sitecustomize.py"
+    )
     script = saved(
         f"{TINY}from statistics import accuracy\n"
         "sys.excepthook = lambda *_: print('emergency checkpoint')\n"
@@ -190,10 +192,10 @@ def test_hooks_streams_and_modules_of_the_scripts_own_work_as_under_python():
         "train(), print(accuracy, CUSTOMIZED, [p for p in sys.path if 'startup' in p]), 1 / 0",
         "train.py",
     )
-    options = {"env": os.environ | {"PYTHONPATH": "site"}}
+    options = {"env": os.environ | {"PYTHONPATH": "site", "RANK": "16"}}  # a LoRA's
     alone, watched = run(sys.executable, script, **options), watch("--out=out", script, **options)
     assert (watched.returncode, watched.stdout) == (1, alone.stdout)
-    assert alone.stdout == "mine yes []\nemergency checkpoint\n"
+    assert alone.stdout == "site mine yes []\nemergency checkpoint\n"
     assert results()["finding"].startswith("Crashed with ZeroDivisionError at train.py, line 17")
 
 
@@ -226,7 +228,7 @@ LAUNCHED = {
 @posix_only
 @pytest.mark.parametrize("name", LAUNCHED)
 def test_the_process_that_trains_is_found_under_any_launcher(name):
-    saved(TINY, "pkg/loop.py")
+    saved(f"from normlab import watch\n{TINY}", "pkg/loop.py")  # before torch
     saved("from .loop import train\ntrain()\nprint('trained')\nraise SystemExit", "pkg/train.py")
     saved(f"#!{sys.executable}\nimport pkg.train", "console").chmod(0o755)
     saved(

@@ -1,5 +1,6 @@
 """Each planted fault gets its own finding, and its harmless look-alike gets none."""
 
+import gc
 import re
 
 import pytest
@@ -252,3 +253,39 @@ def test_the_remedy_for_a_collapse_can_be_followed_as_worded():
     automatic = re.search(r"normlab.AutoWarmup\(.*?\)", remedy)[0]
     followed = run(steps=int(steps)), run(float(lower)), run(automatic=automatic)
     assert [watcher.status for watcher in followed] == ["learning"] * 3
+
+
+@pytest.mark.parametrize("steps", [12, 40])
+def test_a_finding_stands_after_the_script_has_dropped_its_model(steps):
+    def main():
+        model, optimizers = sound()
+        model.head = nn.Linear(16, 32)
+        train(model, optimizers, steps)
+
+    with watch() as watcher:
+        main(), gc.collect()
+    assert "head.weight" in only(watcher, "weights-not-trained") and watcher.status == "failing"
+
+
+def test_weights_that_join_the_optimizer_later_end_their_finding():
+    model, _ = sound()
+    optimizer = torch.optim.AdamW(model.head.parameters(), GOOD_RATE)
+    rest = {"params": [w for name, w in model.named_parameters() if "head" not in name]}
+    watcher = watched(
+        model, [optimizer], 70, after_step=lambda n: n == 40 and optimizer.add_param_group(rest)
+    )
+    assert watcher.result().findings[0]["until"] == 48 and watcher.status != "failing"
+
+
+def test_a_last_block_that_the_head_does_not_read_is_no_fault():
+    model, optimizers = sound()
+    model.blocks[1].register_forward_hook(lambda _, inputs, __: inputs[0])
+    assert codes(watched(model, optimizers)) == []
+
+
+def test_a_loop_that_keeps_copying_its_model_gets_few_verdicts(capsys):
+    with watch():
+        for _ in range(14):
+            train(*fresh(GOOD_RATE, depth=2), 6)
+    errors = capsys.readouterr().err
+    assert errors.count("after 6 steps") <= 9 and "No more are watched" in errors

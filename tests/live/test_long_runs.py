@@ -91,6 +91,9 @@ def test_a_wild_gradient_is_named_with_a_clip_that_prevents_it():
 PLANS = {
     "a warm restart": {"rate": lambda n: 4 * RATE * 0.98 ** (n % EVENT)},
     "harder data": {"change": lambda n, x, y: (x + (n >= EVENT) * torch.randn(32, 8), y, 1)},
+    "data that grows harder": {
+        "change": lambda n, x, y: (x + max(0, n - 100) / 400 * torch.randn(32, 8), y, 1)
+    },
     "a larger weight on the loss": {"change": lambda n, x, y: (x, y, 1 + 499 * (n >= EVENT))},
     "a bad batch now and then": {"change": lambda n, x, y: (x, y.roll(int(n % 37 == 0)), 1)},
 }
@@ -221,3 +224,36 @@ def test_wandb_gets_the_measures_and_keeps_the_scripts_steps(tmp_path):
     done = subprocess.run(command, env=os.environ | own, capture_output=True, text=True)
     assert done.stdout.startswith("18 collapsed 16 signal-lost: True\n"), done.stderr
     assert "Logging to" not in done.stderr
+
+
+def test_the_next_fold_and_a_phase_with_a_frozen_body_are_no_fault():
+    model, _ = build()
+    start = copy.deepcopy(model.state_dict())
+    with watch() as watcher:
+        for _ in range(2):
+            model.load_state_dict(start)
+            fit(model, torch.optim.AdamW(model.parameters()), range(120))
+        model(torch.randn(2, 8)).sum().backward()  # leaves the body a gradient for good
+        model[:2].requires_grad_(False)
+        fit(model, torch.optim.AdamW(model[2].parameters()), range(40))
+    assert (codes(watcher), watcher.status) == ([], "learning")
+
+
+def test_a_solved_task_beside_an_open_one_is_no_collapse():
+    class TwoTasks(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.heads = nn.ModuleList(build()[0] for _ in range(2))
+
+        def forward(self, x):
+            return [head(x) for head in self.heads]
+
+    model = TwoTasks()
+    optimizer = torch.optim.AdamW(model.parameters(), RATE)
+    with watch(stop=True) as watcher:
+        for step in range(120):
+            x = torch.randn(32, 8)
+            solved, unsolved = (functional.cross_entropy(y, x[:, :4].argmax(1)) for y in model(x))
+            (unsolved + solved * (1e-5 if step > 80 else 1)).backward()
+            optimizer.step(), optimizer.zero_grad()
+    assert (codes(watcher), watcher.result().steps) == ([], 120)

@@ -5,11 +5,14 @@ import contextlib
 import copy
 import functools
 import gc
+import pickle
 import random
 import signal
+import sys
 import traceback
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -327,3 +330,67 @@ def test_stop_leaves_a_second_phase_with_a_larger_loss(by_hand):
             loss.backward()
             optimizer.step(), optimizer.zero_grad()
     assert (watcher.result().ending, codes(watcher)) == ("finished", [])
+
+
+def test_a_frozen_encoder_keeps_its_fast_path():
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            layer = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True)
+            self.body = nn.TransformerEncoder(layer, 2).requires_grad_(False).eval()
+            self.head = nn.Linear(16, 4)
+
+        def forward(self, x):
+            padding = torch.arange(6) >= torch.tensor([[4], [6], [5]])
+            return self.head(self.body(x, src_key_padding_mask=padding))
+
+    def run():
+        torch.manual_seed(0)
+        model = Tagger()
+        optimizer = torch.optim.SGD(model.head.parameters(), 0.1)
+        for _ in range(10):
+            model(torch.randn(3, 6, 16)).square().mean().backward()
+            optimizer.step(), optimizer.zero_grad()
+        return model
+
+    with watch() as watcher:
+        watched = run()
+    assert are_identical(run(), watched) and codes(watcher) == []
+
+
+class Strict(dict):
+    __getattr__ = dict.__getitem__
+
+
+@pytest.mark.parametrize("config", [torch, types.SimpleNamespace(of=sys.modules), Strict()])
+def test_any_other_argument_of_the_model_is_harmless(config):
+    class Configured(nn.Linear):
+        def forward(self, x, _config):
+            return super().forward(x)
+
+    model = Configured(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with watch() as watcher:
+        for _ in range(3):
+            model(torch.randn(8, 4), config).square().mean().backward()
+            optimizer.step(), optimizer.zero_grad()
+    assert watcher.result().steps == 3
+
+
+def test_a_model_can_be_saved_after_ctrl_c_in_its_forward_pass():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model, optimizers = fresh(depth=2)
+    with watch():
+        with pytest.raises(KeyboardInterrupt), model.head.register_forward_pre_hook(interrupt):
+            train(model, optimizers, 1)
+        saved = pickle.dumps(model)
+    assert b"normlab" not in saved and pickle.loads(saved)(batch()[0]).shape == (8, 8, 32)
+
+
+def test_models_that_train_in_threads_are_not_disturbed():
+    with watch() as watcher, ThreadPoolExecutor(3) as pool:
+        runs = [pool.submit(train, *fresh(depth=2), 12) for _ in range(3)]
+        assert [len(each.result()) for each in runs] == [12] * 3
+    assert 0 < watcher.result().steps <= 12 and "has ended" not in str(watcher.result().notes)

@@ -221,13 +221,13 @@ def test_the_other_pages_fit_a_phone_and_export_their_figures(visit, kind):
 
 
 def test_a_watched_runs_page_opens_with_its_finding_and_fits_a_phone(visit):
-    model, optimizers = fresh()
+    model, optimizers = fresh(dropout=0.0)
     model.__class__ = type(HOSTILE, (type(model),), {})
     with normlab.watch(out="out", progress=False) as watcher:
         train(model, optimizers, 24)
     page = visit(width=360)
     assert watcher.result().findings[0]["message"] in page.inner_text("body")
-    assert page.locator("figure").count() == 9 and page.locator("img").count() == 0
+    assert page.locator("figure").count() == 11 and page.locator("img").count() == 0
     page.locator("#signal .mark-rect path").last.hover(force=True)
     assert "signal" in page.inner_text("#tip")
 

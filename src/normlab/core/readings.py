@@ -114,6 +114,7 @@ class Step:
     is_scaled: bool = False  # by a gradient scaler, which expects some steps to overflow
     carries_gradient: bool = False  # the last step's gradient was still there
     clips_late: bool = False  # clipping was called, but not between backward and the update
+    has_fresh_optimizer: bool = False
     in_eval_mode: bool = False
     has_input_gradient: bool = False  # a skipped pass was for the input, as in an attack
     origin: str = ""  # where a NaN or an infinity arose, if that is known

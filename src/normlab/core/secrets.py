@@ -11,7 +11,7 @@ _ASSIGNMENT = re.compile(
     rf"((?:--|[+~]*)(?:(?=[a-z\d_.-]+=)|(?=[A-Z\d_]+=)){_NAME})=([^=].*)", re.S
 )
 _HARMLESS = re.compile(r"(?i)[-+]?(\d{1,9}(\.\d{0,9})?|\.\d{1,9})(e[-+]?\d{1,3})?|true|false|none")
-_SCRIPT = re.compile(r"(?!.*://)[\w ./\\:~-]+\.(py|sh)")
+_SCRIPT = re.compile(r"(?!.*://)[\w./\\:~-]+\.(py|sh)")
 _MODULE = re.compile(r"[a-z_]\w*(\.[a-z_]\w*)*")
 
 
@@ -25,7 +25,7 @@ def without_secrets(command: Sequence[str]) -> list[str]:
         start += 2 if command[start] in ("--out", "--log") else 1
     kept, has_script = list(command[: start + 1]), False
     for before, word in zip(command[start:], command[start + 1 :], strict=False):
-        has_script |= bool(_SCRIPT.fullmatch(before))
+        has_script |= before.endswith((".py", ".sh")) or before == "-c"
         if before.startswith("-") and "=" not in before and _SECRET_NAME.search(before):
             word = word if _FLAG.fullmatch(word) and word.startswith("--") else HIDDEN
         elif assignment := _ASSIGNMENT.fullmatch(word):

@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import inspect
+import logging
 import threading
 import traceback
 import warnings
@@ -15,6 +17,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from normlab.core.errors import describe_exception, is_from_signal_handler
 from normlab.probe import internals
 from normlab.probe.recorder import Recorder
 from normlab.probe.tensors import examples_in, tensors_in
@@ -49,6 +52,22 @@ class Call:
             return internals.unwrapped(self.module)(*call.args, **call.kwargs)
 
 
+@dataclass
+class _After:
+    """A forward hook that passes on the keyword arguments."""
+
+    then: Callable[[dict[str, Any]], None]
+
+    def __call__(
+        self, _module: nn.Module, _args: Any, kwargs: dict[str, Any], _output: Any
+    ) -> None:
+        self.then(kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Ctrl-C leaves it on the model, which may then be saved. A copy does nothing."""
+        return functools.partial, (logging.getLogger().log, logging.NOTSET)
+
+
 class Capture:
     """Catches outermost calls with one global hook, which is out of the way while they run.
 
@@ -62,7 +81,9 @@ class Capture:
         recorder_for: Callable[[nn.Module], Recorder | None] = lambda _: None,
     ) -> None:
         self.calls: deque[Call] = deque(maxlen=_MOST_CALLS)
-        self.thread: int | None = threading.get_ident()  # None for any
+        self.trouble = ""  # why it has closed itself
+        self.is_settled = False  # on the thread that trains
+        self._thread, self._lock = threading.current_thread(), threading.Lock()
         self._is_wanted, self._recorder_for = is_wanted, recorder_for
         self._handle = nn.modules.module.register_module_forward_pre_hook(self._before)
         # The hook comes back under its old key, which compiled code may have a guard on.
@@ -74,6 +95,18 @@ class Capture:
         warnings.filterwarnings(
             "ignore", r"Using `torch.compile\(module\)` when there are global hooks"
         )
+
+    def claim(self) -> bool:
+        """Whether this is the one thread that is followed. An idle main thread gives way."""
+        current = threading.current_thread()
+        if current is not self._thread:
+            with self._lock:
+                is_idle = not (self.is_settled or self.is_inside_call or self.calls)
+                if not self._thread.is_alive() or (
+                    is_idle and self._thread is threading.main_thread()
+                ):
+                    self._thread = current
+        return current is self._thread
 
     def arm(self, is_armed: bool) -> None:
         """Once compiled code has met the hook it stays, since a change would compile that again."""
@@ -108,11 +141,21 @@ class Capture:
             if internals.is_compiled_in_place(module):  # model.compile() takes the hooks in too
                 self.calls.append(Call(module, args, {}))
             return
-        if not torch.is_grad_enabled() or self.thread not in (None, threading.get_ident()):
-            return
-        if internals.is_capturing() or _is_relay(module) or next(module.parameters(), None) is None:
-            return
-        if not self._is_wanted(module):
+        if torch.is_grad_enabled() and not internals.is_capturing() and self.claim():
+            self._guarded(self._catch, module, args)
+
+    def _guarded(self, work: Callable[..., None], *arguments: Any) -> None:
+        """It runs inside someone's forward pass, which no fault of ours may end."""
+        try:
+            work(*arguments)
+        except Exception as error:
+            if is_from_signal_handler(error):
+                raise
+            self.trouble = f"The model's calls cannot be read. {describe_exception(error)}."
+            self.close()
+
+    def _catch(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if not self._is_trained_here(module):
             return
         kind = _device_type(module)
         is_cast = kind != "meta" and torch.is_autocast_enabled(kind)
@@ -130,12 +173,14 @@ class Capture:
             return
 
         # Only a hook that comes after the call is given the keyword arguments.
-        def after(_module: nn.Module, _args: Any, kwargs: dict[str, Any], _output: Any) -> None:
+        def after(kwargs: dict[str, Any]) -> None:
             self._running.close()
             self._keep(replace(call, kwargs=kwargs))
             self._resume()
 
-        hook = module.register_forward_hook(after, with_kwargs=True, always_call=True)
+        hook = module.register_forward_hook(
+            _After(functools.partial(self._guarded, after)), with_kwargs=True, always_call=True
+        )
         self._running.enter_context(hook)
         self._running.callback(setattr, self, "is_inside_call", False)
         self.is_inside_call = True

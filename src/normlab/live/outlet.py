@@ -67,9 +67,14 @@ class Outlet:
         """The stored record that a process's first run continues, and from which step."""
         if self._out is False or self._runs > 1:
             return None
-        if (found := find_earlier(self._out, self._home, record, first)) is None:
+        found = find_earlier(self._out, self._home, record, first)
+        if len(found) > 1:
+            self.say(
+                "This run is resumed, but several records fit it. --out names the one to go on."
+            )
+        if len(found) != 1:
             return None
-        self._folder, earlier, step = found
+        [(self._folder, earlier, step)] = found
         self.continue_from(earlier, step)
         return earlier, step
 
@@ -206,7 +211,8 @@ class Outlet:
         if not self._is_answer_due:
             return
         self._is_answer_due, pipe = False, self._scribe and self._scribe.stdout
-        line = pipe.readline() if pipe else b""
+        # A sitecustomize may print there too.
+        line = next((line for line in pipe or () if line.startswith(b'{"notes"')), b"")
         answer = json.loads(line) if line else {"trouble": "The process that writes it has ended."}
         if "trouble" in answer:
             text = f"The report cannot be written, and watching goes on. {answer['trouble']}"

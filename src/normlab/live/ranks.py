@@ -17,7 +17,10 @@ def is_distributed() -> bool:
 
 
 def rank() -> int:
-    return distributed.get_rank() if is_distributed() else int(os.environ.get("RANK", 0))
+    """A launcher sets both variables. RANK alone may be anything, such as a LoRA's."""
+    if is_distributed():
+        return distributed.get_rank()
+    return int(os.environ.get("RANK", 0)) if "WORLD_SIZE" in os.environ else 0
 
 
 def say(text: str) -> None:

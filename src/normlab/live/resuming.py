@@ -39,17 +39,17 @@ def resumed_step(
 
 def find_earlier(
     out: Path | None, home: Path, record: WatchRecord, first: Step
-) -> tuple[Path, WatchRecord, int] | None:
-    """The folder and the record that a run continues, with the step, unless several may be it."""
+) -> list[tuple[Path, WatchRecord, int]]:
+    """Each folder whose record a run may be continuing, with that record and the step."""
     if out is None and not (first.setup and first.setup.had_state):
-        return None
+        return []
     found = []
     for folder in [out] if out else _default_folders(home, default_name(record)):
         with contextlib.suppress(OSError, NormlabError):
             earlier = stored_record(Store(folder))
             if step := resumed_step(earlier, record, first, out is not None):
                 found.append((folder, earlier, step))
-    return found[0] if len(found) == 1 else None
+    return found
 
 
 def _default_folders(home: Path, name: str) -> Iterator[Path]:

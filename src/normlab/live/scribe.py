@@ -49,7 +49,7 @@ class Scribe:
             cause = error.__cause__ or error if isinstance(error, NormlabError) else None
             answer = {"trouble": str(cause) if cause else describe_exception(error)}
         notes, self._notes = self._notes, []
-        return answer | {"notes": notes}
+        return {"notes": notes} | answer
 
     def _open(self, out: str | None, home: str, kept: int) -> dict[str, Any]:
         """`kept` is how many steps of the folder's record this run continues."""
@@ -108,7 +108,7 @@ def main() -> None:
             break
         if line and (answer := scribe.hear(json.loads(line))) is not None:
             with contextlib.suppress(OSError):
-                print(json.dumps(answer), flush=True)  # noqa: T201
+                print("\n" + json.dumps(answer), flush=True)  # noqa: T201
         elif scribe.due is not None and scribe.due <= time.monotonic() and lines.empty():
             with contextlib.suppress(Exception):  # the last save reports what still fails
                 scribe.save()

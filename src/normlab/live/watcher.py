@@ -4,7 +4,6 @@ import contextlib
 import functools
 import multiprocessing.util
 import os
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -30,6 +29,7 @@ from normlab.live.run import Run
 from normlab.probe import internals
 from normlab.probe.blocks import find_blocks
 from normlab.probe.gain import Layout, Loss, read_loss
+from normlab.probe.judging.thresholds import FEWEST_STEPS
 from normlab.probe.recorder import Recorder
 from normlab.probe.weights import weights_in
 
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 # Steps of another model in a row, after which it is taken for the next run.
 _TWIN_STEPS, _OTHER_STEPS = 4, 200
+_MOST_SHORT_RUNS = 8  # a loop that copies its model for a few steps must not get a folder for each
 _MOST_RECORDERS = 16  # between two backward passes; more are a validation without no_grad
 
 
@@ -123,7 +124,7 @@ class Watcher:
         self._run: Run | None = None
         self._rival: Run | None = None  # another model, which may turn out to be the next run
         self._latest: Run | None = None  # which the last backward pass reached
-        self._stray_passes = self._next_search = self._recorders = 0
+        self._stray_passes = self._next_search = self._recorders = self._short_runs = 0
         self._has_others = self._is_others_turn = False  # optimizers of other models
         self._is_idle = self._is_in_backward = self._has_closure_run = self._is_stopping = False
         self._had_state = False  # the optimizer that is stepping
@@ -152,7 +153,6 @@ class Watcher:
             raise InputError("This watcher is already attached. Leave its `with` block first.")
         self.record.ending, self._is_stopping = "running", False
         self._capture = Capture(self._is_wanted, self._recorder_for)
-        self._capture.thread = None
         self._hooks = hooks = contextlib.ExitStack()
         hooks.callback(self._capture.close)
         # torch has no global hook for a backward pass or for clipping, so those are wrapped.
@@ -200,7 +200,7 @@ class Watcher:
             self._guarded(self._run.finish)
         self.record.ending = ending
         if self._run:
-            self._outlet.finish(self._run)
+            self._guarded(self._outlet.finish, self._run)
 
     def _guarded(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """A fault of the watcher's must never end someone's training."""
@@ -220,7 +220,7 @@ class Watcher:
         self._capture.arm(False)
 
     def _is_listening(self) -> bool:
-        if self._is_idle or self._capture.thread not in (None, threading.get_ident()):
+        if self._is_idle or not self._capture.claim():
             return False
         if internals.is_capturing() and self._run:
             self._run.warn("The steps that a CUDA graph replays run no Python, and are not seen.")
@@ -354,7 +354,7 @@ class Watcher:
         """For the module with the most trained weights, of those that the step has called."""
         self._stray_passes += 1
         is_chosen = self._model is not None or bool(self._optimizers)
-        if ranks.rank() or (self._run and is_chosen):
+        if ranks.rank() or (self._run and is_chosen) or self._short_runs >= _MOST_SHORT_RUNS:
             return None
         owned = set(weights_in(*self._optimizers))
 
@@ -387,7 +387,7 @@ class Watcher:
                 f"({record.model}). Put them in one module to have them all watched."
             )
         self._run, self._rival = (self._run, run) if self._run else (run, None)
-        self._capture.thread = threading.get_ident()
+        self._capture.is_settled = True
         return run
 
     def _find_earlier(self, run: Run, first: Step) -> tuple[WatchRecord, int] | None:
@@ -427,6 +427,9 @@ class Watcher:
                 if run.monitor.steps:  # else its passes were for something like a saliency map
                     self._finish("finished")
                     self._outlet.begin_next_run()
+                    self._short_runs += run.record.steps < FEWEST_STEPS
+                if self._short_runs == _MOST_SHORT_RUNS:
+                    rival.warn("Models follow one another too fast to judge. No more are watched.")
                 self._promote(rival)
         wanted = (run.replay is not None or run.monitor.wants_pass for run in self._runs)
         self._capture.arm(not self._is_idle and (self._run is None or any(wanted)))
@@ -434,6 +437,8 @@ class Watcher:
 
     def _report(self) -> None:
         if self._run:
+            if self._capture.trouble:
+                self._run.warn(self._capture.trouble)
             self._outlet.update(self._run)
 
 

@@ -121,8 +121,8 @@ def edits(tensors: Sequence[Tensor | None]) -> int:
 
 
 def norms(tensors: Sequence[Tensor]) -> Tensor:
-    """Of each, on the first one's device. The norm of a float16 gradient may not fit float16."""
-    is_half = torch.float16 in [each.dtype for each in tensors]
+    """Of each, on the first one's device. 16 bits would overflow, or hide a small change."""
+    is_half = not {torch.float16, torch.bfloat16}.isdisjoint([each.dtype for each in tensors])
     found = torch._foreach_norm(list(tensors), 2, torch.float32 if is_half else None)
     if len({each.get_device() for each in found}) > 1:
         return torch.stack([each.to(found[0].device) for each in found])

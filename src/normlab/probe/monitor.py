@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -41,7 +41,6 @@ _GAPS, _WIDEST_GAP = ((8, 2), (24, 4), (48, 8), (128, 16), (512, 32)), 128
 _STEPS_A_FETCH = 4
 _WEIGHT_CHECKS = (32, 128, 512)  # steps
 _MOST_PASSES = 4096  # of one step; a loop that never updates must not fill the memory
-_DROPOUTS_AND_BATCH_NORMS = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._BatchNorm)
 
 
 def next_reading(step: int) -> int:
@@ -59,6 +58,7 @@ class _OpenStep:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     measured: list[Sampled] = field(default_factory=list)
     recorders: list[Recorder] = field(default_factory=list)
+    carried: dict[Place, Tensor] = field(default_factory=dict)  # norms of gradients left in place
     change: WeightChange | None = None
     updaters: set[int] = field(default_factory=set)  # the optimizers' ids
     is_low_precision: bool = False
@@ -82,8 +82,8 @@ class Monitor:
         self._deliver, self._courier, self._due = deliver, Courier(), 0
         self._is_sharded = internals.is_sharded(model)
         self._places = places(model, blocks, ran)
-        self._unmoved = Unmoved(self._places, ran)
-        self._modal = [weakref.ref(m) for m in model.modules() if _depends_on_mode(m)]
+        self._unmoved = Unmoved(self._places, ran, self.stack_ends)
+        self._modal = [*map(weakref.ref, _modal_layers(model))]
         self._choose_weights()
         # ZeRO, and an update inside the backward pass, free each gradient as soon as it is made.
         self._must_catch = not any(gradient is not None for gradient in self._gradients())
@@ -91,11 +91,11 @@ class Monitor:
         self._latest_gradients: list[Tensor | None] = []  # only from the pass to its taking
         self._hooks: list[RemovableHandle] = []
         self._open: _OpenStep | None = None
-        self._ends: set[Place] = set()  # the first and last weight of each optimizer
-        self._carried: Tensor | None = None  # norms of gradients that a new step found in place
+        self._ends = weakref.WeakKeyDictionary[Optimizer, list[Place]]()  # first and last weight
+        self._carried: dict[Place, Tensor] = {}
         self._edits = 0  # of the gradients, when we last looked
         self._first_checksum: Tensor | None = self._checksum()  # until an update is seen
-        self._is_contested = self._was_scaled = self._clips_late = False
+        self._is_contested = self._was_scaled = self._clips_late = self._has_unmoved = False
         self._since_reading: list[Step] = []
 
     @property
@@ -115,6 +115,11 @@ class Monitor:
         heard = sum(each.examples or FEWEST_EXAMPLES for each in step.recorders)
         return step.is_reading and heard < FEWEST_EXAMPLES
 
+    @property
+    def _is_managed(self) -> bool:
+        """FSDP and DeepSpeed move the gradients between the passes of a step."""
+        return self._is_sharded or (self.steps > 0 and not self.optimizers)
+
     def ask_for_reading(self) -> None:
         self._due = 0
 
@@ -130,12 +135,15 @@ class Monitor:
             self._close()
         elif step and self._is_contested:
             self._open = None
-        elif step and self._edits not in (0, edits):
+        elif step and self._edits not in (0, edits) and not self._is_managed:
             self._close()
         self._edits, self._is_contested, self._caught = edits, False, {}
-        gradients = (w.grad for place in self._ends if (w := place.weight) is not None)
-        kept = [internals.local(each).detach() for each in gradients if each is not None]
-        self._carried = internals.norms(kept) if kept and not self._open else None
+        ends = ((p, p.weight) for own in self._ends.values() for p in own if not self._open)
+        self._carried = {
+            place: internals.norms([internals.local(weight.grad).detach()])
+            for place, weight in ends
+            if weight is not None and weight.requires_grad and weight.grad is not None
+        }
         for place, *_ in self._chosen if self._must_catch else ():
             if (weight := place.weight) is not None and weight.requires_grad:
                 self._hooks.append(weight.register_hook(functools.partial(self._catch, place)))
@@ -191,10 +199,16 @@ class Monitor:
             with torch.no_grad():
                 self._take_gradients(self._open)
         step, self.is_updated_by_hand = self._open, False
-        if step.is_reading and len(self._ends) < 8 and optimizer in self.optimizers:
+        is_new = optimizer not in self._ends
+        if optimizer in self.optimizers and (is_new or step.is_reading):
             owned = set(weights_in(optimizer))
             own = [each.place for each in self._chosen if each.place.weight in owned]
-            self._ends.update(own[:1] + own[-1:])
+            self._ends[optimizer] = own[:1] + own[-1:]
+            self._unmoved.note_optimizer(optimizer)
+            step.row.has_fresh_optimizer |= is_new and not had_state
+        for place in self._ends.get(optimizer, ()) if step.carried else ():
+            if place in step.carried:
+                step.tensors[f"carried {place.name}"] = step.carried[place]
         if step.is_reading and not step.updaters:
             is_edited = internals.edits(self._gradients()) != self._edits
             self.setup.clips |= is_edited and not any("factor" in x.tensors for x in step.losses)
@@ -222,7 +236,11 @@ class Monitor:
             self._count_update(step, 0)
         if step and (step.updaters or is_last):
             self._close()
-        if is_last and self.steps < _WEIGHT_CHECKS[-1]:
+        if (
+            is_last
+            and self.steps <= _WEIGHT_CHECKS[0 if self.model is None else -1]
+            and not self._has_unmoved
+        ):
             row = Step(step=self.steps, is_skipped=True)
             self._courier.post(self._unmoved.compare(), functools.partial(self._on_end, row))
         self._courier.send()
@@ -232,8 +250,7 @@ class Monitor:
         step = _OpenStep(Step(step=self.steps, is_skipped=True), self.steps + 1 >= self._due)
         modes = (module.training for ref in self._modal if (module := ref()) is not None)
         step.row.in_eval_mode = bool(self._modal) and not any(modes)
-        if self._carried is not None:
-            step.tensors["carried"], self._carried = self._carried, None
+        step.carried, self._carried = self._carried, {}
         return step
 
     def _count_update(self, step: _OpenStep, updater: int) -> None:
@@ -278,14 +295,17 @@ class Monitor:
 
     def _take_recorder(self, step: _OpenStep, loss: Loss, recorder: Recorder) -> None:
         step.recorders.append(recorder)
+        is_recurrent = any(isinstance(module, nn.RNNBase) for module in recorder.ran)
+        reads_sequences = is_recurrent or any(recorder.attentions.values())
         recorder.ran.clear()
         self.layout.examples, self.layout.is_time_first = recorder.examples, recorder.is_time_first
         self.has_dropout = recorder.draws_at_random
-        if (same := loss.copied(recorder.tokens, ahead=0)) is not None:
-            step.tensors["copied"] = same
-        sees_ahead = recorder.sees_ahead()
-        if sees_ahead is not None and (ahead := loss.copied(recorder.tokens, ahead=1)) is not None:
-            step.tensors["copied ahead"] = ahead * sees_ahead.to(ahead.device)
+        same, ahead = (loss.copied(recorder.tokens, ahead) for ahead in (0, 1))
+        if same is not None and ahead is not None and reads_sequences:
+            # An autoencoder reads its labels, but its decoder is given them shifted.
+            step.tensors["copied"] = same * (ahead < same)
+            if (sees_ahead := recorder.sees_ahead()) is not None:
+                step.tensors["copied ahead"] = ahead * sees_ahead.to(ahead.device)
 
     def _take_setup(self, step: _OpenStep, optimizer: Optimizer) -> None:
         setup = self.setup
@@ -332,7 +352,10 @@ class Monitor:
         if step.is_reading:
             with torch.no_grad():
                 tensors |= self._reading_tensors(step)
-        if row.step in _WEIGHT_CHECKS and not row.is_skipped:
+        # Weights that were found unmoved may join the training at any time.
+        is_due = row.step in _WEIGHT_CHECKS or (step.is_reading and self._has_unmoved)
+        if is_due and not row.is_skipped and self.model is not None:
+            row.unmoved = {}
             tensors |= self._unmoved.compare()
         step.recorders, step.change = [], None
         self._courier.post(tensors, functools.partial(self._on_numbers, step))
@@ -370,7 +393,7 @@ class Monitor:
                 row.origin = f"It arises in the backward pass, at or just after {place.name}."
         *row.gradient, outside = map(joined_norm, parts)
         row.gradient_norm = math.hypot(*filter(None, [*row.gradient, outside])) if sizes else None
-        row.carries_gradient = "carried" in numbers and bool(numbers["carried"].any())
+        row.carries_gradient = any(numbers[n].any() for n in numbers if n.startswith("carried "))
         rates = [float(each.max()) for name, each in numbers.items() if name.startswith("rate ")]
         row.rate = max([*rates, row.rate or 0.0]) if rates else row.rate
         if "updates" in numbers:
@@ -379,14 +402,15 @@ class Monitor:
             self._unmoved.note_gradients([each.place for each in step.measured], sizes)
         if not row.is_skipped:
             self._since_reading.append(row)
-            if row.step in _WEIGHT_CHECKS:
-                row.unmoved = self._unmoved.causes(numbers, self.optimizers)
+            if row.unmoved is not None:
+                row.unmoved = self._unmoved.causes(numbers)
+                self._has_unmoved = bool(row.unmoved)
         if step.is_reading:
             self._add_reading(row, numbers, step.is_low_precision)
         self._deliver(row)
 
     def _on_end(self, row: Step, numbers: Numbers) -> None:
-        row.unmoved = self._unmoved.causes(numbers, self.optimizers)
+        row.unmoved = self._unmoved.causes(numbers)
         self._deliver(row)
 
     def _add_losses(self, row: Step, losses: Sequence[Loss], numbers: Numbers) -> float:
@@ -435,8 +459,13 @@ class Monitor:
         row.copied, row.setup = max(shares, default=None), replace(self.setup)
 
 
-def _depends_on_mode(module: nn.Module) -> bool:
-    """True for dropout that drops anything, and for a batch norm that is trained."""
-    if not isinstance(module, _DROPOUTS_AND_BATCH_NORMS):
-        return False
-    return getattr(module, "p", 0) > 0 or any(w.requires_grad for w in module.parameters())
+def _modal_layers(module: nn.Module) -> Iterator[nn.Module]:
+    """The dropouts and batch norms of the parts that are trained."""
+    for child in module.children():
+        is_trained = any(weight.requires_grad for weight in child.parameters())
+        if isinstance(child, nn.modules.dropout._DropoutNd):
+            yield from [child] * (child.p > 0)
+        elif is_trained and isinstance(child, nn.modules.batchnorm._BatchNorm):
+            yield child
+        elif is_trained:
+            yield from _modal_layers(child)

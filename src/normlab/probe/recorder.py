@@ -110,7 +110,8 @@ class Recorder:
             self._running, self._first_layer, self._attended = self._numbers[module], None, None
             self.attentions[self._running] = []
             self.is_low_precision |= multiplies_coarsely(self._device.type)
-            self._mode.enter_context(AttentionMode(self._on_attention))
+            if not _may_take_fast_path(module):
+                self._mode.enter_context(AttentionMode(self._on_attention))
         elif self.sizes and "attention" in type(module).__name__.lower():
             self._attends_outside = True  # as in a decoder of one layer, which is no stack
         elif self.examples is None and args and isinstance(args[0], Tensor) and args[0].ndim:
@@ -272,6 +273,12 @@ def _unpadded(kwargs: dict[str, Any]) -> Tensor | None:
             if name.endswith("padding_mask"):
                 return mask == 0
     return None
+
+
+def _may_take_fast_path(block: nn.Module) -> bool:
+    """torch's own layers have one for inference, with other results, which any mode turns off."""
+    layers = (each for each in block.modules() if isinstance(each, nn.MultiheadAttention))
+    return torch.backends.mha.get_fastpath_enabled() and not all(each.training for each in layers)
 
 
 def _is_norm(module: nn.Module | None) -> bool:

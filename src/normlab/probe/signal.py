@@ -69,7 +69,8 @@ def signal(samples: Sequence[Sample]) -> Tensor:
     spread = values.square_().sum(-1).sum(-2)
     variance: Tensor = (spread * examples / (examples - 1).clamp(min=1)).sum(-1)
     # Behind dead ReLUs there is no energy at all.
-    return (variance / energy).where((energy != 0) | ~keep.any(), FLOOR).clamp(FLOOR, 1)
+    share: Tensor = variance / energy
+    return share.where((energy != 0) | ~keep.any(), FLOOR).clamp(FLOOR, 1)
 
 
 def stacked(samples: Sequence[Sample]) -> Sample:
@@ -94,5 +95,6 @@ def likeness(stream: Tensor) -> Tensor:
     sizes = torch.linalg.vector_norm(stream, dim=-1)
     examples, length = sizes.shape[-2:]
     summed = (1 / sizes.clamp(min=1e-12))[..., None, :] @ stream  # of each sequence's directions
-    pairs: Tensor = summed.square().sum((-3, -2, -1)) - (sizes > 0).sum((-2, -1))
-    return pairs / (examples * length * (length - 1))
+    pairs = summed.square().sum((-3, -2, -1)) - (sizes > 0).sum((-2, -1))
+    mean: Tensor = pairs / (examples * length * (length - 1))
+    return mean

@@ -5,7 +5,7 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -134,17 +134,24 @@ def _sample(block: nn.Module) -> Tensor:
 class Unmoved:
     """Follows each trainable weight until it first changes."""
 
-    def __init__(self, found: Sequence[Place], ran: Iterable[nn.Module]) -> None:
-        trained = ((p, w) for p in found if (w := p.weight) is not None and w.requires_grad)
-        self.checksums = {place: checksum(weight) for place, weight in trained}
+    def __init__(
+        self, found: Sequence[Place], ran: Iterable[nn.Module], stack_ends: Sequence[int]
+    ) -> None:
+        trained = {p: w for p in found if (w := p.weight) is not None and w.requires_grad}
+        self.checksums = {place: checksum(weight) for place, weight in trained.items()}
+        self.rates: dict[Place, Any] = {}  # of the weights that an optimizer has had
         # Outside the blocks, an unused pooler or second head is common and harmless.
-        has_blocks = any(place.block >= 0 for place in found)
         layers = {module for module in ran if next(module.children(), None) is None}
-        inner = (place for place in found if place.block >= 0 or not has_blocks)
+        inner = (place for place in found if place.block >= 0 or not stack_ends)
         self._needed = {place for place in inner if place.owner() in layers}
+        self._last_blocks = {end - 1 for end in stack_ends}  # a head may read the one before
         self._has_any_moved = False
         self._reached: set[Place] = set()
         self._pushed: set[Place] = set()  # by a gradient that is not zero
+
+    def note_optimizer(self, optimizer: Optimizer) -> None:
+        rates = {w: group.get("lr") for group in optimizer.param_groups for w in group["params"]}
+        self.rates |= {p: rates[w] for p in self.checksums if (w := p.weight) in rates}
 
     @property
     def has_seen_gradients(self) -> bool:
@@ -162,29 +169,35 @@ class Unmoved:
                 moved[f"moved {place.name}"] = checksum(weight).to(old.device) != old
         return moved
 
-    def causes(self, numbers: Numbers, optimizers: Iterable[Optimizer]) -> dict[str, list[str]]:
-        """The names of the weights that have not moved, by the cause."""
-        moved = [place for place in self.checksums if numbers.get(f"moved {place.name}", True)]
+    def causes(self, numbers: Numbers) -> dict[str, list[str]]:
+        """The names of the weights that have not moved, by the cause.
+
+        Of a model that the script has dropped, only what its first steps showed is known.
+        """
+        moved = [place for place in self.checksums if numbers.get(f"moved {place.name}", False)]
         self._has_any_moved |= bool(moved)
         for place in moved:
             del self.checksums[place]
-        groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-        rates = {weight: group.get("lr") for group in groups for weight in group["params"]}
+        reached_blocks = {place.block for place in self._reached}
+        unused = {n for n in self._last_blocks - reached_blocks if n - 1 in reached_blocks}
         found: dict[str, list[str]] = {}
         for place in self.checksums:
-            weight = place.weight
+            weight, is_compared = place.weight, f"moved {place.name}" in numbers
             # With no optimizer of its own, a model that moves has master weights or is set by hand.
-            if weight is None or not weight.requires_grad or (self._has_any_moved and not rates):
+            is_managed = not self.rates and (self._has_any_moved or not is_compared)
+            if is_managed or (weight is not None and not weight.requires_grad):
                 continue
-            if weight not in rates:
+            if place not in self.rates:
                 cause = "unowned" if place in self._pushed else None
             elif not self._reached and not self._has_any_moved:
                 cause = "no-backward"
             elif place not in self._reached:
-                cause = "no-gradient" if place in self._needed else None
-            elif place not in self._pushed:
+                cause = (
+                    "no-gradient" if place in self._needed and place.block not in unused else None
+                )
+            elif place not in self._pushed or weight is None:
                 cause = None
-            elif not isinstance(rates[weight], Tensor) and rates[weight] == 0:
+            elif not isinstance(self.rates[place], Tensor) and self.rates[place] == 0:
                 cause = "no-rate"
             elif weight.element_size() == 2:
                 cause = "rounded"
@@ -200,4 +213,4 @@ def checksum(weight: Tensor) -> Tensor:
     entries = local(weight).detach().reshape(-1)
     kind = _INTEGERS.get(entries.element_size(), torch.int64)
     # A wider sum would first copy the whole weight. Wrapping around does no harm.
-    return entries.view(kind).sum(dtype=kind if entries.element_size() > 2 else torch.int32)
+    return entries.view(kind).sum(dtype=kind)

@@ -57,7 +57,7 @@ def _say_if_unwatched(marker):
     """The process that watches leaves this file."""
     if os.path.exists(marker):
         os.remove(marker)
-    elif not hasattr(sys, "last_value") and os.environ.get("RANK", "0") == "0":
+    elif not hasattr(sys, "last_value") and "WORLD_SIZE" not in os.environ:
         sys.stderr.write("normlab: Nothing was watched: no process trained a torch module.\n")
 
 

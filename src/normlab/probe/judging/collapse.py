@@ -86,13 +86,14 @@ class GradientRatio:
         self._steep_since: int | None = None
         self._level_since: int | None = None
 
-    def add(self, step: Step) -> None:
+    def add(self, step: Step, is_gaining: bool) -> None:
+        """A model that gains reads its input, so its last stack is then sound, or is no stack."""
         ratios = {}
         for stack in self._stacks:
             # A block that is frozen, skipped or behind a closed gate has no gradient.
             norms = [*filter(None, step.gradient[stack.start : stack.stop])]
             if len(norms) > 1 and math.isfinite(ratio := norms[-1] / norms[0]):
-                ratios[stack] = ratio
+                ratios[stack] = 1.0 if is_gaining and stack == self._stacks[-1] else ratio
         if not ratios:
             return
         self._steepest = max(ratios, key=ratios.__getitem__)

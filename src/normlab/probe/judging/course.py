@@ -46,6 +46,7 @@ class Trend(NamedTuple):
     spread: float
     gradient: list[float]  # of each block, and then of the whole model
     gain: Gain | None
+    highest_gradient: float = 0.0
 
     @classmethod
     def of(cls, steps: Sequence[Step]) -> "Trend":
@@ -55,7 +56,8 @@ class Trend(NamedTuple):
         spread = (sorted(losses)[len(losses) * 3 // 4] - level) / 0.6745
         norms = ([*each.gradient, each.gradient_norm] for each in steps[-16:])
         gradient = [*map(median, itertools.zip_longest(*norms))]
-        return cls(steps[-1].step, level, spread, gradient, Gain.of(steps))
+        highest = max(each.gradient_norm or 0.0 for each in steps)
+        return cls(steps[-1].step, level, spread, gradient, Gain.of(steps), highest)
 
 
 @dataclass
@@ -147,7 +149,7 @@ class Course:
         if best and min(slow, trend.loss) > best.loss + max(self.margin(best), best.spread):
             if _has_kept_gain(best, self._steps) or self._rates.is_restarting:
                 self._best = trend  # as when the targets move, or a weight in the loss grows
-            else:
+            elif self._is_harmed(best, self._steps):
                 return Leap(best.step, recent[-1].step, best, "", True, recent[-1], is_fault=True)
         return None
 
@@ -163,7 +165,8 @@ class Course:
         onset, after = recent[start].step, recent[start:]
         evidence = max(recent[: start + 1], key=lambda each: each.gradient_norm or 0.0)
         later = median(each.gradient_norm for each in after[1:])
-        is_wild = (evidence.gradient_norm or 0) > limit.WILD * max(trend.gradient[-1], 1e-30) and (
+        wild = max(limit.WILD * trend.gradient[-1], limit.JUMP * trend.highest_gradient)
+        is_wild = (evidence.gradient_norm or 0) > wild > 0 and (
             evidence is not after[0] or (evidence.gradient_norm or 0) > limit.WILD * later
         )
         # New data raises the loss at once. Damage takes a few updates to build up.
@@ -178,12 +181,23 @@ class Course:
         elif is_wild:
             cause = "gradient"
         elif self._were_weights_replaced(onset):
+            if after[0].has_fresh_optimizer:  # training starts over, as for the next fold
+                self._begin_phase()
+                return None
             cause = "weights"
         if not is_abrupt and not is_wild:
             evidence = max(after, key=lambda each: each.gradient_norm or 0.0)
         is_planned = cause == "batch" or (cause in ("", "rate") and self._rates.is_restarting)
         is_fault = not is_planned and not _has_kept_gain(trend, after)
+        is_fault &= bool(cause) or self._is_harmed(trend, after)
         return Leap(onset, recent[-1].step, trend, cause, False, evidence, is_fault)
+
+    def _is_harmed(self, before: Trend, steps: Iterable[Step]) -> bool:
+        """For a rise with no known cause. Data that grows harder costs some of the gain too."""
+        gain = Gain.of([*steps][-limit.FEWEST_STEPS :])
+        if before.gain is None or gain is None or self._rates.is_climbing:
+            return True
+        return gain.share < before.gain.share / 2
 
     def _were_weights_replaced(self, onset: int) -> bool:
         norms = [(each.step, each.weight_norm) for each in self._steps if each.weight_norm]

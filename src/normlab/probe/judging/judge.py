@@ -94,7 +94,7 @@ class Judge:
         if is_finite and not step.is_skipped:
             self._recent.append(step)
             self._labels += step.labels or limit.NO_GAIN_LABELS // limit.NO_GAIN_STEPS
-            self.ratio.add(step)
+            self.ratio.add(step, self.gain is not None and self.gain.share > limit.LUCKY_GAIN)
             self.course.add(step)
             for code, words in self._order.add(step).items():
                 self._set(code, words)
@@ -271,7 +271,7 @@ class Judge:
         if waited >= 2 * limit.WINDOW:
             self._set("input-scale", loop.input_scale(self.setup, step))
         is_long = waited >= limit.NO_GAIN_STEPS and self._labels >= limit.NO_GAIN_LABELS
-        is_slow = gain.share > max(limit.GAINING / 2, limit.STANDARD_ERRORS * gain.error)
+        is_slow = gain.share + 2 * gain.error > limit.GAINING / 2
         is_by_heart = self.course.level < limit.LEAKED_LOSS * (self.course.first or 0)
         if (
             not is_long
