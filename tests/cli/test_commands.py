@@ -13,6 +13,8 @@ from helpers import COMMAND, ROOT, TEXT, saved, write_tiny_study
 import normlab
 from normlab.core.spec import KEYS
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("arguments", "message"),

@@ -4,6 +4,8 @@ from inspection import fault_spellings
 
 import normlab
 
+pytestmark = pytest.mark.slow
+
 CODES = {code for code, _ in fault_spellings.FAULTS.values()}
 
 

@@ -15,6 +15,8 @@ from normlab.model.init import build_model
 from normlab.model.placements.built_in import BUILT_IN
 from normlab.model.placements.describe import formula
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = ROOT / "examples/encoder.py"
 X = torch.randn(2, 5, 16, generator=torch.Generator().manual_seed(0))
 FAMILIES = {

@@ -13,6 +13,8 @@ from helpers import ROOT, saved
 import normlab
 from normlab.inspection import targets
 
+pytestmark = pytest.mark.slow
+
 FIELDS = ("placement", "norm", "qk_norm", "final_norm")
 CASES = {
     case["id"]: case

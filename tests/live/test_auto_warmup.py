@@ -25,6 +25,8 @@ from watched import (
 import normlab
 from normlab.probe.ramp import FALLBACK_STEPS
 
+pytestmark = pytest.mark.slow
+
 
 def rates_of(model, optimizer, schedule, steps, **options):
     """The rate after each step. A step's batch and dropout depend on its number alone."""

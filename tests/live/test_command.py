@@ -15,6 +15,8 @@ from watched import BAD_RATE, GOOD_RATE, fresh, train
 
 import normlab
 
+pytestmark = pytest.mark.slow
+
 COLLAPSES = "from watched import *\ntrain(*fresh(dropout=0.0), {steps})\n"
 
 
@@ -182,7 +184,8 @@ def train(*_):
 def test_hooks_streams_and_modules_of_the_scripts_own_work_as_under_python():
     saved("accuracy = 'mine'", "statistics.py")
     saved(
-        "import builtins\nbuiltins.CUSTOMIZED = 'yes'\nprint(end='site ')", "site/sitecustomize.py"
+        "import builtins, sys\nbuiltins.CUSTOMIZED = 'yes'\nprint(end='-P' * sys.flags.safe_path)",
+        "site/sitecustomize.py",
     )
     script = saved(
         f"{TINY}from statistics import accuracy\n"
@@ -195,7 +198,7 @@ def test_hooks_streams_and_modules_of_the_scripts_own_work_as_under_python():
     options = {"env": os.environ | {"PYTHONPATH": "site", "RANK": "16"}}  # a LoRA's
     alone, watched = run(sys.executable, script, **options), watch("--out=out", script, **options)
     assert (watched.returncode, watched.stdout) == (1, alone.stdout)
-    assert alone.stdout == "site mine yes []\nemergency checkpoint\n"
+    assert alone.stdout == "mine yes []\nemergency checkpoint\n"
     assert results()["finding"].startswith("Crashed with ZeroDivisionError at train.py, line 17")
 
 

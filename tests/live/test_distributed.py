@@ -10,7 +10,10 @@ from helpers import COMMAND, ROOT
 
 SCRIPT = ROOT / "tests/live/sharded_script.py"
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="gloo needs a named interface")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform == "win32", reason="gloo needs a named interface"),
+]
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
@@ -33,33 +36,33 @@ def torchrun(*command):
     return run([*launcher, *ADDRESSES, f"--master-port={free_port()}", *command], {})
 
 
-def digests():
-    return [Path(f"rank-{rank}").read_text() for rank in (0, 1)]
+def digests(kind, how):
+    return [Path(f"rank-{rank}-{kind}-{how}").read_text() for rank in (0, 1)]
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fully_shard", "FullyShardedDataParallel"])
-def test_rank_0_reports_the_collapse_and_every_ranks_weights_are_bit_for_bit(kind):
-    assert torchrun(SCRIPT, kind, 40).returncode == 0
-    alone = digests()
-    watched = torchrun("-m", "normlab", "watch", SCRIPT, kind, 40)
-    assert watched.returncode == 0, watched.stderr
-    assert digests() == alone
-    assert watched.stderr.count("no longer depends on the input") == 1
-    [folder] = Path("normlab-runs").iterdir()
-    result = json.loads((folder / "results.json").read_text())
-    assert (result["status"], result["steps"]) == ("collapsed", 40)
-    assert [finding["code"] for finding in result["findings"]] == ["signal-lost"]
-    assert result["blocks"] == [f"blocks.{n}" for n in range(6)]
-    assert all(result["readings"][1]["gradient"]) and all(result["readings"][1]["update"])
+def test_rank_0_reports_the_collapse_and_every_ranks_weights_are_bit_for_bit():
+    kinds = ["ddp", "fully_shard", "FullyShardedDataParallel"]
+    done = torchrun(SCRIPT, ",".join(kinds), 34, "twice")
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("no longer depends on the input") == len(kinds)
+    for kind in kinds:
+        assert digests(kind, "watched") == digests(kind, "alone")
+        assert not Path(kind, "run-2").exists()
+        result = json.loads(Path(kind, "results.json").read_text())
+        assert (result["status"], result["steps"]) == ("collapsed", 34)
+        assert [finding["code"] for finding in result["findings"]] == ["signal-lost"]
+        assert result["blocks"] == [f"blocks.{n}" for n in range(6)]
+        assert all(result["readings"][1]["gradient"]) and all(result["readings"][1]["update"])
+        assert 2 < result["readings"][1]["loss"] < 4  # both passes of a step count
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fully_shard"])
-def test_ranks_with_their_own_batches_agree_on_the_automatic_warmup(kind):
-    trained = torchrun(SCRIPT, kind, 30, "auto")
+def test_ranks_with_their_own_batches_agree_on_the_automatic_warmup():
+    trained = torchrun(SCRIPT, "ddp,fully_shard", 30, "auto")
     assert trained.returncode == 0, trained.stderr
-    first, second = (json.loads(Path(f"warmup-{rank}").read_text()) for rank in (0, 1))
-    fallback, [rate], _ = first
-    assert first == second and fallback is None and 1e-4 < rate < 2.5e-2
+    for kind in ("ddp", "fully_shard"):
+        first, second = (json.loads(Path(f"warmup-{kind}-{n}").read_text()) for n in (0, 1))
+        fallback, [rate], _ = first
+        assert first == second and fallback is None and 1e-4 < rate < 2.5e-2
 
 
 def test_models_that_communicate_are_bit_for_bit_and_are_never_replayed():

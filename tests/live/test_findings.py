@@ -242,7 +242,7 @@ def test_a_short_run_hears_at_its_end_of_a_block_that_no_optimizer_has():
 
 def test_the_remedy_for_a_collapse_can_be_followed_as_worded():
     def run(lr=BAD_RATE / 3, steps=1, automatic=""):
-        model, [optimizer] = fresh(lr)
+        model, [optimizer] = fresh(lr, depth=10)
         scheduler = warmup(optimizer, steps)
         if automatic:
             scheduler = eval(automatic, {"normlab": normlab}, locals())

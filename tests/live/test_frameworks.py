@@ -8,6 +8,8 @@ from watched import BAD_RATE, Model, are_identical, batch, codes, loss_of, unmea
 
 import normlab
 
+pytestmark = pytest.mark.slow
+
 CALLS = collections.Counter()
 SHAPE = {"vocab_size": 32, "hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 6}
 BART = {

@@ -18,6 +18,8 @@ from watched import codes, fresh, only, train, watch
 
 import normlab
 
+pytestmark = pytest.mark.slow
+
 RATE, EVENT = 5e-3, 200
 
 
@@ -233,7 +235,7 @@ def test_the_next_fold_and_a_phase_with_a_frozen_body_are_no_fault():
         for _ in range(2):
             model.load_state_dict(start)
             fit(model, torch.optim.AdamW(model.parameters()), range(120))
-        model(torch.randn(2, 8)).sum().backward()  # leaves the body a gradient for good
+        model(torch.randn(2, 8)).square().mean().backward()  # leaves the body a gradient for good
         model[:2].requires_grad_(False)
         fit(model, torch.optim.AdamW(model[2].parameters()), range(40))
     assert (codes(watcher), watcher.status) == ([], "learning")

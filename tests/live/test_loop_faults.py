@@ -6,6 +6,8 @@ from torch import nn
 from torch.nn import functional
 from watched import codes, only, watch
 
+pytestmark = pytest.mark.slow
+
 
 class Classifier(nn.Sequential):
     def __init__(self):

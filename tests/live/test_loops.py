@@ -26,6 +26,8 @@ from watched import (
 
 import normlab
 
+pytestmark = pytest.mark.slow
+
 
 def plain(**options):
     model, optimizers = fresh(reentrant=options.pop("reentrant", None))

@@ -362,7 +362,11 @@ class Strict(dict):
     __getattr__ = dict.__getitem__
 
 
-@pytest.mark.parametrize("config", [torch, types.SimpleNamespace(of=sys.modules), Strict()])
+@pytest.mark.parametrize(
+    "config",
+    [torch, types.SimpleNamespace(of=sys.modules), Strict()],
+    ids=["module", "namespace", "strict"],
+)
 def test_any_other_argument_of_the_model_is_harmless(config):
     class Configured(nn.Linear):
         def forward(self, x, _config):

@@ -9,6 +9,8 @@ from watched import BAD_RATE, GOOD_RATE, Model, batch, codes, fresh, loss_of, on
 
 import normlab
 
+pytestmark = pytest.mark.slow
+
 TEXT = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "vocab_size": 32}
 TEXT |= {"num_hidden_layers": 2, "num_key_value_heads": 2}
 

@@ -7,6 +7,8 @@ from normlab.model.init import build_model
 from normlab.model.placements.built_in import BUILT_IN
 from normlab.train.settings import resolve
 
+pytestmark = pytest.mark.slow
+
 VOCAB = 50
 SHAPE = {"model.depth": 3, "model.width": 24, "model.heads": 3, "model.context": 10}
 

@@ -122,7 +122,7 @@ def test_a_loss_that_creeps_back_to_its_start_has_regressed():
 
     judge, seen = judged(700, loss=loss, fit=loss, gain=lambda n: 6 - loss(n))
     assert [finding.code for finding in judge.findings] == ["loss-regressed"]
-    assert (seen[300], seen[450], seen[700]) == ("learning", "failing", "failing")
+    assert (seen[300], seen[560], seen[700]) == ("learning", "failing", "failing")
 
 
 def test_a_loss_that_grows_with_its_targets_has_not():

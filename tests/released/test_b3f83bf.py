@@ -15,7 +15,7 @@ import normlab
 RELEASED = Path(__file__).parent / "b3f83bf"
 COMMANDS = json.loads((RELEASED / "commands.json").read_text())
 
-pytestmark = pytest.mark.usefixtures("no_figure_files")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_figure_files")]
 
 
 @pytest.fixture(autouse=True)

@@ -17,6 +17,8 @@ from normlab.reporting.lines import loss_figure
 from normlab.reporting.paper import _in_a_column, to_tex
 from normlab.reporting.summary import Table
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def result(tmp_path_factory):

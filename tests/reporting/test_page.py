@@ -22,6 +22,8 @@ from normlab.reporting.heatmaps import depth_figures
 from normlab.reporting.lines import schedule_figure
 from normlab.studies.driver import experiment_named, output_names, publish
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = '=1+1</script><img src="http://127.0.0.1:9/x" onerror="alert(1)">\x1b[2J & \'é\''
 CUT_OFF = """() => [...document.querySelectorAll(".chart text, td, .block b, .legend > *")]
     .filter((each) => {

@@ -16,6 +16,8 @@ import normlab
 from normlab.core.store.folder import Store
 from normlab.studies.grid.plan import find
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def shell():

@@ -8,6 +8,8 @@ import normlab
 from normlab.train import device
 from normlab.train.user_models.task_problem import TaskProblem
 
+pytestmark = pytest.mark.slow
+
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
 

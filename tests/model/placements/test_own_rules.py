@@ -14,6 +14,8 @@ from normlab.core.spec import ModelSpec
 from normlab.model.init import build_model
 from normlab.model.placements.built_in import BUILT_IN
 
+pytestmark = pytest.mark.slow
+
 HEADER = """\
 import torch
 from torch import nn

@@ -18,7 +18,7 @@ from helpers import COMMAND, OWN_MODEL, ROOT, saved, write_tiny_study
 import normlab
 from normlab.studies.runner import cluster as cluster_module
 
-pytestmark = pytest.mark.usefixtures("no_figure_files")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_figure_files")]
 
 LOCAL_ONLY = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 # Trains slowly while the file HOLD exists, so that a test can act in mid-run on any machine.

@@ -11,6 +11,8 @@ import psutil
 import pytest
 from helpers import COMMAND, saved, write_tiny_study
 
+pytestmark = pytest.mark.slow
+
 resource = pytest.importorskip("resource", reason="Windows has no such signals and limits")
 
 # While the file "hold" exists this trains slowly, so that a test can act in mid-run on any machine.

@@ -16,7 +16,7 @@ from normlab.core.spec import RunSpec
 from normlab.studies.runner import cluster, pool, resources, worker
 from normlab.studies.runner.job import Job, Message
 
-pytestmark = pytest.mark.fresh_workers
+pytestmark = [pytest.mark.slow, pytest.mark.fresh_workers]
 
 LOADER = """
 import collections, torch, normlab

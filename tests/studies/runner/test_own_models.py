@@ -10,7 +10,7 @@ from helpers import OWN_MODEL, ROOT, TEXT, saved
 
 import normlab
 
-pytestmark = pytest.mark.usefixtures("no_figure_files")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_figure_files")]
 
 TINY = {"data.tokenizer": "bytes", "model.context": 8, "train.steps": 40, "train.batch": 8}
 TINY_FLAGS = ["--data", "text.txt", "--jobs", "1", "--out", "out", "--json"]

@@ -9,7 +9,7 @@ from helpers import ROOT, TEXT, saved, write_tiny_study
 
 import normlab
 
-pytestmark = pytest.mark.usefixtures("no_figure_files")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_figure_files")]
 
 CRASHING = """\
 from pathlib import Path

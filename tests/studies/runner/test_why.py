@@ -8,7 +8,7 @@ from helpers import TEXT, saved, write_tiny_study
 
 import normlab
 
-pytestmark = pytest.mark.usefixtures("no_figure_files")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_figure_files")]
 
 FRAGILE = {
     "data": {"source": "text.txt", "tokenizer": "bytes"},

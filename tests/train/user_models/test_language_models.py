@@ -15,6 +15,8 @@ from normlab import InputError
 from normlab.probe.blocks import find_blocks
 from normlab.train.text_problems import hide_some, masked_validation_loss
 
+pytestmark = pytest.mark.slow
+
 
 class Language(nn.Module):
     def __init__(self, inputs=256, outputs=256, mask="causal", batch_first=True, after=None):

@@ -14,7 +14,7 @@ from normlab.core.store.folder import Store
 from normlab.probe.blocks import find_blocks
 from normlab.train.optimizer import standard_optimizer
 
-pytestmark = pytest.mark.usefixtures("no_figure_files")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_figure_files")]
 
 TINY = {"data.source": "text.txt", "data.tokenizer": "bytes", "model.context": 8, "train.batch": 4}
 LANGUAGE_MODEL = f"{ROOT}/examples/language_model.py:LanguageModel"

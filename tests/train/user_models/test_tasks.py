@@ -16,6 +16,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from normlab import InputError, Task
 from normlab.train.user_models.task_problem import BatchStream
 
+pytestmark = pytest.mark.slow
+
 
 def points(count=40):
     x = torch.randn(count, 3, generator=torch.Generator().manual_seed(0))

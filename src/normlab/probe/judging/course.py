@@ -127,7 +127,7 @@ class Course:
         """Forgets the loss so far, which says nothing of what comes."""
         self._steps.clear()
         self.leap = self._trend = self._best = self.first = None
-        self._start = 0.0
+        self._start, self.has_floor = 0.0, True
 
     def _learn_trend(self) -> None:
         settled = [*self._steps][: -limit.SLOW_LEAP_STEPS]
