@@ -2,7 +2,8 @@
 
     python benchmarks/watch_real_size.py
 
-It downloads pretrained BERT, takes about half an hour on one core, and goes on from where it was.
+It judges the stored numbers. With another --out it downloads pretrained BERT, trains for about half
+an hour on one core, and goes on from where it was.
 """
 
 import argparse
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import transformers
 from watch_families import VOCAB, fine_tuning, language
-from watch_runs import Case, first_alarm, trained
+from watch_runs import Case, as_steps, judged, trained
 
 
 def fresh(kind, **fields):
@@ -25,9 +26,8 @@ BUILDS = {
     "Pretrained BERT": lambda dropout, _: fine_tuning("google-bert/bert-base-uncased", dropout, 8),
 }
 CASES = [
-    *(Case("BERT-base decoder", "post", lr, 0, 0.1, 160) for lr in (1e-3, 2e-4, 5e-5)),
-    Case("GPT-2", "pre", 1e-3, 0, 0.1, 160),
-    # Neither has left its plateau when so short a schedule has decayed.
+    *(Case("BERT-base decoder", "post", lr, 0, 0.1, 160) for lr in (1e-3, 2e-4)),
+    # Each has a long plateau, and has not left it when a schedule of 160 steps has decayed.
     Case("BERT-base decoder", "post", 5e-5, 0, 0.1, 480),
     Case("GPT-2", "pre", 1e-3, 0, 0.1, 480),
     *(Case("Pretrained BERT", "post", lr, 0, 0.1, 160) for lr in (1e-3, 3e-5)),
@@ -36,17 +36,14 @@ CASES = [
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--out", type=Path, default=Path("normlab-runs/watch-real-size"))
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "raw/watch-real-size")
     folder = parser.parse_args().out
-    print(
-        "| Model | Rate | Signal at step 4, 32, 160 | Loss at 48 | Alarm | Steps | Status | Gain |"
-    )
+    print("| Model | Rate | Steps | Loss at 48 | Findings | Last status | Gain |")
     for case in CASES:
-        run = trained(BUILDS[case.family], case, folder)
-        readings = {reading["step"]: reading for reading in run["record"]["readings"]}
-        signals = ", ".join(f"{readings[step]['head']:.0e}" for step in (4, 32, 160))
-        row = [case.family, case.lr, signals, f"{readings[48]['loss']:.2f}", first_alarm(run)]
-        row += [case.steps, run["record"]["status"]]
+        run = trained(BUILDS[case.family], case, folder, replays=False)
+        judge, loss = judged(run), next(s.reading.loss for s in as_steps(run) if s.step == 48)
+        findings = ", ".join(f"{each.code} at {each.step}" for each in judge.findings) or "none"
+        row = [case.family, case.lr, case.steps, f"{loss:.2f}", findings, judge.status]
         print("|", " | ".join(map(str, row)), f"| {run['gain']:.2f} |", flush=True)
 
 

@@ -94,7 +94,7 @@ def steps_of(**options):
     with mock.patch.object(Judge, "add", keep), watcher:
         yield raw
     raw |= {"stack_ends": watcher.record.stack_ends, "notes": watcher.record.notes}
-    raw["resumes"], raw["steps"] = watcher.record.resumes, steps[watcher._run.judge]
+    raw["resumes"], raw["steps"] = watcher.record.resumes, steps[watcher._runs.current.judge]
     if raw["resumes"]:
         raw["steps"] = [step for own in steps.values() for step in own]
 
@@ -122,13 +122,16 @@ def stored(path, work):
     return json.loads(lzma.decompress(path.read_bytes()))
 
 
-def trained(build, case, folder):
+def trained(build, case, folder, replays=True):
     """The run's truth and its raw numbers, with the readings of a replay beside them."""
 
     def work():
         torch.manual_seed(case.seed)
         problem = build(case.dropout, case.placement == "pre")
-        with steps_of() as raw, steps_of(replay=True) as replayed:
+        with (
+            steps_of() as raw,
+            steps_of(replay=True) if replays else contextlib.nullcontext({"steps": []}) as replayed,
+        ):
             for _ in updates(problem, case):
                 pass
         readings = [step["reading"] for step in replayed["steps"] if "reading" in step]

@@ -262,9 +262,7 @@ def test_nothing_is_added_to_a_cuda_graph_that_is_being_captured(monkeypatch):
 
 
 @posix_only
-@pytest.mark.parametrize(
-    "place", ["normlab.live.watcher.read_loss", "normlab.probe.recorder.sample"]
-)
+@pytest.mark.parametrize("place", ["normlab.live.runs.read_loss", "normlab.probe.recorder.sample"])
 def test_an_exception_of_a_signal_handler_reaches_the_script(monkeypatch, place):
     class PreemptedError(Exception):
         pass
@@ -281,9 +279,7 @@ def test_an_exception_of_a_signal_handler_reaches_the_script(monkeypatch, place)
         signal.signal(signal.SIGUSR1, before)
 
 
-@pytest.mark.parametrize(
-    "place", ["normlab.live.watcher.read_loss", "normlab.probe.recorder.sample"]
-)
+@pytest.mark.parametrize("place", ["normlab.live.runs.read_loss", "normlab.probe.recorder.sample"])
 def test_a_fault_of_the_watchers_own_is_said_once_and_training_goes_on(monkeypatch, capsys, place):
     monkeypatch.setattr(place, lambda *_: 1 / 0)
     alone, watched = fresh(depth=2), fresh(depth=2)

@@ -10,6 +10,7 @@ from typing import Any
 
 from normlab.live.launch import SETTINGS
 from normlab.live.outlet import Outlet
+from normlab.live.runs import Runs
 from normlab.live.watcher import Watcher
 
 
@@ -17,8 +18,8 @@ def attach() -> None:
     settings = json.loads(os.environ[SETTINGS])
     out = settings["out"] and Path(settings["out"])
     outlet = Outlet(out, Path(settings["home"]), log=settings["log"], python=settings["python"])
-    options = {name: settings[name] for name in ("stop", "replay", "command")}
-    watcher = Watcher(outlet, name=_script_name(), **options).__enter__()
+    options = {name: settings[name] for name in ("replay", "command")}
+    watcher = Watcher(Runs(outlet, name=_script_name(), **options), settings["stop"]).__enter__()
     leave, exits = sys.exit, list[SystemExit]()
 
     @functools.wraps(leave)

@@ -6,30 +6,28 @@ and does not keep the model alive. Each step's numbers are delivered a few steps
 
 import functools
 import itertools
-import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from normlab.core.readings import ROUNDING, Reading, Setup, Step
+from normlab.core.readings import Setup, Step
 from normlab.probe import internals
 from normlab.probe.blocks import find_stacks
 from normlab.probe.courier import Courier, Numbers
-from normlab.probe.gain import Layout, Loss, Tally
-from normlab.probe.recorder import Recorder, by_block, measure, rounded
+from normlab.probe.gain import Layout, Loss
+from normlab.probe.recorder import Recorder, measure
 from normlab.probe.signal import signal, stream_size
+from normlab.probe.steps import OpenStep, StepReader
 from normlab.probe.weights import (
     Place,
     Sampled,
     Unmoved,
     WeightChange,
     checksum,
-    joined_norm,
     places,
     sampled_weights,
     weights_in,
@@ -48,22 +46,6 @@ def next_reading(step: int) -> int:
     return step + gap - step % gap
 
 
-@dataclass
-class _OpenStep:
-    """What has been taken of a step whose numbers are still on the device."""
-
-    row: Step
-    is_reading: bool
-    losses: list[Loss] = field(default_factory=list)
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    measured: list[Sampled] = field(default_factory=list)
-    recorders: list[Recorder] = field(default_factory=list)
-    carried: dict[Place, Tensor] = field(default_factory=dict)  # norms of gradients left in place
-    change: WeightChange | None = None
-    updaters: set[int] = field(default_factory=set)  # the optimizers' ids
-    is_low_precision: bool = False
-
-
 class Monitor:
     def __init__(
         self, model: nn.Module, deliver: Callable[[Step], None], ran: Sequence[nn.Module] = ()
@@ -79,7 +61,7 @@ class Monitor:
         self.block_names = [names[block] for block in blocks]
         self.stack_ends = [*itertools.accumulate(map(len, stacks))]
         self._model, self._blocks = weakref.ref(model), [*map(weakref.ref, blocks)]
-        self._deliver, self._courier, self._due = deliver, Courier(), 0
+        self._courier, self._due = Courier(), 0
         self._is_sharded = internals.is_sharded(model)
         self._places = places(model, blocks, ran)
         self._unmoved = Unmoved(self._places, ran, self.stack_ends)
@@ -90,13 +72,13 @@ class Monitor:
         self._caught: dict[Place, Tensor] = {}
         self._latest_gradients: list[Tensor | None] = []  # only from the pass to its taking
         self._hooks: list[RemovableHandle] = []
-        self._open: _OpenStep | None = None
+        self._open: OpenStep | None = None
         self._ends = weakref.WeakKeyDictionary[Optimizer, list[Place]]()  # first and last weight
         self._carried: dict[Place, Tensor] = {}
         self._edits = 0  # of the gradients, when we last looked
         self._first_checksum: Tensor | None = self._checksum()  # until an update is seen
-        self._is_contested = self._was_scaled = self._clips_late = self._has_unmoved = False
-        self._since_reading: list[Step] = []
+        self._is_contested = self._clips_late = False
+        self._reader = StepReader(len(blocks), self.setup, self._unmoved, deliver)
 
     @property
     def model(self) -> nn.Module | None:
@@ -239,21 +221,23 @@ class Monitor:
         if (
             is_last
             and self.steps <= _WEIGHT_CHECKS[0 if self.model is None else -1]
-            and not self._has_unmoved
+            and not self._reader.has_unmoved
         ):
             row = Step(step=self.steps, is_skipped=True)
-            self._courier.post(self._unmoved.compare(), functools.partial(self._on_end, row))
+            self._courier.post(
+                self._unmoved.compare(), functools.partial(self._reader.read_end, row)
+            )
         self._courier.send()
         self._courier.collect(wait=True)
 
-    def _new_step(self) -> _OpenStep:
-        step = _OpenStep(Step(step=self.steps, is_skipped=True), self.steps + 1 >= self._due)
+    def _new_step(self) -> OpenStep:
+        step = OpenStep(Step(step=self.steps, is_skipped=True), self.steps + 1 >= self._due)
         modes = (module.training for ref in self._modal if (module := ref()) is not None)
         step.row.in_eval_mode = bool(self._modal) and not any(modes)
         step.carried, self._carried = self._carried, {}
         return step
 
-    def _count_update(self, step: _OpenStep, updater: int) -> None:
+    def _count_update(self, step: OpenStep, updater: int) -> None:
         if not step.updaters:
             self.steps += 1
             step.row.step, step.row.is_skipped, self._first_checksum = self.steps, False, None
@@ -269,7 +253,7 @@ class Monitor:
     def _catch(self, place: Place, gradient: Tensor) -> None:
         self._caught[place] = internals.norms([internals.local(gradient).detach()])[0]
 
-    def _take_gradients(self, step: _OpenStep) -> None:
+    def _take_gradients(self, step: OpenStep) -> None:
         """A reading takes every weight's, and any other step a sample."""
         measured, gradients = self._chosen, self._latest_gradients
         self._latest_gradients = []
@@ -293,7 +277,7 @@ class Monitor:
         if tensors:
             step.tensors["norms"] = internals.norms(tensors)
 
-    def _take_recorder(self, step: _OpenStep, loss: Loss, recorder: Recorder) -> None:
+    def _take_recorder(self, step: OpenStep, loss: Loss, recorder: Recorder) -> None:
         step.recorders.append(recorder)
         is_recurrent = any(isinstance(module, nn.RNNBase) for module in recorder.ran)
         reads_sequences = is_recurrent or any(recorder.attentions.values())
@@ -307,7 +291,7 @@ class Monitor:
             if (sees_ahead := recorder.sees_ahead()) is not None:
                 step.tensors["copied ahead"] = ahead * sees_ahead.to(ahead.device)
 
-    def _take_setup(self, step: _OpenStep, optimizer: Optimizer) -> None:
+    def _take_setup(self, step: OpenStep, optimizer: Optimizer) -> None:
         setup = self.setup
         for group in optimizer.param_groups:
             peak = group.get("max_lr") or group.get("initial_lr")
@@ -353,17 +337,17 @@ class Monitor:
             with torch.no_grad():
                 tensors |= self._reading_tensors(step)
         # Weights that were found unmoved may join the training at any time.
-        is_due = row.step in _WEIGHT_CHECKS or (step.is_reading and self._has_unmoved)
+        is_due = row.step in _WEIGHT_CHECKS or (step.is_reading and self._reader.has_unmoved)
         if is_due and not row.is_skipped and self.model is not None:
             row.unmoved = {}
             tensors |= self._unmoved.compare()
         step.recorders, step.change = [], None
-        self._courier.post(tensors, functools.partial(self._on_numbers, step))
+        self._courier.post(tensors, functools.partial(self._reader.read, step))
         if step.is_reading or row.is_skipped or row.step % _STEPS_A_FETCH == 0:
             self._courier.send()
         self._courier.collect()
 
-    def _reading_tensors(self, step: _OpenStep) -> dict[str, Tensor]:
+    def _reading_tensors(self, step: OpenStep) -> dict[str, Tensor]:
         blocks = self.blocks
         is_whole = len(blocks) == len(self._blocks)  # the script may have dropped its model by now
         sizes = step.change.relative_sizes(blocks) if step.change and is_whole else []
@@ -377,86 +361,6 @@ class Monitor:
                     tensors["input size"] = stream_size(inputs[-1].values)
             step.is_low_precision, self.setup.families = latest.is_low_precision, latest.families
         return tensors
-
-    def _on_numbers(self, step: _OpenStep, numbers: Numbers) -> None:
-        row = step.row
-        scale = self._add_losses(row, step.losses, numbers)
-        sizes = numbers["norms"].tolist() if "norms" in numbers else []
-        weights, sizes = sizes[len(step.measured) :], sizes[: len(step.measured)]
-        row.weight_norm = math.hypot(*weights) if weights else None
-        parts: list[list[tuple[float, bool]]] = [[] for _ in range(len(self._blocks) + 1)]
-        for (place, stride, stands_for), size in zip(step.measured, sizes, strict=True):
-            parts[place.block].append(
-                (size * (stride * stands_for) ** 0.5 / scale, place.is_matrix)
-            )
-            if not math.isfinite(size) and math.isfinite(row.loss or 0):
-                row.origin = f"It arises in the backward pass, at or just after {place.name}."
-        *row.gradient, outside = map(joined_norm, parts)
-        row.gradient_norm = math.hypot(*filter(None, [*row.gradient, outside])) if sizes else None
-        row.carries_gradient = any(numbers[n].any() for n in numbers if n.startswith("carried "))
-        rates = [float(each.max()) for name, each in numbers.items() if name.startswith("rate ")]
-        row.rate = max([*rates, row.rate or 0.0]) if rates else row.rate
-        if "updates" in numbers:
-            self.setup.earlier_updates = max(0, int(numbers["updates"].max()) - 1)
-        if step.is_reading or not self._unmoved.has_seen_gradients:
-            self._unmoved.note_gradients([each.place for each in step.measured], sizes)
-        if not row.is_skipped:
-            self._since_reading.append(row)
-            if row.unmoved is not None:
-                row.unmoved = self._unmoved.causes(numbers)
-                self._has_unmoved = bool(row.unmoved)
-        if step.is_reading:
-            self._add_reading(row, numbers, step.is_low_precision)
-        self._deliver(row)
-
-    def _on_end(self, row: Step, numbers: Numbers) -> None:
-        row.unmoved = self._unmoved.causes(numbers)
-        self._deliver(row)
-
-    def _add_losses(self, row: Step, losses: Sequence[Loss], numbers: Numbers) -> float:
-        """Returns the factor by which the gradients are too large."""
-        scale, values, tallies = None, list[float](), list[Tally]()
-        for number, loss in enumerate(losses):
-            own = {name: numbers[f"{number} {name}"] for name in loss.tensors}
-            scale = loss.scale(own, self._was_scaled)
-            self._was_scaled = row.is_scaled = scale is not None
-            values += [own["loss"].item() / (scale or 1)] if own else []
-            tallies += filter(None, [loss.tally(own)])
-            row.task = row.task or loss.task
-        row.loss = sum(values) if values else None
-        if pairs := sum(each.pairs for each in tallies):
-            row.gain = sum(each.gain for each in tallies if each.pairs) / pairs
-            row.fit = sum(each.fit for each in tallies if each.pairs) / pairs
-        if counts := [each.labels for each in tallies if each.labels is not None]:
-            row.labels = sum(counts)
-        extremes = {label for each in tallies for label in (each.lowest, each.highest)}
-        if len(extremes) == 1 and float(label := extremes.pop()).is_integer():
-            row.sole_label = int(label)
-        return scale or 1
-
-    def _add_reading(self, row: Step, numbers: Numbers, is_low_precision: bool) -> None:
-        blocks, rows, self._since_reading = len(self._blocks), self._since_reading, []
-        measures = by_block(numbers, blocks)
-        self.setup.input_signal = rounded(numbers.get("input signal"))
-        self.setup.input_size = rounded(numbers.get("input size"))
-        if (self.setup.input_signal or 1) <= ROUNDING:  # one example, repeated, shows no signal
-            measures |= {"signal": [None] * blocks, "head": None}
-        losses = [each.loss for each in rows if each.loss is not None and math.isfinite(each.loss)]
-        gains = [(each.gain, each.fit or 0) for each in rows if each.gain is not None]
-        blind = sum(gain + fit for gain, fit in gains)
-        row.reading = Reading(
-            step=row.step if row.step > 1 else 0,  # the first pass comes before any update
-            rate=row.rate,
-            loss=sum(losses) / len(losses) if losses else None,
-            highest_loss=max(losses, default=None),
-            gain=rounded(sum(gain for gain, _ in gains) / blind) if blind > 0 else None,
-            gradient=[*map(rounded, row.gradient)],
-            update=[rounded(numbers.get(f"update {index}")) for index in range(blocks)],
-            low_precision=is_low_precision,
-            **measures,
-        )
-        shares = [float(numbers[name]) for name in ("copied", "copied ahead") if name in numbers]
-        row.copied, row.setup = max(shares, default=None), replace(self.setup)
 
 
 def _modal_layers(module: nn.Module) -> Iterator[nn.Module]:
