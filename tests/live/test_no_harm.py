@@ -394,3 +394,33 @@ def test_models_that_train_in_threads_are_not_disturbed():
         runs = [pool.submit(train, *fresh(depth=2), 12) for _ in range(3)]
         assert [len(each.result()) for each in runs] == [12] * 3
     assert 0 < watcher.result().steps <= 12 and "has ended" not in str(watcher.result().notes)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_flex_attention_runs_no_more_often_and_gives_the_same_weights():
+    flex = pytest.importorskip("torch.nn.attention.flex_attention").flex_attention
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.mix = nn.LayerNorm(16), nn.Linear(16, 16)
+
+        def forward(self, x):
+            heads = self.norm(x).detach()[:, None]  # it has no backward pass on a CPU
+            calls.append(1)
+            return x + self.mix(flex(heads, heads, heads)[:, 0])
+
+    def run():
+        torch.manual_seed(0)
+        model = nn.Sequential(Block(), Block())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(4):
+            model(torch.randn(2, 16, 16)).square().mean().backward()
+            optimizer.step(), optimizer.zero_grad()
+        return model
+
+    calls = []
+    with watch() as watcher:
+        watched = run()
+    assert len(calls) == 8 and are_identical(run(), watched) and watcher.result().steps == 4

@@ -11,7 +11,7 @@ import random
 import sys
 import types
 import warnings
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -29,7 +29,7 @@ from normlab.probe.weights import block_gradient
 
 _GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _DEEPEST_STATE, _MOST_ENTRIES = 4, 4096  # within one attribute; more is data, and not state
-_ATOMS = (bool, int, float, str, type(None))
+_ATOMS, _TABLES = {bool, int, float, str, type(None)}, {dict, OrderedDict, set}
 _BATCH_NORMS = nn.modules.batchnorm._BatchNorm
 
 
@@ -193,6 +193,8 @@ class _State(internals.DispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._undo, self._is_alone, self._seen = undo, is_alone, dict[int, Any]()
         self._unwritten: dict[int | None, list[Tensor]] = defaultdict(list)  # by their storage
+        self._empty: list[Any] = []
+        undo.callback(lambda: [each.clear() for each in self._empty if each])
 
     def keep(self, value: Any, depth: int = 0) -> None:
         if id(value) in self._seen or isinstance(value, nn.Module) or depth > _DEEPEST_STATE:
@@ -205,7 +207,9 @@ class _State(internals.DispatchMode):
         else:
             entries = self._keep_object(value)
         for entry in entries if len(entries) <= _MOST_ENTRIES else ():
-            if type(entry) not in _ATOMS:
+            if type(entry) in _TABLES and not entry:  # as most of a module's are, so this is quick
+                self._empty.append(entry)
+            elif type(entry) not in _ATOMS:
                 self.keep(entry, depth + 1)
 
     def _keep_object(self, value: Any) -> list[Any]:

@@ -4,7 +4,9 @@ import json
 import shlex
 
 import pytest
+import torch
 from helpers import ROOT, TEXT, saved
+from torch import nn
 
 import normlab
 
@@ -95,6 +97,23 @@ def test_trials_that_cannot_fit_are_left_out_and_a_command_that_fits_is_given(cl
     fitting = shlex.split(result["next_command"])[1:]
     # The model is timed anew, and a busy machine's pace varies.
     assert json.loads(cli(*fitting, "--dry-run", "--json")[1])["estimated_seconds"] < 3 * 15 * 60
+
+
+def test_a_deep_stack_of_batch_norms_is_no_collapse():
+    def model():
+        blocks = [
+            nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.ReLU()) for _ in range(16)
+        ]
+        return nn.Sequential(nn.Sequential(*blocks), nn.Linear(32, 2))
+
+    def batch():
+        labels = torch.randint(2, (64,))
+        return torch.randn(64, 32) + 2 * labels[:, None], labels
+
+    task = normlab.Task(
+        model, batch, lambda net, rows: nn.functional.cross_entropy(net(rows[0]), rows[1])
+    )
+    assert normlab.check(task, 1e-3, quick=True, search=False, seeds=1, jobs=1).start == "learns"
 
 
 @pytest.fixture
