@@ -107,6 +107,7 @@ def saved_value(node: Any, name: str) -> Any:
 def local(tensor: Tensor) -> Tensor:
     """This rank's shard, as a dense tensor. Reading a DTensor would wait for other ranks."""
     tensor = getattr(tensor, "_local_tensor", tensor)
+    tensor = getattr(tensor, "ds_tensor", tensor)  # ZeRO-3 keeps a weight's shard there
     return tensor._values() if tensor.is_sparse else tensor
 
 
