@@ -81,6 +81,7 @@ class Course:
         self.level = 0.0  # of the last few steps
         self.has_floor = True  # unlike a policy gradient's loss, whose level means nothing
         self._rates, self._steps = rates, deque[Step](maxlen=limit.WINDOW + limit.SLOW_LEAP_STEPS)
+        self.has_big_logits = False  # in attention, which have grown since the start
         self.resumed_at: int | None = None
         self._start = 0.0  # the loss from which progress counts
         self._trend: Trend | None = None
@@ -195,7 +196,7 @@ class Course:
     def _is_harmed(self, before: Trend, steps: Iterable[Step]) -> bool:
         """For a rise with no known cause. Data that grows harder costs some of the gain too."""
         gain = Gain.of([*steps][-limit.FEWEST_STEPS :])
-        if before.gain is None or gain is None or self._rates.is_climbing:
+        if before.gain is None or gain is None or self._rates.is_climbing or self.has_big_logits:
             return True
         return gain.share < before.gain.share / 2
 

@@ -209,6 +209,9 @@ class Judge:
         if not (logit := max(filter(None, reading.logit), default=0.0)):
             return
         self._first_logit = self._first_logit or logit
+        self.course.has_big_logits = logit > max(
+            limit.BIG_LOGIT, limit.LOGIT_GROWTH * self._first_logit
+        )
         huge = max(limit.HUGE_LOGIT, limit.LOGIT_GROWTH * self._first_logit)
         if logit < (huge / 2 if self._has_gained else limit.BIG_LOGIT):
             self._set("attention-logits-grow", None)
@@ -285,8 +288,8 @@ class Judge:
             f"After {step:,} steps the predictions fit their own labels no better than other "
             "examples' labels"
         )
-        logit = max(filter(None, self._readings[-1].logit), default=0) if self._readings else 0
-        if logit > max(limit.BIG_LOGIT, limit.LOGIT_GROWTH * self._first_logit):
+        if self.course.has_big_logits:
+            logit = max(filter(None, self._readings[-1].logit), default=0)
             message += f", and the largest attention logit has grown to {logit:,.0f}."
             self._set("attention-logits-grow", (message, self._against_logits()), "logits")
             return
