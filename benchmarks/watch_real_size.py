@@ -2,8 +2,8 @@
 
     python benchmarks/watch_real_size.py
 
-It judges the stored numbers. With another --out it downloads pretrained BERT, trains for about half
-an hour on one core, and goes on from where it was.
+It judges the stored numbers. With another --out it downloads pretrained BERT, trains for about 25
+minutes on one core, and goes on from where it was.
 """
 
 import argparse
@@ -26,7 +26,7 @@ BUILDS = {
     "Pretrained BERT": lambda dropout, _: fine_tuning("google-bert/bert-base-uncased", dropout, 8),
 }
 CASES = [
-    *(Case("BERT-base decoder", "post", lr, 0, 0.1, 160) for lr in (1e-3, 2e-4)),
+    *(Case("BERT-base decoder", "post", lr, 0, 0.1, 64) for lr in (1e-3, 2e-4)),
     # Each has a long plateau, and has not left it when a schedule of 160 steps has decayed.
     Case("BERT-base decoder", "post", 5e-5, 0, 0.1, 480),
     Case("GPT-2", "pre", 1e-3, 0, 0.1, 480),
