@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import time
 
 import torch
 from torch import nn
@@ -99,3 +100,10 @@ def codes(watcher):
 
 def snapshot_of(model, blocks, *inputs):
     return Probe(model, blocks).snapshot([lambda: model(*inputs)], 0, with_gradients=False)
+
+
+def leave_process_group():
+    """Gloo's threads take the GIL to free a tensor, and abort the process if Python is exiting."""
+    torch.distributed.barrier()
+    time.sleep(0.5)
+    torch.distributed.destroy_process_group()

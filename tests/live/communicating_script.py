@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.nn import functional as across
 from torch.distributed.tensor import Shard, parallel
-from watched import are_identical, watch
+from watched import are_identical, leave_process_group, watch
 
 distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
 
@@ -69,4 +69,4 @@ for kind in ("all_reduce", "contrastive", "tensor and sequence parallel", "shard
             result = watcher.result()
             assert result.findings == [] and result.signal > 0.1, (kind, result)
             assert min(losses) * 0.99 < result.readings[-1]["loss"] < max(losses) * 1.01, kind
-distributed.destroy_process_group()
+leave_process_group()

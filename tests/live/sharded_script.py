@@ -9,7 +9,7 @@ import torch
 from torch import distributed, nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
-from watched import BAD_RATE, Model, train
+from watched import BAD_RATE, Model, leave_process_group, train
 
 import normlab
 
@@ -46,4 +46,4 @@ for kind in sys.argv[1].split(","):
     if "twice" in sys.argv:
         with normlab.watch(out=kind):
             run(kind, int(sys.argv[2]), "watched")
-distributed.destroy_process_group()
+leave_process_group()

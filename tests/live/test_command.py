@@ -39,7 +39,10 @@ def results(folder="out"):
 
 def once_ended():
     """The results, after the process that writes them has noticed the end and let go."""
-    while results()["ending"] == "running":
+    deadline = time.monotonic() + 120
+    # A short run can be killed before that process has written anything.
+    while not Path("out/results.json").exists() or results()["ending"] == "running":
+        assert time.monotonic() < deadline
         time.sleep(0.1)
     with FileLock("out/normlab-store/watching.lock"):
         return results()
