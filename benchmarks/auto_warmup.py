@@ -1,6 +1,7 @@
 """AutoWarmup beside the fixed choices, on families that its rule was not tuned on.
 
 python benchmarks/auto_warmup.py [--out DIR] [--jobs N] [--arms NAME ...]
+python benchmarks/auto_warmup.py --deep fitted  # or held-out: 8 to 20 blocks, beside fixed warmups
 python benchmarks/auto_warmup.py --real-size    # BERT-base's shape, at a rate that collapses
 
 Stop it at any time: the same command goes on from the stored runs.
@@ -8,6 +9,7 @@ Stop it at any time: the same command goes on from the stored runs.
 
 import argparse
 import functools
+import itertools
 import json
 import math
 import multiprocessing
@@ -16,13 +18,14 @@ import statistics
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import deep_cases
 import torch
 from start_cases import FAMILIES
 from watch_real_size import fresh
 from watch_runs import gain, prepare_process
 
 import normlab
-from normlab.studies.runner.resources import usable_cores
+from normlab.core.machine import usable_cores
 
 CASES = {
     "ELECTRA decoder": (1e-3, 4e-3, 1.2e-2),
@@ -41,6 +44,7 @@ CASES = {
     "Rare spikes": (3e-4, 3e-3, 6e-3, 1e-2),
     "MS MARCO fine-tune": (5e-5, 3e-4, 1.2e-3),
 }
+DEEP = {"fitted": deep_cases.FITTED, "held-out": deep_cases.HELD_OUT}
 BETAS, WEIGHT_DECAY, MOST_STEPS, SEED = (0.9, 0.95), 0.01, 500, 7
 AUTO, THUMB = "AutoWarmup", "2 / (1 - beta2)"
 SHARES = {"10%": 0.1, "25%": 0.25, "75%": 0.75}
@@ -101,9 +105,11 @@ def trained(build, name, lr, steps, arm, folder, seed=SEED):
 
 
 def run_case(name, lr, arms, folder):
-    family = FAMILIES[name]
-    steps = min(MOST_STEPS, family.steps)
-    return {arm: trained(family.build, name, lr, steps, arm, folder) for arm in arms}
+    if name in FAMILIES:
+        build, steps = FAMILIES[name].build, min(MOST_STEPS, FAMILIES[name].steps)
+    else:
+        build, steps = (deep_cases.FITTED | deep_cases.HELD_OUT)[name][0], MOST_STEPS
+    return {arm: trained(build, name, lr, steps, arm, folder) for arm in arms}
 
 
 def at_real_size(folder):
@@ -136,27 +142,39 @@ def summarize(cases, arms):
         print(f"| {arm} | {sum(case[arm]['trains'] for case in possible)} | {columns} |")
 
 
+def summarize_deep(cases, arms):
+    """Beside the better of each two fixed warmups, and the best of all, chosen for each case."""
+    fixed = [arm for arm in arms if arm in SHARES]
+    print(f"\nIt trains in {sum(case[AUTO]['trains'] for case in cases)} of {len(cases)} cases.")
+    for rivals in [*itertools.combinations(fixed, 2), fixed]:
+        lags = [max(case[arm]["gain"] for arm in rivals) - case[AUTO]["gain"] for case in cases]
+        mean, worst = math.exp(statistics.fmean(lags)), math.exp(max(lags))
+        print(f"Over the best of {', '.join(rivals)}: {mean:.3f}, and at worst {worst:.2f}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("normlab-runs/auto-warmup"))
     parser.add_argument("--jobs", type=int, default=usable_cores())
-    parser.add_argument("--arms", nargs="+", choices=ARMS, default=ARMS)
+    parser.add_argument("--arms", nargs="+", choices=ARMS)
+    parser.add_argument("--deep", choices=DEEP)
     parser.add_argument("--real-size", action="store_true")
     options = parser.parse_args()
     if options.real_size:
         at_real_size(options.out)
         return
-    arms, cases = list(dict.fromkeys([*options.arms, "None"])), []
+    arms, cases = options.arms or ([AUTO, *SHARES] if options.deep else ARMS), []
+    chosen = {name: case[1] for name, case in DEEP[options.deep].items()} if options.deep else CASES
     print(f"| Gain | Rate | {' | '.join(arms)} | Its steps |\n|{'---|' * (len(arms) + 3)}")
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        pairs = [(name, lr) for name, rates in CASES.items() for lr in rates]
+        pairs = [(name, lr) for name, rates in chosen.items() for lr in rates]
         jobs = [pool.submit(run_case, *pair, arms, options.out) for pair in pairs]
         for (name, lr), job in zip(pairs, jobs, strict=True):
             cases.append(case := job.result())
             gains = " | ".join(f"{case[arm]['gain']:.2f}" for arm in arms)
             took = " ".join(str(case.get(AUTO, {}).get(k) or "") for k in ("warmup", "fallback"))
             print(f"| {name} | {lr:g} | {gains} | {took.strip()} |", flush=True)
-    summarize(cases, arms)
+    summarize(cases, arms) if "None" in arms else summarize_deep(cases, arms)
 
 
 if __name__ == "__main__":

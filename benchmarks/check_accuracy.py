@@ -16,7 +16,7 @@ from pathlib import Path
 from scipy.stats import beta
 
 import normlab
-from normlab.studies.runner.resources import usable_cores
+from normlab.core.machine import usable_cores
 
 MODELS = Path(__file__).with_name("check_models.py")
 TRUTH_SEEDS = [100, 101, 102]

@@ -113,6 +113,21 @@ def try_way(device, options):
     return torch.equal(*weights), waits[1] - waits[0], result.status, first, result.notes
 
 
+def try_rescue(device, options):
+    """Its rescues, the last status, and by how many bytes they raise the device's peak."""
+    peaks = []
+    for rescue in (False, True):
+        _, step = trainer(device, SMALL, 3e-2, **options)
+        if device == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        with normlab.watch(out=False, progress=False, rescue=rescue) as watcher:
+            for _ in range(160 if rescue else 8):
+                step()
+        peaks.append(torch.cuda.max_memory_allocated() if device == "cuda" else 0)
+    rescues = [(each["step"], each["cause"]) for each in watcher.result().rescues]
+    return rescues, watcher.status, peaks[1] - peaks[0]
+
+
 def synchronize(device):
     getattr(torch, device).synchronize()
 
@@ -145,6 +160,10 @@ def main():
     for name, options in WAYS.items():
         if device == "cuda" or "captures" not in options:
             print(f"| {name} |", " | ".join(map(str, try_way(device, options))), "|", flush=True)
+    print("| Way | Rescues | Status | More device memory |")
+    for name, options in WAYS.items():
+        if "captures" not in options:
+            print(f"| {name} |", " | ".join(map(str, try_rescue(device, options))), "|", flush=True)
     torch.use_deterministic_algorithms(False), torch.compiler.reset()
     overhead(device, *((GPT_2, 400) if device == "cuda" else (SMALL, 20)))
 

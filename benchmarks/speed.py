@@ -21,8 +21,8 @@ import numpy as np
 from distributed import LocalCluster
 from measuring import NORMLAB, measure
 
+from normlab.core.machine import usable_cores
 from normlab.studies.design.files import load_study
-from normlab.studies.runner.resources import usable_cores
 from normlab.train.data.corpus import StoredCorpus
 from normlab.train.data.prepare import prepare
 

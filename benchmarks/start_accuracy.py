@@ -20,7 +20,7 @@ from start_truth import truth
 from watch_families import PACKAGES, source_lines
 
 import normlab
-from normlab.studies.runner.resources import usable_cores
+from normlab.core.machine import usable_cores
 
 CASES = Path(__file__).with_name("start_cases.py")
 

@@ -3,6 +3,8 @@
     python benchmarks/watch_overhead.py default    # about 5 minutes
     python benchmarks/watch_overhead.py bert-base --steps 66
     python benchmarks/watch_overhead.py bert-base --inside
+    python benchmarks/watch_overhead.py default --rescue
+    python benchmarks/watch_overhead.py bert-base --rescue --inside
     python benchmarks/watch_overhead.py post-norm --auto-warmup
 
 One model takes its steps in pairs, of which the watcher hears one, so that any drift of the machine
@@ -13,7 +15,9 @@ timed steps with and without a reading.
 
 import argparse
 import contextlib
+import functools
 import os
+import resource
 import statistics
 import tempfile
 import time
@@ -25,10 +29,13 @@ from watch_real_size import fresh
 from watch_runs import Case, prepare_process, updates
 
 import normlab
+from normlab.live.rescuer import Rescuer
 from normlab.live.watcher import Watcher
 from normlab.model.init import build_model
 from normlab.model.placements.built_in import BUILT_IN
 from normlab.model.transformer import Transformer
+from normlab.probe.judging.marks import Marks
+from normlab.probe.judging.thresholds import KEPT_STATES
 from normlab.probe.monitor import next_reading
 from normlab.train.settings import resolve
 
@@ -77,10 +84,10 @@ def of_auto_warmup(shape):
 
 def unheard(watcher, step):
     runs = watcher._runs
-    was_armed = runs.capture._is_armed
+    was_armed, help, runs._help = runs.capture._is_armed, runs._help, None
     runs.go_idle()
     seconds = timed(step)
-    runs.is_idle = False
+    runs.is_idle, runs._help = False, help
     runs.capture.arm(was_armed)
     return seconds
 
@@ -110,11 +117,40 @@ def inside(shape, steps=30):
     )
 
 
-def of_watching(shape, steps):
+def inside_rescue(shape, steps=4):
+    """The CPU time that a rescue adds to the watcher's: at each step, and for each kept state."""
+    step, consult, spent = stepper(shape), Rescuer.consult, []
+
+    def clocked(rescuer, *arguments):
+        began = time.thread_time()
+        order = consult(rescuer, *arguments)
+        spent.append((order.keeps is not None, time.thread_time() - began))
+        return order
+
+    with mock.patch.object(Rescuer, "consult", clocked), normlab.watch(out=False, rescue=True):
+        mean = statistics.fmean(timed(step) for _ in range(steps))
+        with mock.patch.object(Marks, "is_due", True):  # so that all the room is used, and reused
+            for _ in range(2 * KEPT_STATES):
+                step()
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    usual = statistics.fmean(seconds for is_kept, seconds in spent[1:] if not is_kept)
+    states = [seconds for is_kept, seconds in spent if is_kept]
+    marks, kept = Marks(), 0
+    while marks.path.steps < RUN:
+        marks.path.steps, kept = marks.path.steps + marks.gap, kept + 1
+    again = statistics.fmean(states[-3:])
+    added = RUN * usual + sum(states[: KEPT_STATES + 1]) + (kept - KEPT_STATES - 1) * again
+    print(f"It adds {usual * 1e3:.1f} ms to a step of {mean * 1e3:.0f} ms, and {again * 1e3:.0f} ms")
+    print(f"for each of {kept} states: {added / (RUN * mean):.2%} of {RUN:,} steps.")
+    print(f"The process peaked at {peak:.1f} GB.")
+
+
+def of_watching(shape, steps, rescue):
     step, alone, extra, watchers = stepper(shape), [], [0.0], []
     step(), step()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        ends = timed(lambda: watchers.append(stack.enter_context(normlab.watch(out=folder))))
+        watcher = functools.partial(normlab.watch, out=folder, rescue=rescue)
+        ends = timed(lambda: watchers.append(stack.enter_context(watcher())))
         for number in range(steps):
             is_first = number % 4 in (0, 3)  # which of the pair is watched
             early = timed(step) if is_first else 0.0
@@ -142,14 +178,17 @@ def main():
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("--steps", type=int, default=RUN)
     parser.add_argument("--auto-warmup", action="store_true", help="beside 200 fixed steps")
+    parser.add_argument("--rescue", action="store_true", help="watch with a rescue at hand")
     parser.add_argument("--inside", action="store_true", help="time the watcher's hooks")
     options = parser.parse_args()
     if options.auto_warmup:
         of_auto_warmup(options.shape)
+    elif options.inside and options.rescue:
+        inside_rescue(options.shape)
     elif options.inside:
         inside(options.shape)
     else:
-        of_watching(options.shape, options.steps)
+        of_watching(options.shape, options.steps, options.rescue)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """Trains under torchrun, and writes a digest of this rank's weights."""
 
+import contextlib
 import hashlib
 import json
+import math
 import sys
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import torch
 from torch import distributed, nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
+from torch.optim.optimizer import _global_optimizer_pre_hooks, register_optimizer_step_pre_hook
 from watched import BAD_RATE, Model, leave_process_group, train
 
 import normlab
@@ -31,7 +34,18 @@ def run(kind, steps, how):
     torch.manual_seed(distributed.get_rank())
     optimizer = torch.optim.AdamW(model.parameters(), BAD_RATE, betas=(0.9, 0.95))
     schedule = normlab.AutoWarmup(optimizer, model) if "auto" in sys.argv else None
-    train(model, [optimizer], steps, passes=2)
+    rates = []
+    optimizer.register_step_pre_hook(lambda own, *_: rates.append(own.param_groups[0]["lr"]))
+
+    def spoil_one_rank(_optimizer, *_):
+        if len(rates) == 60 and how == "rescued" and distributed.get_rank() == 1:
+            gradient = next(w.grad for w in model.parameters() if w.grad is not None)
+            (gradient.to_local() if hasattr(gradient, "to_local") else gradient).fill_(math.nan)
+
+    with register_optimizer_step_pre_hook(spoil_one_rank) as hook:
+        _global_optimizer_pre_hooks.move_to_end(hook.id, last=False)
+        train(model, [optimizer], steps, passes=2)
+    Path(f"rates-{distributed.get_rank()}-{kind}-{how}").write_text(json.dumps(rates))
     if schedule:
         chosen = [schedule.fallback, schedule.get_last_lr(), schedule.paste]
         Path(f"warmup-{kind}-{distributed.get_rank()}").write_text(json.dumps(chosen))
@@ -42,8 +56,17 @@ def run(kind, steps, how):
 
 distributed.init_process_group("gloo")
 for kind in sys.argv[1].split(","):
+    if "rescue" in sys.argv:
+        with normlab.watch(out=kind, rescue=True):
+            run(kind, int(sys.argv[2]), "rescued")
+        continue
     run(kind, int(sys.argv[2]), "alone")
     if "twice" in sys.argv:
         with normlab.watch(out=kind):
             run(kind, int(sys.argv[2]), "watched")
+if "rescue" in sys.argv:  # a watcher on rank 0 alone must not wait for the others
+    normlab.live.pilot._SECONDS_TO_MEET = 0.1
+    is_first = distributed.get_rank() == 0
+    with normlab.watch(out=False, rescue=True) if is_first else contextlib.nullcontext():
+        run("ddp", 3, "alone")
 leave_process_group()

@@ -65,6 +65,20 @@ def test_ranks_with_their_own_batches_agree_on_the_automatic_warmup():
         assert first == second and fallback is None and 1e-4 < rate < 2.5e-2
 
 
+def test_every_rank_is_rescued_alike_also_from_a_nan_on_one_of_them():
+    kinds = ["ddp", "fully_shard", "FullyShardedDataParallel"]
+    done = torchrun(SCRIPT, ",".join(kinds), 80, "rescue")
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("not every rank has a watcher") == 1
+    assert len(set(digests("ddp", "rescued"))) == 1
+    for kind in kinds:
+        first, second = (json.loads(Path(f"rates-{n}-{kind}-rescued").read_text()) for n in (0, 1))
+        result = json.loads(Path(kind, "results.json").read_text())
+        rewind, skip = result["rescues"]
+        assert first == second and first[rewind["step"] - 1] == first[60] == 0 < first[-1]
+        assert (rewind["back_to"], skip["step"], result["status"]) == (0, 61, "learning")
+
+
 def test_models_that_communicate_are_bit_for_bit_and_are_never_replayed():
     done = torchrun(ROOT / "tests/live/communicating_script.py")
     assert done.returncode == 0, done.stderr

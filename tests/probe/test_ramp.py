@@ -7,11 +7,12 @@ import pytest
 from normlab.probe.ramp import FALLBACK_STEPS, Ramp, Response
 
 
-def ramped(signal=lambda _: 1.0, change_at_peak=10.0, steps=5000):
-    """A made-up model, whose output moves in proportion to the rate."""
+def ramped(signal=lambda _: 1.0, change_at_peak=10.0, steps=5000, later_change=0.1):
+    """A made-up model, whose output moves in proportion to the rate at first."""
     ramp = Ramp()
     while not ramp.is_done and len(ramp.shares) <= steps:
-        response = Response(signal(len(ramp.shares)), change_at_peak * ramp.share)
+        change = change_at_peak * ramp.share if ramp.is_seeking else later_change
+        response = Response(signal(len(ramp.shares)), change)
         ramp.advance(response if ramp.is_reading_due else Response())
     return ramp
 
@@ -43,6 +44,13 @@ def test_a_deep_dip_lowers_the_rate_and_it_comes_back_gently():
     ramp = ramped(lambda step: 1e-8 if 20 <= step < 60 else 1.0)
     assert ramp.shares[22] < ramp.shares[18] / 5
     assert max(np.diff(np.log(ramp.shares[22:]))) < math.log(1.2) and ramp.is_done
+
+
+def test_updates_that_move_the_output_far_slow_the_climb_and_never_lower_the_rate():
+    usual, wide, wild = (ramped(later_change=change) for change in (0.15, 0.2, 5.0))
+    assert usual.shares == ramped().shares and wild.is_done
+    assert wide.length == pytest.approx(usual.length * (0.2 / 0.15) ** 3, rel=0.05)
+    assert wild.length == pytest.approx(8 * usual.length, rel=0.05) and min(np.diff(wild.shares[6:])) >= 0
 
 
 def test_a_dip_soon_after_the_peak_is_still_answered():

@@ -159,6 +159,9 @@ def watch(
     /,
     *arguments: Annotated[str, Parameter(allow_leading_hyphen=True)],
     out: Annotated[str | None, Parameter(metavar="DIR")] = None,
+    rescue: bool = False,
+    rescue_memory: Annotated[float | None, Parameter(metavar="GB")] = None,
+    auto_warmup: bool = False,
     stop: bool = False,
     replay: bool = False,
     log: Annotated[str, Parameter(metavar="wandb,tensorboard")] = "",
@@ -169,13 +172,17 @@ def watch(
         command: A Python script, -m MODULE, or any command. normlab's options go before it.
         arguments: Its own.
         out: The folder for the page and results.json; by default a new one in normlab-runs.
-        stop: End a run that has collapsed or diverged, with exit 1.
+        rescue: Keep a failing run alive: skip a bad update, or go back and lower the rate.
+        rescue_memory: For a rescue's states; by default a quarter of the machine's. Then, disk.
+        auto_warmup: Multiply the script's rates by the automatic warmup.
+        stop: End a run that has collapsed or diverged, and cannot be rescued, with exit 1.
         replay: Also run the first batch again now and then, without dropout, for the signal.
         log: Also put the measures and findings into the run that the script has opened there.
     """
     from normlab.live.launch import launch
 
-    return launch([command, *arguments], out, stop, replay, log)
+    switches = {"rescue": rescue, "auto_warmup": auto_warmup, "stop": stop, "replay": replay}
+    return launch([command, *arguments], out, log, rescue_memory, **switches)
 
 
 def report(

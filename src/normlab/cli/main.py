@@ -54,7 +54,7 @@ def _with_script_set_off(arguments: Sequence[str]) -> list[str]:
     for index in range(1, len(words)) if words[:1] == ["watch"] else ():
         if words[index] == "--":
             break
-        is_value = words[index - 1] in ("--out", "--log")
+        is_value = words[index - 1] in ("--out", "--log", "--rescue-memory")
         if words[index] == "-m" or not (words[index].startswith("-") or is_value):
             return [*words[:index], "--", *words[index:]]
     return words

@@ -71,6 +71,7 @@ class Reading(Snapshot):
     """A snapshot of a live run, with the course of the steps since the last one."""
 
     rate: float | None = None  # the highest of any group, at this step
+    share: float = 1.0  # of the script's own rate, where a rate controller has lowered it
     loss: float | None = None  # the mean since the last reading
     highest_loss: float | None = None
     gain: float | None = (
@@ -102,6 +103,7 @@ class Step:
     step: int  # updates so far, with this one
     loss: float | None = None  # the sum of what went into its backward passes
     rate: float | None = None
+    share: float = 1.0  # of the script's own rate, where a rate controller has lowered it
     gradient: list[float | None] = field(default_factory=list)  # by block, before clipping
     gradient_norm: float | None = None  # of the whole model
     gain: float | None = None  # by how much other examples' labels fit worse than a row's own
@@ -111,6 +113,7 @@ class Step:
     task: str = ""  # the kind and shape of the loss
     weight_norm: float | None = None  # of one weight, before the update
     is_skipped: bool = False  # its gradients were cleared, and no update came
+    is_undone: bool = False  # a rescue went back to an earlier state in place of this update
     is_scaled: bool = False  # by a gradient scaler, which expects some steps to overflow
     carries_gradient: bool = False  # the last step's gradient was still there
     clips_late: bool = False  # clipping was called, but not between backward and the update
@@ -139,6 +142,58 @@ class Finding:
         return f"{self.message} {self.remedy}{over}"
 
 
+@dataclass(frozen=True)
+class Rescue:
+    step: int
+    cause: str  # the code of a finding, or "wild-gradient"
+    action: Literal["skip", "cap", "rewind", "give-up"]
+    back_to: int | None  # the step whose state was restored
+    scale: float  # of the script's own rate from then on, apart from a warmup
+    message: str
+    held_at: float | None = None  # the rate, in place of a jump
+    times: int = 1  # skips of one cause are counted in the first of them
+
+
+@dataclass(frozen=True)
+class Advice:
+    """What to put in a script, so that its next run needs no rescue. None is no change."""
+
+    peak: float | None = None  # in the group with the highest rate
+    warmup: int | None = None  # steps of a linear one
+    cap: float | None = None  # on the rate, where it jumped
+    clip: float | None = None  # on the gradient's norm
+    skips_non_finite: bool = False
+    drops_non_finite_inputs: bool = False
+    text: str = ""
+
+
+@dataclass
+class Ceiling:
+    """Holds a script's rate down, by a factor that keeps the shape of its decay."""
+
+    rate: float
+    highest: float = 0.0  # of the rates that it has been given
+    latest: float = 0.0
+
+    def share_of(self, rate: float) -> float:
+        self.highest, self.latest = max(self.highest, rate), rate
+        return self.rate / self.highest if self.highest > self.rate else 1.0
+
+
+@dataclass
+class Restraint:
+    """What rescues have left in force, which a resumed run keeps."""
+
+    peak: Ceiling | None = None
+    cap: Ceiling | None = None  # for as long as a jump of the rate lasts
+    is_climbing: bool = False
+
+    @classmethod
+    def of(cls, stored: dict[str, Any]) -> Self:
+        peak, cap = (stored[name] and Ceiling(**stored[name]) for name in ("peak", "cap"))
+        return cls(peak, cap, stored["is_climbing"])
+
+
 @dataclass(kw_only=True)
 class WatchRecord:
     """What a watcher stores."""
@@ -158,6 +213,9 @@ class WatchRecord:
     updates_ahead: int = 0  # of the optimizer's own count over `steps`
     updated: float | None = None  # the time of the last news from the run
     findings: list[Finding] = field(default_factory=list)
+    rescues: list[Rescue] = field(default_factory=list)
+    advice: Advice | None = None
+    restraint: Restraint | None = None
     notes: list[str] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)
 
@@ -166,6 +224,11 @@ class WatchRecord:
         findings = [Finding(**each) for each in stored["findings"]]
         readings = [Reading(**each) for each in stored["readings"]]
         parts: dict[str, Any] = {"findings": findings, "readings": readings}
+        parts["rescues"] = [Rescue(**each) for each in stored.get("rescues", ())]
+        if stored.get("advice"):
+            parts["advice"] = Advice(**stored["advice"])
+        if stored.get("restraint"):
+            parts["restraint"] = Restraint.of(stored["restraint"])
         return cls(**stored | parts)
 
     def metrics(self) -> dict[str, float]:
@@ -174,6 +237,8 @@ class WatchRecord:
             return {}
         last = self.readings[-1]
         values = {"step": last.step, "signal": self.signal, "gain": last.gain} | scalars(last)
+        if any(reading.share < 1 for reading in self.readings):  # the script logs its own rate
+            values["rate"] = last.rate
         return {f"normlab/{name}": value for name, value in values.items() if value is not None}
 
     def add(self, reading: Reading) -> None:

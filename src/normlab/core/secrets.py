@@ -22,7 +22,7 @@ def without_secrets(command: Sequence[str]) -> list[str]:
     """
     start = 2
     while start < len(command) and command[start].startswith("--"):
-        start += 2 if command[start] in ("--out", "--log") else 1
+        start += 2 if command[start] in ("--out", "--log", "--rescue-memory") else 1
     kept, has_script = list(command[: start + 1]), False
     for before, word in zip(command[start:], command[start + 1 :], strict=False):
         has_script |= before.endswith((".py", ".sh")) or before == "-c"

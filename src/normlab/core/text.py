@@ -55,6 +55,12 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} h"
 
 
+def bytes_text(amount: float) -> str:
+    if amount >= 1e9:
+        return f"{amount / 1e9:,.1f} GB"
+    return f"{amount / 1e6:.0f} MB" if amount >= 1e7 else f"{amount / 1e6:.2g} MB"
+
+
 def percent(share: float) -> str:
     """Such as 41%, 0.32% or, where zeros would take over, 3e-15."""
     if share < 1e-4:

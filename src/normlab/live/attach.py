@@ -10,15 +10,17 @@ from typing import Any
 
 from normlab.live.launch import SETTINGS
 from normlab.live.outlet import Outlet
+from normlab.live.pilot import Help
 from normlab.live.runs import Runs
 from normlab.live.watcher import Watcher
 
 
 def attach() -> None:
     settings = json.loads(os.environ[SETTINGS])
-    out = settings["out"] and Path(settings["out"])
-    outlet = Outlet(out, Path(settings["home"]), log=settings["log"], python=settings["python"])
+    out, home = settings["out"] and Path(settings["out"]), Path(settings["home"])
+    outlet = Outlet(out, home, log=settings["log"], python=settings["python"])
     options = {name: settings[name] for name in ("replay", "command")}
+    options["help"] = Help(settings["auto_warmup"], settings["rescue"], settings["memory"], home)
     watcher = Watcher(Runs(outlet, name=_script_name(), **options), settings["stop"]).__enter__()
     leave, exits = sys.exit, list[SystemExit]()
 

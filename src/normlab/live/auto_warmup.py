@@ -1,72 +1,77 @@
-"""A learning-rate scheduler whose warmup follows the model's signal."""
+"""`normlab.AutoWarmup`: the automatic warmup as a torch scheduler."""
 
 import contextlib
 import copy
 import dataclasses
-import math
+import traceback
 import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from normlab.core.errors import InputError
 from normlab.core.readings import Fallback
-from normlab.core.text import sentence
 from normlab.live import ranks
-from normlab.live.replay import Gauge
+from normlab.live.warmup import Warmup, how_it_went
 from normlab.probe import internals
-from normlab.probe.ramp import FALLBACKS, Ramp, Response
+from normlab.probe.controller import (
+    WARMING,
+    RateController,
+    has_rates,
+    highest_rate,
+    once_gradients_are_in,
+)
+from normlab.probe.ramp import Ramp
 
-_WARMED_UP: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
-_LOWERED = "is_warming_up"  # in each group, so that it is saved with a rate that is not the peak
+_LOWERED = "is_warming_up"  # marks a group that release 0.1.0 saved with its rate lowered
 
 
 class AutoWarmup(LRScheduler):
     """Warms the rate up for as long as the model needs it, and then steps aside.
 
-    Each group's rate is the one that it would have had, times one share that rises to 1. The
-    share moves at each `optimizer.step()`, however often this scheduler is stepped.
+    Each update has the rate that the script has set, by a scheduler or by hand, times one share
+    that rises to 1. The share moves at each `optimizer.step()`, however often this is stepped.
 
     Args:
-        optimizer: Its rates are the peak.
-        model: What the optimizer trains. It is measured now and then, and left as it was.
-        decay: Another scheduler of the same optimizer, without warmup. `step()` steps it too.
+        optimizer: One, or all of the model's. Their rates are the peak.
+        model: What they train. It is measured now and then, and left as it was.
+        decay: Schedulers of those optimizers, one or several, that `step()` should step too.
         progress: Say on standard error when the warmup ends, or falls back on a fixed ramp.
     """
 
+    _farewell: "weakref.finalize[Any, Any] | None"  # tells of a warmup that never ended
+
     def __init__(
         self,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         model: nn.Module,
-        decay: LRScheduler | None = None,
+        decay: LRScheduler | Sequence[LRScheduler] | None = None,
         *,
         progress: bool = True,
     ) -> None:
-        self.optimizer = _checked(optimizer, model, decay)
-        self._model, self._decay, self._progress = model, decay, progress
-        self._ramp, self._gauge, self._hooks = Ramp(), Gauge(model), contextlib.ExitStack()
-        self._full_rates, self._applied = self.get_last_lr(), list[float]()
-        groups = self.optimizer.param_groups
-        self.base_lrs = [group.setdefault("initial_lr", float(group["lr"])) for group in groups]
-        self.last_epoch = 0
-        self._lacks_state = any(group.get(_LOWERED) for group in groups)
-        if self._lacks_state and self.optimizer in _WARMED_UP:
-            raise InputError("This optimizer already has an AutoWarmup. Make both anew.")
+        self._optimizers = [*map(_unwrapped, _as_list(optimizer))]
+        self._decays: list[LRScheduler] = _as_list(decay)
+        _check(self._optimizers, model, self._decays)
+        self.optimizer, self.last_epoch = self._optimizers[0], 0
+        self.base_lrs = [g.setdefault("initial_lr", float(g["lr"])) for g in self._groups]
+        self._model, self._progress, self._ramp = model, progress, Ramp()
+        self._trainers_decay: list[Callable[[int], float]] = []  # for each group
+        self._full_rates: list[float] = []  # from a state of release 0.1.0
+        self._hooks = contextlib.ExitStack()
         self._attach()
-        self._gauge.start()
-        self._apply()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_gauge": None, "_hooks": None}
+        unsaved = ("_hooks", "_warmup", "_controller", "_farewell")
+        return {name: value for name, value in vars(self).items() if name not in unsaved}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy, as in an averaged model, stays idle unless its own optimizer steps."""
-        vars(self).update(state, _gauge=Gauge(state["_model"]), _hooks=contextlib.ExitStack())
-        if not self._ramp.is_done:
-            self._attach()
+        vars(self).update(state, _hooks=contextlib.ExitStack())
+        self._attach()
 
     @property
     def warmup_steps(self) -> int | None:
@@ -84,30 +89,31 @@ class AutoWarmup(LRScheduler):
         return self._ramp.as_code()
 
     def get_last_lr(self) -> list[Any]:
-        return [float(group["lr"]) for group in self.optimizer.param_groups]
+        """The rates of the coming update. The optimizers themselves keep the script's own."""
+        self._migrate_rates()
+        return [float(group["lr"]) * self._ramp.share for group in self._groups]
+
+    get_lr = get_last_lr
 
     def step(self, *args: Any, **kwargs: Any) -> None:
         """Step the decay, with any arguments that it takes."""
-        self.last_epoch += 1
+        self._migrate_rates()
         if self._ramp.is_done:
             self._hooks.close()  # not from a hook, since torch is then going through them
-            if self._decay is not None:
-                self._decay.step(*args, **kwargs)
-        elif self._decay is not None:
-            self._check_rates()
-            self._write(self._full_rates)  # many schedulers go on from the rate that they find
-            self._decay.step(*args, **kwargs)
-            self._full_rates = self.get_last_lr()
-            self._apply()
+        if not self._decays and not self._trainers_decay:
+            self._trainers_decay = _decay_of_trainer(self)
+        self.last_epoch += 1
+        # It is a function of the step, and so needs no state.
+        for group, share in zip(self._groups, self._trainers_decay, strict=False):
+            _set_rate(group, group["initial_lr"] * share(self.last_epoch))
+        for decay in self._decays:
+            decay.step(*args, **kwargs)
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "last_epoch": self.last_epoch,
-            "ramp": dataclasses.asdict(self._ramp),
-            "full_rates": self.get_last_lr() if self._ramp.is_done else [*self._full_rates],
-            "batches": self._gauge.saved_batches(),
-            "decay": None if self._decay is None else self._decay.state_dict(),
-        }
+        self._migrate_rates()
+        decays = [decay.state_dict() for decay in self._decays]
+        ramp = dataclasses.asdict(self._ramp)
+        return {"last_epoch": self.last_epoch, "ramp": ramp, "decays": decays}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if "ramp" not in state_dict:
@@ -115,129 +121,130 @@ class AutoWarmup(LRScheduler):
                 "This state is not an AutoWarmup's. If that run's warmup was over, go on with its "
                 "own scheduler."
             )
-        if (state_dict["decay"] is None) != (self._decay is None):
+        decays = state_dict.get("decays") or _as_list(state_dict.get("decay"))
+        if len(decays) != len(self._decays):
             raise InputError("Make the AutoWarmup as it was when saved: with a decay, or without.")
-        if self._decay is not None:
-            self._decay.load_state_dict(state_dict["decay"])
+        for decay, state in zip(self._decays, decays, strict=True):
+            decay.load_state_dict(state)
         self._hooks.close()
-        self.last_epoch, self._full_rates = state_dict["last_epoch"], [*state_dict["full_rates"]]
-        self._ramp, self._lacks_state = Ramp(**copy.deepcopy(state_dict["ramp"])), False
-        if not self._ramp.is_done:
-            self._attach()
-            self._listen()
-            self._gauge.restore_batches(state_dict["batches"])
-        self._apply()
+        self.last_epoch = state_dict["last_epoch"]
+        self._ramp = Ramp(**copy.deepcopy(state_dict["ramp"]))
+        self._full_rates = [*state_dict.get("full_rates", ())]
+        self._attach()
+
+    def before_update(self, optimizer: Optimizer) -> float:
+        """For the rate controller, as is `after_update`."""
+        self._migrate_rates()
+        return self._warmup.before_update(optimizer, highest_rate(self._optimizers))
+
+    def after_update(self, is_on_time: bool) -> None:
+        ramp, news, was_done = self._ramp, self._warmup.news, self._ramp.is_done
+        steps = len(ramp.shares)
+        self._warmup.after_update(is_on_time)
+        if ramp.is_done and not was_done:
+            news.append(how_it_went(ramp))
+            WARMING.difference_update(self._optimizers)
+        if self._progress and not self._farewell and len(ramp.shares) > steps and not ranks.rank():
+            self._farewell = weakref.finalize(self, _say_if_unfinished, ramp)
+            self._hooks.callback(self._farewell.detach)
+        while self._progress and news:
+            ranks.say(news.pop(0))
+
+    @property
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
 
     def _attach(self) -> None:
-        before, after = map(torch.compiler.disable, (self._before_update, self._after_update))
-        self._hooks.enter_context(self.optimizer.register_step_pre_hook(before))
-        self._hooks.enter_context(self.optimizer.register_step_post_hook(after))
-        self._hooks.callback(weakref.finalize(self, self._gauge.stop))
-        _WARMED_UP.add(self.optimizer)
-
-    def _listen(self) -> None:
-        if not self._ramp.fallback:
-            self._gauge.start()
-
-    def _before_update(self, _: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._ramp.is_done:
-            return None
-        self._check_rates()
-        self._listen()
-        if not self._ramp.needs_change:
-            return None
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is None:
-            self._gauge.read_before()
-            return None
-
-        def then_read() -> Any:  # as in Lightning, where the batch runs inside the step
-            loss = closure()
-            self._gauge.read_before()
-            return loss
-
-        if len(args) > 1:
-            return (args[0], then_read, *args[2:]), kwargs
-        return args, kwargs | {"closure": then_read}
-
-    def _check_rates(self) -> None:
-        if self._lacks_state:
-            raise InputError(
-                "The optimizer was saved during an automatic warmup, so its rate is not the peak. "
-                "Load the AutoWarmup's state_dict too."
-            )
-        rates, known = self.get_last_lr(), len(self._applied)
-        if not all(map(_is_same_rate, rates, self._applied)):
-            raise InputError(
-                "Something else has set the optimizer's rate during AutoWarmup's warmup. Pass "
-                "another scheduler as AutoWarmup(optimizer, model, decay=scheduler), and step only "
-                "the AutoWarmup. To resume, load its state_dict as well as the optimizer's."
-            )
-        if len(rates) > known:  # a group was added
-            self._full_rates += rates[known:]
-            self._apply()
-
-    def _after_update(self, *_: object) -> None:
-        if self._ramp.is_done or internals.steps_under_way() > 1:
             return
-        ramp, response, had_fallen_back = self._ramp, Response(), self._ramp.fallback
-        # A gradient scaler steps a fused optimizer even when it wants the update skipped.
-        if ramp.needs_change and getattr(self.optimizer, "found_inf", None):
-            self._gauge.end_step()
-            return
-        if ramp.is_reading_due:
-            response = Response(*ranks.geometric_means(self._gauge.read(), self._model))
-        self._gauge.end_step()
-        ramp.advance(response)
-        self._apply()
-        if ramp.fallback and not had_fallen_back:
-            self._gauge.stop()
-            cause = self._gauge.trouble if ramp.fallback == "unmeasured" else ""
-            self._say(f"{sentence(FALLBACKS[ramp.fallback])} {cause}".strip())
-        if ramp.is_done:
-            self._gauge.stop()
-            said = f"The warmup took {ramp.length:,} steps."
-            if ramp.is_on_plateau and not ramp.fallback:
-                said += f" The model has not left its plateau yet: its signal is {ramp.signal:.0e}."
-            self._say(f"{said} As a fixed schedule:\n{self.paste}")
+        self._warmup = Warmup(self._model, self._ramp)
+        self._controller = RateController(self, self._optimizers)
+        self._farewell = None
+        before, after = map(torch.compiler.disable, (self._before_step, self._after_step))
+        for optimizer in self._optimizers:
+            self._hooks.enter_context(optimizer.register_step_pre_hook(before))
+            self._hooks.enter_context(optimizer.register_step_post_hook(after))
+            self._hooks.callback(WARMING.discard, optimizer)
+            WARMING.add(optimizer)
+        self._hooks.callback(self._controller.release)
+        self._hooks.callback(weakref.finalize(self, self._warmup.gauge.stop))
 
-    def _apply(self) -> None:
-        self._write([rate * self._ramp.share for rate in self._full_rates])
-        self._applied = self.get_last_lr()
-        for group in self.optimizer.param_groups:
-            group[_LOWERED] = self._ramp.share < 1
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._ramp.is_done or internals.steps_under_way(optimizer) > 1:
+            return None
+        work = partial(self._controller.before_step, optimizer)
+        return once_gradients_are_in(work, optimizer, args, kwargs)
 
-    def _write(self, rates: list[float]) -> None:
-        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
-            if isinstance(group["lr"], Tensor):  # as a compiled optimizer keeps it
-                group["lr"].fill_(rate)
-            else:
-                group["lr"] = rate
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        if internals.steps_under_way(optimizer) <= 1:
+            self._controller.after_step()
 
-    def _say(self, text: str) -> None:
-        if self._progress:
-            ranks.say(text)
+    def _migrate_rates(self) -> None:
+        """Release 0.1.0 saved lowered rates in the optimizer, and the full ones in its own state.
 
-
-def _is_same_rate(found: float, applied: float) -> bool:
-    return math.isclose(found, applied, rel_tol=1e-6)
+        The two may be loaded in either order.
+        """
+        for index, group in enumerate(self._groups):
+            if group.get(_LOWERED):
+                if index >= len(self._full_rates):
+                    raise InputError(
+                        "The optimizer was saved during an automatic warmup, so its rate is not "
+                        "the peak. Load the AutoWarmup's state_dict too."
+                    )
+                _set_rate(group, self._full_rates[index])
+            group.pop(_LOWERED, None)
 
 
-def _checked(optimizer: Any, model: Any, decay: Any) -> Optimizer:
-    inner = _unwrapped(optimizer)
-    if not isinstance(inner, Optimizer) or not isinstance(model, nn.Module):
-        raise InputError(
-            "AutoWarmup takes a torch optimizer and then a torch.nn.Module, and was given a "
-            f"{type(optimizer).__name__} and a {type(model).__name__}."
-        )
-    if decay is not None and _unwrapped(getattr(decay, "optimizer", None)) is not inner:
+def _say_if_unfinished(ramp: Ramp) -> None:
+    if max(ramp.shares) < 1:
+        ranks.say(how_it_went(ramp))
+
+
+def _decay_of_trainer(scheduler: AutoWarmup) -> list[Callable[[int], float]]:
+    """The decay that transformers' Trainer was asked for, if it is stepping this in its place."""
+    for frame, _ in traceback.walk_stack(None):
+        is_trainers = frame.f_globals.get("__name__", "").startswith("transformers.trainer")
+        trainer: Any = frame.f_locals.get("self") if is_trainers else None
+        if getattr(trainer, "lr_scheduler", None) is scheduler:
+            from transformers import get_scheduler
+
+            args, steps = trainer.args, trainer.state.max_steps
+            kind, options = args.lr_scheduler_type, args.lr_scheduler_kwargs
+            decay = get_scheduler(kind, scheduler.optimizer, 0, steps, options)
+            if not isinstance(decay, LambdaLR):
+                raise InputError(
+                    "The Trainer must step this kind of scheduler itself. Keep the AutoWarmup, and "
+                    "pass optimizers=(optimizer, None)."
+                )
+            return decay.lr_lambdas
+    return []
+
+
+def _set_rate(group: dict[str, Any], rate: float) -> None:
+    group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
+
+
+def _check(optimizers: list[Any], model: Any, decays: list[Any]) -> None:
+    for optimizer in optimizers or [None]:
+        if not isinstance(optimizer, Optimizer) or not isinstance(model, nn.Module):
+            raise InputError(
+                "AutoWarmup takes torch optimizers and then a torch.nn.Module, and was given a "
+                f"{type(optimizer).__name__} and a {type(model).__name__}."
+            )
+        if not has_rates(optimizer):
+            name = type(optimizer).__name__
+            raise InputError(f"This {name} sets its own rate. Give it one, as `lr`.")
+    if any(_unwrapped(getattr(decay, "optimizer", None)) not in optimizers for decay in decays):
         raise InputError(
             "`decay` must be a scheduler of the same optimizer. For a function of the step, pass "
             "torch.optim.lr_scheduler.LambdaLR(optimizer, function)."
         )
-    if any(group.get("lr") is None for group in inner.param_groups):
-        raise InputError(f"This {type(inner).__name__} sets its own rate. Give it one, as `lr`.")
-    return inner
+    if any(optimizer in WARMING for optimizer in optimizers):
+        raise InputError("This optimizer already has an AutoWarmup. Make both anew.")
+
+
+def _as_list(given: Any) -> list[Any]:
+    return [*given] if isinstance(given, list | tuple) else [given] * (given is not None)
 
 
 def _unwrapped(optimizer: Any) -> Any:

@@ -24,18 +24,22 @@ SETTINGS, MARKER = "NORMLAB_WATCH", "NORMLAB_MARKER"
 _STARTUP = str(Path(__file__).with_name("startup"))
 
 
-def launch(words: Sequence[str], out: str | None, stop: bool, replay: bool, log: str) -> int:
+def launch(
+    words: Sequence[str], out: str | None, log: str, memory: float | None, **switches: bool
+) -> int:
     """`words` are a Python script, `-m MODULE` or any command, with the arguments."""
     program, command = _resolved(words)
     loggers = checked_loggers(log)
-    flags = ["--out", out or ""] * (out is not None) + ["--stop"] * stop + ["--replay"] * replay
+    flags = ["--out", out or ""] * (out is not None)
+    flags += [f"--{name.replace('_', '-')}" for name, is_on in switches.items() if is_on]
+    flags += ["--rescue-memory", f"{memory or 0:g}"] * (memory is not None)
     flags += ["--log", ",".join(loggers)] * bool(loggers)
     settings = {
         "out": None if out is None else str(checked_folder(out)),
         "home": str(Path.cwd()),
         "python": sys.executable,
-        "stop": stop,
-        "replay": replay,
+        "memory": checked_memory(switches["rescue"], memory),
+        **switches,
         "log": loggers,
         "command": without_secrets(["normlab", "watch", *flags, *words]),
     }
@@ -59,6 +63,14 @@ def launch(words: Sequence[str], out: str | None, stop: bool, replay: bool, log:
         return os.execve(program, command, environment)
     except OSError as error:
         raise InputError(f"{words[0]} cannot be run: {error.strerror}.") from error
+
+
+def checked_memory(rescues: bool, memory: float | None) -> float | None:
+    if memory is not None and not rescues:
+        raise InputError("The memory for a rescue is given, and no rescue. Add --rescue.")
+    if memory is not None and not (isinstance(memory, int | float) and memory >= 0):
+        raise InputError(f"The memory for a rescue is in gigabytes, from 0, and is {memory!r}.")
+    return memory
 
 
 def own_environment() -> dict[str, str]:

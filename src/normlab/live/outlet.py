@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,6 +23,7 @@ from normlab.live.launch import MARKER, own_environment
 from normlab.live.loggers import logger_named
 from normlab.live.resuming import find_earlier
 from normlab.live.run import Run
+from normlab.probe.judging.trouble import MENDABLE
 
 _SECONDS_BETWEEN_NEWS = 2.0
 _COMEBACKS = ("signal-lost", "loss-explodes", "loss-spike", "loss-regressed", "rate-jump")
@@ -50,6 +51,7 @@ class Outlet:
         self._kept = 0  # steps of the record in the folder that the present run continues
         self._said: set[object] = set()
         self._findings: list[Finding] = []  # as last sent
+        self._rescues = 0  # that have been told of
         self._reading: Reading | None = None  # the last that was sent
 
     @property
@@ -84,6 +86,7 @@ class Outlet:
             self._close_run()
         self._is_open, self._kept = False, step
         self._findings = [replace(each, until=each.until or step) for each in earlier.findings]
+        self._rescues = len(earlier.rescues)
 
     def update(self, run: Run) -> None:
         """Passes on whatever is new. It is called at every step."""
@@ -93,9 +96,9 @@ class Outlet:
         for text in run.warnings:
             self.say(text)
         latest = record.readings[-1] if record.readings else None
-        is_urgent = record.findings != self._findings
+        is_urgent = record.findings != self._findings or len(record.rescues) > self._rescues
         if is_urgent:
-            self._tell_findings(record)
+            self._tell_findings(record, run.is_in_good_hands)
         if is_urgent or latest is not self._reading:
             self._log(record)
         elif time.monotonic() < self._next_news:
@@ -123,11 +126,13 @@ class Outlet:
         report = f" Report: {self.folder / PAGE}" if self.folder else ""
         steps = f"after {record.steps:,} steps"
         ending = f"{record.error} {steps}, while {record.status}" if record.error else ""
+        if record.advice:
+            self.say(record.advice.text)
         self.say(f"{ending or f'{record.status} {steps}'}.{report}")
 
     def begin_next_run(self) -> None:
         self._runs, self._folder, self._kept, self._findings = self._runs + 1, None, 0, []
-        self._said.clear()
+        self._said, self._rescues = set(), 0
 
     def close(self) -> None:
         if scribe := self._scribe:
@@ -142,19 +147,29 @@ class Outlet:
             self._scribe.returncode = 0  # it is not this process's to wait for
         self._scribe, self._is_answer_due = None, False
 
-    def _tell_findings(self, record: WatchRecord) -> None:
+    def _tell_findings(self, record: WatchRecord, is_rescued: bool) -> None:
         """A habit of the loop is said once. What strikes and passes is said each time."""
         known = {(each.code, each.step): each for each in self._findings}
         back = None
         for finding in record.findings:
             before, may_pass = known.get((finding.code, finding.step)), finding.code in _COMEBACKS
             if before is None:
-                self.say(f"{finding.message} {finding.remedy}", finding.code)
+                remedy = "" if is_rescued and finding.code in MENDABLE else finding.remedy
+                self.say(f"{finding.message} {remedy}".strip(), finding.code)
                 self.new_findings.append(finding)
             if may_pass and finding.until is not None and (before is None or before.until is None):
                 self._said.discard(finding.code)
                 back = finding.until
-        if back and record.status in ("learning", "plateau", "unknown") and self._progress:
+        for rescue in record.rescues[self._rescues :]:
+            self.say(rescue.message)
+        self._rescues = len(record.rescues)
+        is_rewound = any(each.step == back and each.back_to is not None for each in record.rescues)
+        if (
+            back
+            and not is_rewound
+            and record.status in ("learning", "plateau", "unknown")
+            and self._progress
+        ):
             ranks.say(f"By step {back:,} the run has come back.")
         self._findings = [*record.findings]
 
@@ -225,10 +240,13 @@ class Outlet:
     def _send(self, **message: Any) -> None:
         if self._scribe and self._scribe.stdin and self._scribe.poll() is None:
             with contextlib.suppress(OSError):
-                self._scribe.stdin.write(json.dumps(message, default=str).encode() + b"\n")
+                self._scribe.stdin.write(json.dumps(message, default=_plain).encode() + b"\n")
                 self._scribe.stdin.flush()
 
 
+def _plain(value: object) -> object:
+    return vars(value) if is_dataclass(value) else str(value)
+
+
 def _as_json(record: WatchRecord, readings: Sequence[Reading]) -> dict[str, Any]:
-    parts = {"findings": record.findings, "readings": readings}
-    return vars(record) | {name: [*map(vars, own)] for name, own in parts.items()}
+    return vars(record) | {"readings": readings}

@@ -1,15 +1,22 @@
 """The processes of a distributed run: which one speaks, and how they agree."""
 
 import contextlib
+import itertools
 import math
 import os
 import sys
+import time
 from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 from torch import distributed, nn
 
 from normlab.core.text import printable
+from normlab.probe import internals
+
+ValueT = TypeVar("ValueT")
+_MEETINGS = itertools.count()
 
 
 def is_distributed() -> bool:
@@ -21,6 +28,10 @@ def rank() -> int:
     if is_distributed():
         return distributed.get_rank()
     return int(os.environ.get("RANK", 0)) if "WORLD_SIZE" in os.environ else 0
+
+
+def count() -> int:
+    return distributed.get_world_size() if is_distributed() else 1
 
 
 def say(text: str) -> None:
@@ -37,11 +48,49 @@ def say(text: str) -> None:
             stream.write(line)
 
 
+def are_all_here(seconds: float) -> bool:
+    """Whether every rank calls this in time. They agree, and one that never calls hangs nobody."""
+    if not is_distributed():
+        return True
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+    store, key = internals.default_store(), f"normlab/{attempt}/{next(_MEETINGS)}"
+    deadline, everyone = time.monotonic() + seconds, count()
+    arrived = store.add(key, 1)
+    while arrived < everyone and time.monotonic() < deadline:
+        time.sleep(0.01)
+        arrived = store.add(key, 0)
+    return bool(
+        store.compare_set(f"{key}/met", "", "yes" if arrived >= everyone else "no") == b"yes"
+    )
+
+
+def device_for(model: nn.Module) -> torch.device:
+    """For what the ranks exchange. NCCL needs a GPU, even where the weights are offloaded."""
+    if is_distributed() and distributed.get_backend() == "nccl":
+        return torch.device("cuda", torch.cuda.current_device())
+    return next(model.parameters()).device
+
+
+def summed(values: list[float], device: torch.device) -> list[float]:
+    if not is_distributed():
+        return values
+    distributed.all_reduce(sums := torch.tensor(values, dtype=torch.float64, device=device))
+    return sums.tolist()
+
+
+def from_first(value: ValueT, device: torch.device) -> ValueT:
+    """Rank 0's, on every rank."""
+    values = [value]
+    if is_distributed():
+        distributed.broadcast_object_list(values, 0, device=device)
+    return values[0]
+
+
 def geometric_means(values: Sequence[float], model: nn.Module) -> list[float]:
     """Each over the ranks where it is not NaN. Every rank must call it, and gets the same."""
     if not is_distributed():
         return list(values)
-    logs = torch.tensor(values, dtype=torch.float32, device=next(model.parameters()).device).log()
+    logs = torch.tensor(values, dtype=torch.float32, device=device_for(model)).log()
     sums = torch.stack([logs.nan_to_num(0, math.inf, -math.inf), (~logs.isnan()).float()])
     distributed.all_reduce(sums)
     return (sums[0] / sums[1]).exp().tolist()

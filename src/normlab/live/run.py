@@ -38,6 +38,7 @@ class Run:
         self.monitor = monitor = Monitor(model, self._on_step, ran)
         self.judge = Judge(monitor.stack_ends, monitor.block_names)
         self.record, self.passes, self.reaches_inputs = record, 0, False
+        self.is_in_good_hands = False  # a rescue will answer its failures, so they need no remedy
         self.warnings: list[str] = []  # the notes that are also said aloud
         self.replay = Replay(model, is_alone=True) if replays else None
         record.model, record.blocks = type(model).__name__, monitor.block_names
@@ -46,12 +47,16 @@ class Run:
         self._strangers = weakref.WeakSet[Optimizer]()
         self._measured: set[str] = set()
         self._has_named_gaps, self._find_earlier = False, find_earlier
-        self._steps_before = self._dropped_passes = 0
+        self._steps_before = self._dropped_passes = self._passes_to_examine = 0
 
     @property
     def has_begun_to_drop(self) -> bool:
         """Whether a few passes have just gone without an update. They may be for an input."""
-        return 0 < self._dropped_passes <= _DROPS_TO_EXAMINE
+        return self._passes_to_examine > 0
+
+    @property
+    def next_step(self) -> int:
+        return self._steps_before + self.monitor.steps + 1
 
     def owns(self, optimizer: Optimizer) -> bool:
         monitor = self.monitor
@@ -62,6 +67,7 @@ class Run:
 
     def take_pass(self, loss: Loss, calls: Sequence[Call]) -> None:
         self.passes += 1
+        self._passes_to_examine -= self._passes_to_examine > 0
         model, replayed = self.monitor.model, list[Recorder]()
         own = [call for call in calls if internals.unwrapped(call.module) is model]
         origin = ""
@@ -113,7 +119,8 @@ class Run:
             record.resumes = [*(each for each in earlier.resumes if each < step), step]
             findings = [each for each in earlier.findings if each.step <= step]
             self.judge.resume(record.readings, findings, step, first)
-            self._steps_before = step
+            record.rescues, record.restraint = [*earlier.rescues], earlier.restraint
+            record.advice, self._steps_before = earlier.advice, step
         record.updates_ahead = updates - self._steps_before
 
     def _on_step(self, step: Step) -> None:
@@ -125,6 +132,8 @@ class Run:
             step.reading = replace(step.reading, step=step.step)
         is_sound = math.isfinite((step.loss or 0) + (step.gradient_norm or 0))
         self._dropped_passes += step.is_skipped and is_sound
+        if step.is_skipped and is_sound and self._dropped_passes <= _DROPS_TO_EXAMINE:
+            self._passes_to_examine = _DROPS_TO_EXAMINE
         step.has_input_gradient = self.reaches_inputs
         judge.add(step)
         if judge.wants_reading:

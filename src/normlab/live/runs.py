@@ -1,7 +1,9 @@
 """Which model's run a backward pass or an update belongs to, as models take turns or follow."""
 
 import functools
+import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +13,7 @@ from normlab.core.readings import Ending, Step, WatchRecord
 from normlab.live import ranks
 from normlab.live.capture import Call, Capture, leaves_under, owner_of
 from normlab.live.outlet import Outlet
+from normlab.live.pilot import Help, Pilot
 from normlab.live.resuming import resumed_step
 from normlab.live.run import Run
 from normlab.probe import internals
@@ -37,12 +40,16 @@ class Runs:
         replay: bool = False,
         command: Sequence[str] = (),
         name: str = "",
+        help: Help | None = None,
     ) -> None:
         self._new_record = functools.partial(WatchRecord, name=name, command=list(command))
         self.record, self.outlet, self.is_idle = self._new_record(), outlet, False
         self._model, self._optimizers, self._inputs = model, optimizers, inputs
         self._modules = set(model.modules()) if model is not None else None
-        self._replays = replay
+        self._replays, self._help = replay, help
+        self._pilots: dict[Run, Pilot] = {}
+        self._steered = weakref.WeakKeyDictionary[Optimizer, Pilot]()
+        self._is_follower = False  # a rank other than 0, which runs only for a pilot's sake
         self.current: Run | None = None
         self._rival: Run | None = None  # another model, which may turn out to be the next run
         self._latest: Run | None = None  # which the last backward pass reached
@@ -51,6 +58,9 @@ class Runs:
 
     def start(self) -> Capture:
         self.record.ending = "running"
+        if self.current and self._help:  # its `with` block is entered again
+            self._pilots[self.current] = Pilot(self.current, replace(self._help, auto_warmup=False))
+            self._steered.clear()
         self.capture = Capture(self._is_wanted, self._recorder_for)
         return self.capture
 
@@ -63,6 +73,8 @@ class Runs:
         if self.current:
             self.go_idle()
         self.current = self._rival = None
+        self._pilots.clear()
+        self._steered.clear()
         self.outlet.leave_to_parent()
 
     def finish(self, ending: Ending) -> None:
@@ -72,14 +84,49 @@ class Runs:
                 if not self.is_idle:
                     self.current.finish()
             finally:
-                self.outlet.finish(self.current)
+                self._retire(self.current)
+                if not self._is_follower:
+                    self.outlet.finish(self.current)
+
+    @property
+    def is_helping(self) -> bool:
+        return bool(self._help)
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether the run has failed, and no rescue is to come."""
+        pilot = self._pilots.get(self.current) if self.current else None
+        is_left = self.is_idle or self._is_follower or (pilot and pilot.can_rescue)
+        return self.record.status in ("collapsed", "diverged") and not is_left
+
+    def pilot_of(self, optimizer: Optimizer) -> Pilot | None:
+        """It goes on even if watching ends, since a lowered rate must stay low."""
+        if optimizer not in self._steered and not self.is_idle:
+            owner = next((run for run in self._pilots if run.owns(optimizer)), None)
+            if owner and (not self._optimizers or optimizer in self._optimizers):
+                self._steered[optimizer] = self._pilots[owner]
+        pilot = self._steered.get(optimizer)
+        return pilot if pilot in self._pilots.values() else None
+
+    def take_clipped(self, norm: Tensor, limit: float) -> None:
+        if self._latest in self._pilots:
+            self._pilots[self._latest].take_clipped(norm, limit)
+
+    def take_step_of(self, pilot: Pilot | None) -> None:
+        for other in self._pilots.values():
+            if other is not pilot:
+                other.take_strangers_step()
+
+    def _retire(self, run: Run | None) -> None:
+        if run and (pilot := self._pilots.pop(run, None)):
+            pilot.close()
 
     @property
     def _runs(self) -> list[Run]:
         return [run for run in (self.current, self._rival) if run]
 
     def _is_wanted(self, module: nn.Module) -> bool:
-        if ranks.rank():  # rank 0 sees the same weights, or a fair share of them
+        if ranks.rank() and not self._help:  # rank 0 sees the same weights, or a fair share of them
             self.go_idle()
         is_named = self._modules is None or internals.unwrapped(module) in self._modules
         return is_named and not self.is_idle
@@ -154,6 +201,7 @@ class Runs:
                     "Two models are trained in turn, and only the first is watched "
                     f"({self.record.model}). normlab.watch(model) chooses."
                 )
+            self._retire(self._rival)
             self._rival = None
         self._after_event()
 
@@ -161,7 +209,10 @@ class Runs:
         """For the module with the most trained weights, of those that the step has called."""
         self._stray_passes += 1
         is_chosen = self._model is not None or bool(self._optimizers)
-        if ranks.rank() or (self.current and is_chosen) or self._short_runs >= _MOST_SHORT_RUNS:
+        self._is_follower = ranks.rank() > 0
+        if self._is_follower and not self._help:
+            return None
+        if (self.current and is_chosen) or self._short_runs >= _MOST_SHORT_RUNS:
             return None
         owned = set(weights_in(*self._optimizers))
 
@@ -183,9 +234,11 @@ class Runs:
             return None
         recorder = called[model].recorder if model in called else None
         record = self._new_record() if self.current else self.record
-        run = Run(
-            model, record, self._replays, [*recorder.ran] if recorder else [], self._find_earlier
-        )
+        replays, ran = self._replays and not self._is_follower, [*recorder.ran] if recorder else []
+        run = Run(model, record, replays, ran, self._find_earlier)
+        self._retire(self._rival)
+        if self._help:
+            self._pilots[run] = Pilot(run, self._help)
         if run.replay and self._inputs:
             run.replay.offer(self._inputs)
         if sizes.get(model, 0) < sum(sizes.values()) / 2:
@@ -198,6 +251,8 @@ class Runs:
         return run
 
     def _find_earlier(self, run: Run, first: Step) -> tuple[WatchRecord, int] | None:
+        if self._is_follower:
+            return None
         if self.current is None or run is self.current:
             return self.outlet.find_earlier(run.record, first)
         if self.current.record.parameters != run.record.parameters:
@@ -212,6 +267,7 @@ class Runs:
         return earlier, step
 
     def _promote(self, run: Run) -> None:
+        self._retire(self.current)
         self.current, self._rival, self.record = run, None, run.record
         self._stray_passes = self._next_search = 0
         self._has_others = self._is_others_turn = False
@@ -245,7 +301,7 @@ class Runs:
         self._report()
 
     def _report(self) -> None:
-        if self.current:
+        if self.current and not self._is_follower:
             if self.capture.trouble:
                 self.current.warn(self.capture.trouble)
             self.outlet.update(self.current)

@@ -22,10 +22,13 @@ from normlab.core.readings import Status, WatchRecord
 from normlab.live import ranks
 from normlab.live.capture import Call, leaves_under
 from normlab.live.folder import checked_folder
+from normlab.live.launch import checked_memory
 from normlab.live.loggers import checked_loggers
 from normlab.live.outlet import Outlet
+from normlab.live.pilot import Help, Pilot
 from normlab.live.runs import Runs
 from normlab.probe import internals
+from normlab.probe.controller import once_gradients_are_in
 
 if TYPE_CHECKING:
     from normlab.reporting.watched import WatchResult
@@ -42,8 +45,11 @@ def watch(
     replay: bool = False,
     log: str | Sequence[str] = (),
     on_finding: Callable[[dict[str, Any]], object] | None = None,
+    auto_warmup: bool = False,
+    rescue: bool = False,
+    rescue_memory: float | None = None,
 ) -> "Watcher":
-    """Watch the training inside a `with` block, without changing it.
+    """Watch the training inside a `with` block. Unless asked to help, it changes nothing.
 
     Args:
         model: By default, the largest module that the first training step calls.
@@ -57,6 +63,10 @@ def watch(
         replay: Also run the first batch again now and then, without dropout, for the signal.
         log: "wandb", "tensorboard" or both: also log to the run that the script has opened there.
         on_finding: Called with each new finding, as a dict. An exception of its own is yours.
+        auto_warmup: Multiply the script's rates by the automatic warmup.
+        rescue: Keep a failing run alive: skip a bad update, or go back and lower the rate.
+        rescue_memory: Gigabytes for a rescue's states on this machine; by default a quarter of
+            its memory. If they need more, they go to disk.
     """
     if on_finding is not None and not callable(on_finding):
         raise InputError("`on_finding` must be a function that takes one finding.")
@@ -82,7 +92,9 @@ def watch(
         Outlet(folder, Path.cwd(), progress, checked_loggers(log)),
         replay or bool(call),
     )
-    return Watcher(Runs(outlet, model, optimizers, call, replay=replay), stop, on_finding)
+    help = Help(auto_warmup, rescue, checked_memory(rescue, rescue_memory), Path.cwd())
+    runs = Runs(outlet, model, optimizers, call, replay=replay, help=help)
+    return Watcher(runs, stop, on_finding)
 
 
 class RunLost(SystemExit):
@@ -135,7 +147,9 @@ class Watcher:
         hooks.enter_context(_wrapped(torch.autograd, "backward", self._backward))
         for name in ("clip_grad_norm_", "clip_grad_value_"):
             hooks.enter_context(_wrapped(nn.utils, name, self._clip))
-        before_step = internals.never_compiled(lambda optimizer, *_: self._before_step(optimizer))
+        if self._runs.is_helping:
+            hooks.enter_context(_wrapped(torch.amp.GradScaler, "step", self._scaled_step))
+        before_step = internals.never_compiled(lambda *given: self._before_step(*given))
         after_step = internals.never_compiled(lambda optimizer, *_: self._after_step(optimizer))
         hooks.enter_context(register_optimizer_step_pre_hook(before_step))
         hooks.enter_context(register_optimizer_step_post_hook(after_step))
@@ -215,12 +229,41 @@ class Watcher:
 
     def _clip(self, clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._runs.take_clipping()
-        return clip(*args, **kwargs)
+        norm = clip(*args, **kwargs)
+        if type(norm) is Tensor and self._runs.is_helping:
+            self._runs.take_clipped(norm, args[1] if len(args) > 1 else kwargs["max_norm"])
+        return norm
 
-    def _before_step(self, optimizer: Optimizer) -> None:
+    def _scaled_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        scaler, optimizer = args[0], args[1] if len(args) > 1 else kwargs["optimizer"]
+        pilot = self._pilot_of(optimizer) if scaler.is_enabled() else None
+        with pilot.scaled_step(scaler, optimizer) if pilot else contextlib.nullcontext():
+            return step(*args, **kwargs)
+
+    def _pilot_of(self, optimizer: Any) -> Pilot | None:
+        if not self._runs.is_helping or not isinstance(optimizer, Optimizer):
+            return None
+        pilot: Pilot | None = self._guarded(self._runs.pilot_of, optimizer)
+        return pilot
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         self._had_state = bool(getattr(optimizer, "state", None))
+        if not self._runs.is_helping:
+            return None
+        steer = functools.partial(self._steer, optimizer, internals.steps_under_way() > 1)
+        return once_gradients_are_in(steer, optimizer, args, kwargs)
+
+    def _steer(self, optimizer: Optimizer, is_inner: bool) -> None:
+        pilot = self._pilot_of(optimizer)
+        self._runs.take_step_of(pilot)
+        if pilot and (self._is_in_backward or internals.is_capturing()):
+            pilot.refuse("its updates are made inside the backward pass, or in a CUDA graph")
+        elif pilot:
+            pilot.before_step(optimizer, is_inner)
 
     def _after_step(self, optimizer: Optimizer) -> None:
+        if pilot := self._pilot_of(optimizer):
+            pilot.after_step(optimizer, internals.steps_under_way() > 1)
         if self._is_in_backward:
             self._updated_in_backward.append(optimizer)
         elif self._is_listening() and internals.steps_under_way() <= 1:
@@ -237,7 +280,7 @@ class Watcher:
     def _hand_back(self) -> None:
         """What the script has asked for, outside the guard, so that its exceptions reach it."""
         self._tell_script()
-        if self._stop and self.status in ("collapsed", "diverged") and not self._runs.is_idle:
+        if self._stop and self._runs.is_lost:
             self._is_stopping = True
             raise RunLost(1)
 

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-__all__ = ["DispatchMode", "tree_leaves", "tree_map_only"]
+__all__ = ["DispatchMode", "tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"]
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 _STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__  # which calls the hooks
@@ -54,12 +54,17 @@ def never_compiled(function: FunctionT) -> FunctionT:
     return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
 
 
-def steps_under_way() -> int:
-    """How many optimizers' steps the caller is inside. A subclass or a wrapper nests them."""
+def steps_under_way(optimizer: object = None) -> int:
+    """How many steps of that optimizer, or of any, the caller is inside.
+
+    A subclass or a wrapper nests them.
+    """
     frame: Any = sys._getframe(1)
     found = 0
     while frame:
-        found, frame = found + (frame.f_code is _STEP), frame.f_back
+        if frame.f_code is _STEP:
+            found += optimizer is None or frame.f_locals["self"] is optimizer
+        frame = frame.f_back
     return found
 
 
@@ -150,6 +155,20 @@ def written_by(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> l
 
 def own_weights(module: nn.Module) -> dict[str, Any]:
     return module._parameters
+
+
+def saved_buffers(module: nn.Module) -> dict[str, Any]:
+    """Its own buffers that a checkpoint would hold."""
+    unsaved = module._non_persistent_buffers_set
+    return {name: each for name, each in module._buffers.items() if name not in unsaved}
+
+
+def scaler_state(scaler: Any) -> list[Tensor]:
+    return [each for each in (scaler._scale, scaler._growth_tracker) if each is not None]
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def forward_hooks(module: nn.Module) -> dict[int, Any]:

@@ -17,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from normlab.core.readings import Setup, Step
 from normlab.probe import internals
 from normlab.probe.blocks import find_stacks
+from normlab.probe.controller import WARMING, applied_share
 from normlab.probe.courier import Courier, Numbers
 from normlab.probe.gain import Layout, Loss
 from normlab.probe.recorder import Recorder, measure
@@ -30,6 +31,7 @@ from normlab.probe.weights import (
     checksum,
     places,
     sampled_weights,
+    update_count,
     weights_in,
 )
 
@@ -62,6 +64,7 @@ class Monitor:
         self.stack_ends = [*itertools.accumulate(map(len, stacks))]
         self._model, self._blocks = weakref.ref(model), [*map(weakref.ref, blocks)]
         self._courier, self._due = Courier(), 0
+        self._origin = 0  # the step from which readings thin out
         self._is_sharded = internals.is_sharded(model)
         self._places = places(model, blocks, ran)
         self._unmoved = Unmoved(self._places, ran, self.stack_ends)
@@ -193,19 +196,34 @@ class Monitor:
                 step.tensors[f"carried {place.name}"] = step.carried[place]
         if step.is_reading and not step.updaters:
             is_edited = internals.edits(self._gradients()) != self._edits
-            self.setup.clips |= is_edited and not any("factor" in x.tensors for x in step.losses)
+            is_scaled = any("factor" in each.tensors for each in step.losses)
+            self.setup.clips |= is_edited and not is_scaled and applied_share(optimizer) > 0
         self.setup.had_state |= had_state and not self.steps
         if self.steps < 2:
             self._take_setup(step, optimizer)
         self._count_update(step, id(optimizer))
+        step.row.share = share = applied_share(optimizer)
         for group in optimizer.param_groups:
             # Schedule-free optimizers warm up by themselves, and Prodigy finds its own factor.
-            rate = group.get("scheduled_lr") or group.get("lr")
+            rate = group.get("scheduled_lr")
+            if not rate and (rate := group.get("lr")) is not None:
+                rate = rate * share
             if isinstance(rate, Tensor):
                 step.tensors[f"rate {len(step.tensors)}"] = rate.detach().clone()
             elif rate is not None:
                 factor = group["d"] if "d0" in group else 1
                 step.row.rate = max(step.row.rate or 0.0, float(rate * factor))
+
+    def collect(self) -> None:
+        """Waits for the numbers that are on their way from the device, and delivers them."""
+        self._courier.collect(wait=True)
+
+    def take_rewind(self) -> None:
+        """The model goes back to an earlier state, in place of the update that is about to come."""
+        self.flush()
+        if self._open:
+            self._open.row.is_undone, self._open.is_reading = True, False
+        self._origin, self._due = self.steps + 1, 0
 
     def take_others_update(self) -> None:
         """Unless one of its own follows, the last passes were for that other model."""
@@ -241,7 +259,8 @@ class Monitor:
         if not step.updaters:
             self.steps += 1
             step.row.step, step.row.is_skipped, self._first_checksum = self.steps, False, None
-            self._due = next_reading(self.steps) if step.is_reading else self._due
+            if step.is_reading:
+                self._due = self._origin + next_reading(self.steps - self._origin)
         step.updaters.add(updater)
 
     def _choose_weights(self) -> None:
@@ -297,12 +316,11 @@ class Monitor:
             peak = group.get("max_lr") or group.get("initial_lr")
             if isinstance(peak, int | float):
                 setup.scheduled_peak = max(setup.scheduled_peak, peak)
-            setup.has_auto_warmup |= "is_warming_up" in group
+            setup.has_auto_warmup |= optimizer in WARMING
             is_half = any(weight.dtype is torch.float16 for weight in group["params"])
             eps = group.get("eps")
             setup.has_vanishing_eps |= is_half and isinstance(eps, float) and eps < 2**-24
-        states = (each for each in optimizer.state.values() if isinstance(each, dict))
-        count = next((each["step"] for each in states if "step" in each), None)
+        count = update_count(optimizer)
         if count is not None and not self.steps:
             setup.counts_updates = True
             step.tensors["updates"] = torch.as_tensor(count).clone()
@@ -338,7 +356,7 @@ class Monitor:
                 tensors |= self._reading_tensors(step)
         # Weights that were found unmoved may join the training at any time.
         is_due = row.step in _WEIGHT_CHECKS or (step.is_reading and self._reader.has_unmoved)
-        if is_due and not row.is_skipped and self.model is not None:
+        if is_due and not (row.is_skipped or row.is_undone) and self.model is not None:
             row.unmoved = {}
             tensors |= self._unmoved.compare()
         step.recorders, step.change = [], None

@@ -2,6 +2,7 @@
 
 The rate doubles until one update moves the model's output by a tenth: its foothold. From there it
 climbs on a clock. A low signal slows the clock and lowers the rate by one factor, the pace.
+Updates that move the output by much more than a tenth slow the clock alone.
 """
 
 import math
@@ -19,12 +20,15 @@ _LOWEST_FOOTHOLD = 2**-8  # a token that starts at zero changes wholly at any ra
 _CLOCK_AT_FOOTHOLD, _CLIMB = 12.0, 1.5  # the rate grows as this power of the clock
 _BRAKE = 1 / 8  # the pace is this power of the signal
 _RECOVERY = 0.05  # of the way back in a step, since a model is fragile as it leaves its plateau
+_WIDE_CHANGE = 0.15  # language models stay near it at their best rates, and harm begins at 0.3
+_SLOWEST_CLOCK = 1 / 8
 _STEPS_AT_PEAK = 32  # before it stops looking, since the signal may fall late
 _PLATEAU_SIGNAL = 1e-2
 _MOST_BLIND_STEPS, _MOST_PLATEAU_STEPS = 8, 1000
 _PASTE_ERROR = 0.1
 
 FALLBACK_STEPS = 1000
+LONGEST_WARMUP = _MOST_PLATEAU_STEPS + FALLBACK_STEPS
 _FIXED_RAMP = f"so the rate rises from there as in a linear warmup of {FALLBACK_STEPS:,} steps."
 FALLBACKS: dict[Fallback, str] = {
     "unmeasured": f"the automatic warmup could not measure the model, {_FIXED_RAMP}",
@@ -52,6 +56,10 @@ class Ramp:
     blind_steps: int = 0
     plateau_steps: int = 0
     fallback: Fallback | None = None
+    change: float = 0.0  # in the last few readings
+    peak: float = 0.0  # the highest rate that the shares have been of
+    peak_since: int = 0
+    lowest_foothold: float = _LOWEST_FOOTHOLD
 
     @property
     def share(self) -> float:
@@ -67,20 +75,32 @@ class Ramp:
 
     @property
     def is_done(self) -> bool:
-        return min(self.shares[-1 if self.fallback else -_STEPS_AT_PEAK :]) == 1
+        if self.fallback:
+            return self.share == 1
+        is_settled = len(self.shares) - self.peak_since >= _STEPS_AT_PEAK
+        return is_settled and min(self.shares[-_STEPS_AT_PEAK:]) == 1
 
     @property
     def is_on_plateau(self) -> bool:
         return self.signal < _PLATEAU_SIGNAL
 
     @property
-    def needs_change(self) -> bool:
-        """Of the coming update, so the model must be read before it too."""
+    def is_seeking(self) -> bool:
         return self.foothold is None and not self.fallback
 
     @property
     def is_reading_due(self) -> bool:
-        return self.needs_change or (not self.fallback and len(self.shares) >= self.next_reading)
+        """Whether the model is to be read before and after the coming update."""
+        return self.is_seeking or (not self.fallback and len(self.shares) >= self.next_reading)
+
+    def follow(self, rate: float) -> None:
+        """Takes the script's own rate for the coming update, since that may be rising too."""
+        if rate > self.peak > 0:
+            self.peak_since = len(self.shares)
+            if self.foothold is not None and not self.fallback:
+                self.foothold *= self.peak / rate
+                self.shares[-1] = min(1.0, self._share_at(self.foothold))
+        self.peak = max(self.peak, rate)
 
     def advance(self, response: Response) -> None:
         """Move on, after an update."""
@@ -92,6 +112,8 @@ class Ramp:
             share = self._seek_foothold(response)
         else:
             self._set_pace(response.signal)
+            if math.isfinite(response.change):
+                self.change += (response.change - self.change) / 2
             share = self._climb(self.foothold)
         self.shares.append(min(1.0, share))
 
@@ -121,7 +143,7 @@ class Ramp:
             return 2 * self.share
         # A frozen backbone does not change at all.
         foothold = self.share * _SAFE_CHANGE / max(response.change, ROUNDING)
-        self.foothold = max(foothold, _LOWEST_FOOTHOLD)
+        self.foothold = max(foothold, self.lowest_foothold)
         return self._climb(self.foothold)
 
     def _set_pace(self, signal: float) -> None:
@@ -133,10 +155,14 @@ class Ramp:
         self.pace = min(allowed, self.pace * (allowed / self.pace) ** _RECOVERY)
 
     def _climb(self, foothold: float) -> float:
-        self.clock += self.pace
+        ease = (_WIDE_CHANGE / max(self.change, _WIDE_CHANGE)) ** 3
+        self.clock += self.pace * max(_SLOWEST_CLOCK, ease)
         self.plateau_steps += self.is_on_plateau
         if self.plateau_steps == _MOST_PLATEAU_STEPS:
             self.fallback = "plateau"
+        return self._share_at(foothold)
+
+    def _share_at(self, foothold: float) -> float:
         return foothold * self.pace * math.pow(self.clock / _CLOCK_AT_FOOTHOLD, _CLIMB)
 
 

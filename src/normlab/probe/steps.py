@@ -107,6 +107,7 @@ class StepReader:
         row.reading = Reading(
             step=row.step if row.step > 1 else 0,  # the first pass comes before any update
             rate=row.rate,
+            share=row.share,
             loss=sum(losses) / len(losses) if losses else None,
             highest_loss=max(losses, default=None),
             gain=rounded(sum(gain for gain, _ in gains) / blind) if blind > 0 else None,

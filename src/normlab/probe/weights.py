@@ -94,6 +94,12 @@ def weights_in(*optimizers: Optimizer) -> list[Tensor]:
     return [w for each in optimizers for group in each.param_groups for w in group["params"]]
 
 
+def update_count(optimizer: Optimizer) -> Any:
+    """Its own count of its updates, as Adam keeps one; None if it keeps none."""
+    states = (each for each in optimizer.state.values() if isinstance(each, dict))
+    return next((each["step"] for each in states if "step" in each), None)
+
+
 def joined_norm(parts: Sequence[tuple[float, bool]]) -> float | None:
     """Of a block's gradient, from each weight's norm and whether it is a matrix.
 

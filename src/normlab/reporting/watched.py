@@ -29,8 +29,14 @@ _MEANINGS = {
     "unknown": "No fault shows, but nothing that was measured can prove that it learns.",
 }
 _ENDINGS = {"stopped": "Stopped by the watcher", "interrupted": "Interrupted", "killed": "Killed"}
+_ACTIONS = {
+    "skip": "skipped {}",
+    "cap": "held the rate",
+    "rewind": "went back",
+    "give-up": "gave up",
+}
 _TROUBLES = ("collapsed", "diverged", "failing")
-_UNLISTED = ("name", "command", "stack_ends", "updates_ahead", "updated")
+_UNLISTED = ("name", "command", "stack_ends", "updates_ahead", "updated", "restraint")
 _CURVE_COLUMNS = ("step", "rate", "train_loss", "gain")
 _MOST_ROWS = 24
 
@@ -41,6 +47,8 @@ class WatchResult(Result):
     signal: float | None
     finding: str
     findings: list[dict[str, Any]]  # each with code, step, message, remedy, until and cause
+    rescues: list[dict[str, Any]]  # each with step, cause, action, back_to, scale, message, times
+    advice: dict[str, Any] | None  # what to put in the script, after a rescue
     steps: int
     ending: str
     error: str
@@ -60,11 +68,11 @@ class ComparisonResult(Result):
 
 
 def watch_result(record: WatchRecord, folder: Path | None) -> WatchResult:
-    answer = Answer(_headline(record), [*map(str, record.findings)])
+    answer = Answer(_headline(record), _story(record))
     summary = Summary(
         f"How is {record.name or 'the model'} training?",
         answer,
-        _block_table(record),
+        [*_rescue_table(record), *_block_table(record)],
         [*record.notes, *(f"It was resumed from step {step:,}." for step in record.resumes)],
         record.command,
         is_alarming=_is_in_trouble(record),
@@ -106,6 +114,7 @@ def save_comparison(
         last = record.readings[-1] if record.readings else Reading(step=0)
         rates = [each.rate for each in record.readings if each.rate is not None]
         findings = [f"{each.code} at {each.step:,}" for each in record.findings]
+        findings += [f"rescue at {each.step:,}: {each.action}" for each in record.rescues]
         ending = _ENDINGS.get(record.ending, "Still running" * (record.ending == "running"))
         rows.append(
             [
@@ -148,10 +157,42 @@ def _is_in_trouble(record: WatchRecord) -> bool:
 def _headline(record: WatchRecord) -> str:
     steps = count(record.steps, "step")
     if record.ending not in _ENDINGS:
+        saves = sum(each.action != "give-up" for each in record.rescues)
+        steps += f" and {count(saves, 'rescue')}" * bool(saves)
         return f"After {steps}: {record.status}. {_MEANINGS[record.status]}"
     is_crash = record.error and not record.error.startswith("KeyboardInterrupt")
     ending = f"Crashed with {record.error}," if is_crash else _ENDINGS[record.ending]
     return f"{ending} after {steps}. Its status until then: {record.status}."
+
+
+def _story(record: WatchRecord) -> list[str]:
+    """The findings and rescues in their order. A finding that a rescue ended needs no remedy."""
+    answered = {(each.cause, each.step) for each in record.rescues if each.action == "skip"}
+    rewinds = {each.step for each in record.rescues if each.action == "rewind"}
+    told = [
+        (each.step, each.message if is_answered else str(each))
+        for each in record.findings
+        for is_answered in [each.until in rewinds or (each.code, each.step) in answered]
+    ]
+    told += [(each.step, each.message) for each in record.rescues]
+    advice = [record.advice.text] if record.advice else []
+    return [*(text for _, text in sorted(told, key=lambda pair: pair[0])), *advice]
+
+
+def _rescue_table(record: WatchRecord) -> list[Table]:
+    rows = [
+        [
+            f"{each.step:,}",
+            each.cause,
+            _ACTIONS[each.action].format(count(each.times, "update")),
+            "none" if each.back_to is None else f"{each.back_to + 1:,} to {each.step:,}",
+            percent(each.scale),
+        ]
+        for each in record.rescues
+    ]
+    headers = ["Step", "Cause", "Rescue", "Steps undone", "Of the script's rate"]
+    note = "A checkpoint from steps that were undone holds weights that the run has given up."
+    return [Table("Rescues", headers, rows, note)] * bool(rows)
 
 
 def _block_table(record: WatchRecord) -> list[Table]:

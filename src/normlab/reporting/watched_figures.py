@@ -1,13 +1,14 @@
 """The charts of watched runs."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from normlab.core.readings import Reading, WatchRecord
+from normlab.core.readings import Reading, Rescue, WatchRecord
 from normlab.reporting.figure import (
     DASHES,
+    GREEN,
     GREY,
     PALETTE,
     Figure,
@@ -54,6 +55,15 @@ def _signals(record: WatchRecord) -> dict[str, Measure]:
     return {"at the head": lambda reading: reading.head, **blocks}
 
 
+def _rates(record: WatchRecord) -> dict[str, Measure]:
+    def scripts(reading: Reading) -> float | None:
+        return reading.rate / reading.share if reading.rate is not None and reading.share else None
+
+    rates: dict[str, Measure] = {"as applied": lambda r: r.rate if r.share else None}
+    is_lowered = any(reading.share < 1 for reading in record.readings)
+    return rates | ({"as the script set it": scripts} if is_lowered else {})
+
+
 _CHARTS = [
     Chart(
         Figure(
@@ -61,7 +71,7 @@ _CHARTS = [
             "The training loss",
             "What the script passed to backward(), between one reading and the next. It falls at "
             "first even in a doomed run, which learns how common each answer is. A dashed line "
-            "marks a finding.",
+            "marks a finding, and a green one a rescue. Steps that it undid are shaded.",
         ),
         quantity("value", "loss", scale={"zero": False}),
         lambda _: {"mean": lambda r: r.loss, "highest": lambda r: r.highest_loss},
@@ -97,9 +107,9 @@ _CHARTS = [
         _signals,
     ),
     Chart(
-        Figure("schedule", "The learning rate", "As really applied, in the highest group."),
+        Figure("schedule", "The learning rate", "In the highest group."),
         quantity("value", "learning rate", axis={"tickCount": 4, "format": "~g"}),
-        lambda _: {"rate": lambda reading: reading.rate},
+        _rates,
     ),
 ]
 
@@ -146,12 +156,28 @@ def _drawn(
         y = y | _LOG
     elif chart.figure.name == "schedule":  # a constant rate would lie on the edge
         y = y | {"scale": {"domainMax": 1.1 * values[-1] or 1}}
+        y = y | _LOG if len(lines) > 1 and not order and values[0] > 0 else y
     curves = line_layers(lines, rows, x, y, tooltip(step="step", value=y["title"]), "series")
     encoding = {"x": x, "tooltip": tooltip(code="finding", step="step")}
     rules = layer("rule", encoding, color=GREY, strokeDash=[4, 3], clip=True)
     found = [{"step": step, "code": code} for step, code in sorted(marks)]
-    panel = {"height": 220, "layer": [{"data": {"values": found}, **rules}, curves]}
+    behind = [*_rescue_layers([] if order else records[0].rescues, x)]
+    panel = {"height": 220, "layer": [*behind, {"data": {"values": found}, **rules}, curves]}
     return replace(chart.figure, panels=[panel], lines=lines)
+
+
+def _rescue_layers(rescues: Sequence[Rescue], x: Spec) -> Iterator[Spec]:
+    rows = [
+        {"step": each.step, "from": each.back_to, "rescue": f"{each.action}, for {each.cause}"}
+        for each in rescues
+        if each.action != "give-up"
+    ]
+    tips = {"x": x, "tooltip": tooltip(rescue="rescue", step="step")}
+    if undone := [row for row in rows if row["from"] is not None]:
+        band = layer("rect", tips | {"x2": {"field": "from"}}, color=GREY, opacity=0.15, clip=True)
+        yield {"data": {"values": undone}, **band}
+    if rows:
+        yield {"data": {"values": rows}, **layer("rule", tips, color=GREEN, strokeWidth=2)}
 
 
 def _step_axis(last: int, findings: Sequence[int]) -> Spec:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from functools import partial
 
+from torch import Tensor
+
 from normlab.probe.aside import Probe, relative_change
 from normlab.probe.ramp import Ramp, Response
 from normlab.probe.recorder import Recorder
@@ -17,13 +19,16 @@ def advancing(ramp: Ramp, updates: Iterator[Update], problem: Problem) -> Iterat
     def listen() -> list[Recorder]:
         return probe.listen(partial(problem.loss, batch) for batch in problem.probe_batches())
 
-    before = listen()[-1].head_stream if ramp.needs_change else None
+    def head_before() -> Tensor | None:
+        return listen()[-1].head_stream if ramp.is_reading_due and not ramp.is_done else None
+
+    before = head_before()
     for update in updates:
         if not ramp.is_done:
             response = Response()
             if ramp.is_reading_due:
                 after = (recorders := listen())[-1].head_stream
                 response = Response(probe.lowest_signal(recorders), relative_change(before, after))
-                before = after
             ramp.advance(response)
+            before = head_before()
         yield update

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 from helpers import saved
 
+from normlab.core import machine
 from normlab.core.spec import RunSpec
 from normlab.studies.runner import resources
 from normlab.studies.runner.job import Job
@@ -32,8 +33,8 @@ def test_a_containers_limits_are_respected(monkeypatch, membership, files, cores
     for name, content in files.items():
         saved(content, f"cgroups/{name}")
     places = Path("cgroups"), saved(membership, "membership")
-    assert resources.usable_cores(*places) == cores
-    assert resources.memory_limit(*places) == (memory or resources.psutil.virtual_memory().total)
+    assert machine.usable_cores(*places) == cores
+    assert machine.memory_limit(*places) == (memory or resources.psutil.virtual_memory().total)
 
 
 def test_workers_are_limited_by_memory_and_the_user_is_told(monkeypatch):

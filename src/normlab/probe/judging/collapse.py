@@ -50,6 +50,10 @@ class Signal:
             if is_stalled or (gone is not None and gone < step):
                 self.lost_since = faint if gone is None else gone
 
+    def go_on_from(self, step: int) -> None:
+        """After steps that were undone."""
+        self._last_progress = step
+
     def _lowest(self, reading: Reading) -> float | None:
         """A stack that has never read the input, as one over learned queries, cannot lose it."""
         signals = dict(enumerate(reading.signal))

@@ -83,6 +83,7 @@ class Course:
         self._rates, self._steps = rates, deque[Step](maxlen=limit.WINDOW + limit.SLOW_LEAP_STEPS)
         self.has_big_logits = False  # in attention, which have grown since the start
         self.resumed_at: int | None = None
+        self.gained_at: int | None = None  # the last step of this phase with a gain
         self._start = 0.0  # the loss from which progress counts
         self._trend: Trend | None = None
         self._best: Trend | None = None
@@ -113,10 +114,24 @@ class Course:
                 self._learn_trend()
             trend = self._trend
             # Only a run that has got somewhere can fall back. A GAN's loss wanders from the start.
-            if trend and ((trend.gain and trend.gain.is_real) or self._has_fallen()):
+            if trend and ((trend.gain and trend.gain.is_real) or self.has_fallen):
                 self.leap = self._find_leap(trend, recent)
 
-    def _has_fallen(self) -> bool:
+    @property
+    def recent_loss(self) -> float:
+        return median(each.loss for each in [*self._steps][-limit.SLOW_LEAP_STEPS :])
+
+    def has_lost(self, leap: Leap) -> bool:
+        """Whether a leap has cost half of what had been learned."""
+        before, gain = leap.before, Gain.of([*self._steps][-limit.SLOW_LEAP_STEPS :])
+        if before.gain and before.gain.is_real and gain:
+            return gain.share < before.gain.share / 2
+        return self.recent_loss > before.loss + max(
+            self.margin(before), (self._start - before.loss) / 4
+        )
+
+    @property
+    def has_fallen(self) -> bool:
         best = self._best
         return best is not None and best.loss + 2 * best.spread < (1 - 2 * limit.LEAP) * self._start
 
@@ -127,7 +142,7 @@ class Course:
     def _begin_phase(self) -> None:
         """Forgets the loss so far, which says nothing of what comes."""
         self._steps.clear()
-        self.leap = self._trend = self._best = self.first = None
+        self.leap = self._trend = self._best = self.first = self.gained_at = None
         self._start, self.has_floor = 0.0, True
 
     def _learn_trend(self) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import pickle
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,8 +18,9 @@ from normlab.probe.judging.rates import Rates
 
 # These say something that the script may mean, so they do not make a run `failing`.
 NOTES = ("eval-mode", "optimizer-reset", "schedule-restarted")
-_LEAPS: tuple[Code, ...] = ("loss-spike", "loss-regressed", "rate-jump")
+LEAPS: tuple[Code, ...] = ("loss-spike", "loss-regressed", "rate-jump")
 _WITHOUT_GAIN: tuple[Code, ...] = ("labels-unrelated", "input-scale")
+_OUTLAST_A_REWIND = ("gradients-pile-up", "gradients-dropped", "eval-mode", "labels-missing")
 _MOST_OF_A_CODE = 8  # findings; after that, each new one replaces the last
 _SUSPECTS = "Look for a log, a root or a division at zero, an overflow, or a fully masked row."
 _CLIP = "torch.nn.utils.clip_grad_norm_(model.parameters(), {}) before each optimizer.step()"
@@ -59,6 +61,11 @@ class Judge:
         return "learning" if self.gain.is_real and self._has_moved else "plateau"
 
     @property
+    def largest_update(self) -> float:
+        """Of any block in the last readings, as a share of its weights' size."""
+        return max((size or 0.0 for each in self._readings for size in each.update), default=0.0)
+
+    @property
     def wants_reading(self) -> bool:
         """True as a leap begins, since the attention logits may explain it."""
         leap = self.course.leap
@@ -83,11 +90,33 @@ class Judge:
             self._has_gained = bool(gain and gain.is_real)
         self._judge_gap(readings, first)
 
+    def saved(self) -> bytes:
+        return pickle.dumps(self)
+
+    def rewound(self, saved: bytes, step: int) -> "Judge":
+        """The judge as it was saved, for a model that goes back to that state at `step`."""
+        judge: Judge = pickle.loads(saved)
+        judge.step, judge.setup, judge._habits = self.step, self.setup, self._habits
+        judge._standing = {c: each for c, each in self._standing.items() if c in _OUTLAST_A_REWIND}
+        judge.findings = [
+            each if each in judge._standing.values() else replace(each, until=each.until or step)
+            for each in self.findings
+        ]
+        judge.rates.go_on_from(step)
+        judge.signal.go_on_from(step)
+        judge.course.gained_at = judge.course.gained_at and step
+        return judge
+
+    def standing(self, *codes: Code) -> Finding | None:
+        return next((self._standing[code] for code in codes if code in self._standing), None)
+
     def add(self, step: Step) -> None:
         self.setup = step.setup or self.setup
-        if not step.is_skipped:
-            self.step = step.step
-            self.rates.add(step.step, step.rate)
+        self.step = self.step if step.is_skipped else step.step
+        if step.is_undone:
+            return
+        if not step.is_skipped and step.share:
+            self.rates.add(step.step, step.rate, may_jump=step.share == 1)
         is_finite = self._judge_finiteness(step)
         for code, words in self._habits.add(step, is_finite, self.setup).items():
             self._set(code, words)
@@ -105,7 +134,7 @@ class Judge:
         if not step.is_skipped and step.step % 4 == 0:
             self._judge_gain()
         if step.unmoved is not None:
-            is_warm = self.rates.highest_since < self.step - 16 and not self._stands("rate-stuck")
+            is_warm = self.rates.highest_since < self.step - 16 and not self.standing("rate-stuck")
             self._set("weights-not-trained", loop.unmoved(step.unmoved, self.step, is_warm))
         self._judge_leap()
         self._judge_collapse()
@@ -113,14 +142,11 @@ class Judge:
     def add_reading(self, reading: Reading) -> None:
         """In place of the steps up to it."""
         self.step = reading.step
-        self.rates.add_sparse(reading.step, reading.rate)
+        self.rates.add(reading.step, reading.rate, may_jump=False)
         self.course.first = reading.loss if self.course.first is None else self.course.first
         self._take_reading(reading)
         self._judge_collapse()
         self._judge_explosion(reading.loss, 1)
-
-    def _stands(self, *codes: Code) -> bool:
-        return any(code in self._standing for code in codes)
 
     def _set(self, code: Code, words: Words | None, cause: Cause = "", step: int = 0) -> None:
         """Lets a finding stand, with its message and remedy, or ends it."""
@@ -215,7 +241,7 @@ class Judge:
         huge = max(limit.HUGE_LOGIT, limit.LOGIT_GROWTH * self._first_logit)
         if logit < (huge / 2 if self._has_gained else limit.BIG_LOGIT):
             self._set("attention-logits-grow", None)
-        elif logit >= huge and not self._stands("signal-lost", "rate-jump"):
+        elif logit >= huge and not self.standing("signal-lost", "rate-jump"):
             message = (
                 f"By step {reading.step:,} the largest attention logit, in block "
                 f"{reading.logit.index(logit) + 1}, has grown from {self._first_logit:.3g} to "
@@ -234,7 +260,7 @@ class Judge:
         signal, ratio, families = self.signal, self.ratio, self.setup.families
         if signal.lost_since is None and ratio.lost_since is None:
             self._set("signal-lost", None)
-        elif not self._stands("signal-lost"):
+        elif not self.standing("signal-lost"):
             if signal.lost_since is not None:
                 start = signal.lost_since
                 text = signal.describe(self._readings[-1], self._names, families)
@@ -258,7 +284,8 @@ class Judge:
         lowest = limit.TRAINING_RATE if is_large else limit.TINY_RATE
         has_rate = rates.latest is None or rates.highest >= lowest
         self._has_moved |= has_rate and len(set(norms)) != 1
-        self._has_gained |= bool(gain and gain.is_real and step >= limit.FEWEST_STEPS)
+        if gain and gain.is_real and step >= limit.FEWEST_STEPS:
+            self._has_gained, self.course.gained_at = True, step
         is_idle = gain is not None and not self._has_gained and self.course.has_floor
         self._set(
             "rate-stuck", rates.stuck(step, self.setup, gain is not None and not self._has_moved)
@@ -266,7 +293,7 @@ class Judge:
         if self._has_gained:
             for code in _WITHOUT_GAIN:
                 self._set(code, None)
-        if is_idle and gain and self.status == "plateau" and not self._stands("eval-mode"):
+        if is_idle and gain and self.status == "plateau" and not self.standing("eval-mode"):
             self._explain_no_gain(gain)
 
     def _explain_no_gain(self, gain: Gain) -> None:
@@ -281,7 +308,7 @@ class Judge:
             or is_slow
             or is_by_heart
             or not self._has_moved
-            or self._stands("input-scale")
+            or self.standing("input-scale")
         ):
             return
         message = (
@@ -302,13 +329,13 @@ class Judge:
     def _judge_leap(self) -> None:
         leap = self.course.leap
         if leap is None or leap.is_back:
-            for each in _LEAPS:
+            for each in LEAPS:
                 self._set(each, None)
-        elif self._is_confirmed(leap) and not self._stands(*_LEAPS[1:], "labels-sorted"):
+        elif self._is_confirmed(leap) and not self.standing(*LEAPS[1:], "labels-sorted"):
             is_lasting = leap.cause == "weights" or self.step - leap.onset >= 2 * limit.WINDOW
             code: Code = "loss-regressed" if is_lasting or leap.is_gradual else "loss-spike"
             code = "rate-jump" if leap.cause == "rate" else code
-            if not self._stands(code) and self.status not in ("collapsed", "diverged"):
+            if not self.standing(code) and self.status not in ("collapsed", "diverged"):
                 self._set(code, *self._describe(leap, code))
 
     def _is_confirmed(self, leap: Leap) -> bool:
@@ -364,12 +391,13 @@ class Judge:
 
     def _judge_gap(self, readings: Sequence[Reading], first: Step) -> None:
         """What a resume has lost, besides the weights."""
-        step, setup, rate = self.step, first.setup or Setup(), first.rate
+        step, setup = self.step, first.setup or Setup()
+        rate = first.rate and first.rate / (first.share or 1)  # the script's own
         if setup.counts_updates and not setup.earlier_updates:
             message = f"The run resumes at step {step:,} with a fresh optimizer: its state is lost."
             remedy = "Save optimizer.state_dict() with the weights, and load it too."
             self._set("optimizer-reset", (message, remedy))
-        rates = [each.rate for each in readings if each.rate is not None]
+        rates = [r.rate / r.share for r in readings if r.rate is not None and r.share]
         if rate is not None and rates:
             is_back = math.isclose(rate, rates[0], rel_tol=1e-3, abs_tol=1e-12)
             if is_back and not math.isclose(rate, rates[-1], rel_tol=0.25):

@@ -31,9 +31,12 @@ class Rates:
         self.warmed_since = 0  # the last step at which its highest value had doubled
         self._climbed_back = -math.inf  # the last step at which it rose towards an old peak
 
-    def add(self, step: int, rate: float | None) -> None:
+    def add(self, step: int, rate: float | None, may_jump: bool = True) -> None:
+        """A rise is no jump if the steps before are not known, or a rate controller made it."""
         if rate is None:
             return
+        if not may_jump:
+            self._recent.clear()
         if self.latest is None:
             self.first = rate
         self._changes += self.latest is not None and rate != self.latest
@@ -47,10 +50,9 @@ class Rates:
             self._last_alive = step
         self.latest = rate
 
-    def add_sparse(self, step: int, rate: float | None) -> None:
-        """For a rate whose earlier steps are not known, so that no rise is taken for a jump."""
-        self._recent.clear()
-        self.add(step, rate)
+    def go_on_from(self, step: int) -> None:
+        """After steps that were undone."""
+        self._step = self._last_alive = self.warmed_since = step
 
     def _find_jump(self, step: int, rate: float) -> None:
         low = min(self._recent, default=rate)

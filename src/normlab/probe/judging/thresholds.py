@@ -57,6 +57,20 @@ DECAYED_AWAY = 1e-5  # of the highest rate
 TRAINING_RATE = 1e-7  # the lowest that people mean, as in preference tuning
 TINY_RATE = 1e-5  # only a fine-tune gains under it, and does so at once
 
+# A rescue
+KEPT_STATES = 4  # two recent ones, and two older ones for damage that builds up slowly
+STATE_GAPS = 32, 256  # steps between two; it widens with the run, since each costs a copy
+WILD_UPDATE = 30.0  # times the largest gradient so far; heavy tails stay under it
+MOST_SKIPS = 8  # in a row; after that it is the weights, or the gradient's scale has changed
+WILD_JUMP = 25.0  # times the highest rate so far; a warmup in stages goes up by ten or twenty
+RESCUE_PATIENCE = 24  # steps for a leap to come back by itself
+PLATEAU_PEAK = 4.0  # footholds, until there is a gain: a model is fragile on its plateau
+USUAL_PEAK = 12.0  # footholds; the best peaks lay between 2 and 15
+PEAK_GROWTH = 1.015  # a step, once there is a gain
+PEAK_CUT = 3.0  # where a climb has failed too; the lowest rate that fails is 3 to 8 times the best
+GENTLE_UPDATE = 3e-3  # of the weights' size; runs that their rate kept from learning had far more
+MOST_REWINDS = 5  # without getting further than before
+
 
 def is_gone(signal: float | None, low_precision: bool) -> bool:
     return signal is not None and signal < (GONE_IN_16_BITS if low_precision else GONE)

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from normlab.core.errors import ModelChangedError, ModelFaultError, describe_exception
+from normlab.core.machine import memory_limit
 from normlab.core.readings import finite
 from normlab.core.records import Issue
 from normlab.core.spec import NORM, OPTIMIZER, PLACEMENT, SCHEDULE
@@ -17,7 +18,6 @@ from normlab.core.store.folder import Store
 from normlab.core.text import listing
 from normlab.model.placements.built_in import BUILT_IN
 from normlab.studies.runner.job import Job, Message
-from normlab.studies.runner.resources import memory_limit
 from normlab.train.checkpoint import save_weights
 from normlab.train.data.corpus import Corpus, StoredCorpus
 from normlab.train.device import devices_for, free_memory, prepare_device

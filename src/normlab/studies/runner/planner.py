@@ -35,7 +35,7 @@ from normlab.train.user_models.parts import (
     load_part,
     resolve_part,
 )
-from normlab.version import NUMERICS
+from normlab.version import NUMERICS, WARMUP_RULE
 
 _FINE_TUNE_CONTEXT, _FINE_TUNE_BETA2 = 128, 0.999
 
@@ -87,7 +87,7 @@ def run_id(
     if isinstance(model, UserModel):
         settings["target"] = model.record.id
     content: dict[str, Any] = {"model": settings, "train": train, "seed": seed}
-    content["numerics"] = NUMERICS
+    content["numerics"] = [NUMERICS, WARMUP_RULE] if train.get("warmup") == "auto" else NUMERICS
     for key, part in parts.items():
         section, _, name = key.partition(".")
         content[section][name] = [content[section][name].rpartition(":")[2], part.fingerprint]

@@ -1,13 +1,11 @@
-"""How many cores and how much memory there are to use, and how much a run needs."""
+"""How much memory a run needs, and how many runs fit on the machine."""
 
-import math
-import os
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
 import psutil
 
 from normlab.core.errors import InputError
+from normlab.core.machine import memory_limit, usable_cores
 from normlab.core.spec import RunSpec
 from normlab.studies.runner.job import Job
 
@@ -15,28 +13,6 @@ MOST_PARAMETERS = 10_000_000_000
 _PROCESS_BYTES = 400_000_000  # Python and torch, before any model
 _MOST_SHARING = 4  # runs on one GPU
 _SMALL_SHARE = 0.05  # a run that needs more of a GPU's memory keeps it busy alone
-_CGROUPS = Path("/sys/fs/cgroup")
-_MEMBERSHIP = Path("/proc/self/cgroup")
-
-
-def usable_cores(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [float(cores or 1)]
-    for group in _control_groups("cpu", cgroups, membership):
-        quota = _numbers(group / "cpu.max") or (
-            _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
-        )
-        if len(quota) == 2:
-            limits.append(quota[0] / quota[1])
-    return max(1, math.floor(min(limits)))
-
-
-def memory_limit(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
-    """Bytes in the machine, or in the container if that has fewer."""
-    limits = [int(psutil.virtual_memory().total)]
-    for group in _control_groups("memory", cgroups, membership):
-        limits += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
-    return min(limits)
 
 
 def memory_needed(spec: RunSpec, vocab: int) -> int:
@@ -86,25 +62,3 @@ def workers_on_accelerators(jobs: Sequence[Job], asked: int | None, free: Sequen
 
 def _largest_need(jobs: Sequence[Job]) -> int:
     return max(j.target.bytes_needed if j.target else memory_needed(j.spec, j.vocab) for j in jobs)
-
-
-def _control_groups(controller: str, cgroups: Path, membership: Path) -> Iterator[Path]:
-    """This process's control group and those above it, in either version of the layout."""
-    try:
-        lines = membership.read_text(encoding="utf-8").splitlines()
-    except OSError:
-        return
-    for line in lines:
-        _, controllers, name = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            own = Path(name.lstrip("/"))
-            yield from (cgroups / controllers / group for group in (own, *own.parents))
-
-
-def _numbers(path: Path) -> list[int]:
-    """The numbers in a limit file; none if it is missing or says that there is no limit."""
-    try:
-        numbers = [int(word) for word in path.read_text(encoding="ascii").split()]
-    except (OSError, ValueError):
-        return []
-    return numbers if all(number > 0 for number in numbers) else []

@@ -1,0 +1,163 @@
+"""`--auto-warmup` and `--rescue`: the policy that a watcher gives its run's rate controller."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from normlab.live import ranks
+from normlab.live.rescuer import Rescuer
+from normlab.live.run import Run
+from normlab.live.warmup import Warmup, how_it_went
+from normlab.probe.controller import WARMING, RateController, has_rates, highest_rate
+from normlab.probe.judging.triage import Order, Turn
+from normlab.probe.ramp import LONGEST_WARMUP, Ramp
+from normlab.probe.weights import update_count
+
+_SECONDS_TO_MEET = 60.0
+_LOWEST_FOOTHOLD = 2**-20  # of a rescue's climb, whose peak may be far too high
+
+
+@dataclass(frozen=True)
+class Help:
+    """What a watcher may do besides watching."""
+
+    auto_warmup: bool = False
+    rescue: bool = False
+    memory: float | None = None  # gigabytes on this machine, for a rescue's states
+    folder: Path = Path()  # for states that need more
+
+    def __bool__(self) -> bool:
+        return self.auto_warmup or self.rescue
+
+
+class Pilot:
+    """Every rank has one."""
+
+    def __init__(self, run: Run, help: Help) -> None:
+        self._run, self._help, self._controller = run, help, RateController(self)
+        self._rescuer: Rescuer | None = None
+        self._warmup: Warmup | None = None
+        self._order, self._scaler = Order(), None
+        self._has_begun = self._is_refused = self._has_stepped = False
+        self._applied = 0.0  # the rate of the last update
+
+    @property
+    def can_rescue(self) -> bool:
+        if self._rescuer is None:
+            return self._help.rescue and not self._has_begun
+        return self._rescuer.triage.has_hope
+
+    def before_step(self, optimizer: Optimizer, is_inner: bool) -> None:
+        """An inner optimizer is stepped by another, which hands it the rate."""
+        self._has_stepped = True
+        if not self._has_begun and not is_inner:
+            self._begin(optimizer)
+        if self._rescuer:
+            self._rescuer.before_step(optimizer, self._scaler)
+        if not (self._is_refused or is_inner) and has_rates(optimizer):
+            self._controller.before_step(optimizer)
+
+    def after_step(self, optimizer: Optimizer, is_inner: bool) -> None:
+        if self._rescuer:
+            self._rescuer.after_step(optimizer)
+        if not is_inner:
+            self._controller.after_step()
+
+    @contextlib.contextmanager
+    def scaled_step(self, scaler: Any, optimizer: Optimizer) -> Iterator[None]:
+        """Around a gradient scaler's step. One that it skips is still an occasion to decide."""
+        self._has_stepped, self._scaler = False, scaler
+        yield
+        if not (self._has_stepped or self._is_refused) and optimizer in self._controller.optimizers:
+            self._controller.before_step(optimizer)
+            self._controller.after_step()
+
+    def take_clipped(self, norm: Tensor, limit: float) -> None:
+        if self._rescuer:
+            self._rescuer.clipped.append((norm, limit))
+
+    def take_strangers_step(self) -> None:
+        if self._rescuer:
+            self._rescuer.take_strangers_step()
+
+    def refuse(self, reason: str) -> None:
+        self._has_begun = self._is_refused = True
+        self.close()
+        flags = ["--auto-warmup"] * self._help.auto_warmup + ["--rescue"] * self._help.rescue
+        self._run.warn(f"This run is only watched, despite {' and '.join(flags)}: {reason}.")
+
+    def close(self) -> None:
+        if self._run.monitor.steps and not self._has_begun:
+            self.refuse("no torch optimizer updates the model's own weights")
+        self._controller.release()
+        self._end_warmup()
+        if self._rescuer:
+            self._rescuer.close()
+            self._run.record.advice = self._rescuer.triage.advice()
+        self._rescuer, self._run.is_in_good_hands = None, False
+
+    def before_update(self, optimizer: Optimizer) -> float | None:
+        """For the rate controller, as is `after_update`."""
+        rescuer, warmup, optimizers = self._rescuer, self._warmup, self._controller.optimizers
+        if not warmup and not (rescuer and rescuer.is_consulted):
+            return 1.0
+        rate = highest_rate(optimizers)
+        if rescuer and rescuer.is_consulted:
+            is_overflow = not self._has_stepped or bool(getattr(optimizer, "found_inf", None))
+            turn = Turn(self._run.next_step, rate, self._applied, is_overflow, bool(warmup))
+            if warmup and warmup.ramp.foothold:
+                turn = turn._replace(foothold=warmup.ramp.foothold * warmup.ramp.peak)
+            self._order = rescuer.consult(optimizer, optimizers, turn)
+        if self._order.skips:
+            return None
+        share = self._order.share
+        if warmup and self._has_stepped:
+            share = min(share, warmup.before_update(optimizer, rate))
+        self._applied = rate * share if self._has_stepped else self._applied
+        return share
+
+    def after_update(self, is_on_time: bool) -> None:
+        order, self._order = self._order, Order()
+        if warmup := self._warmup:
+            warmup.after_update(is_on_time)
+            while warmup.news:
+                self._run.warn(warmup.news.pop(0))
+            if warmup.ramp.is_done:
+                self._end_warmup()
+        if order.back_to is not None and self._rescuer:
+            self._rescuer.restore(order.back_to)
+            self._applied = 0.0
+        if order.climbs:
+            self._start_warmup(Ramp(lowest_foothold=_LOWEST_FOOTHOLD))
+
+    def _begin(self, optimizer: Optimizer) -> None:
+        self._has_begun, help, model = True, self._help, self._run.monitor.model
+        if not ranks.are_all_here(_SECONDS_TO_MEET):
+            self.refuse("not every rank has a watcher on a model that it trains")
+        elif not has_rates(optimizer):
+            self.refuse(f"{type(optimizer).__name__} sets its own rate")
+        else:
+            is_warm = optimizer in WARMING or (update_count(optimizer) or 0) > LONGEST_WARMUP
+            if help.auto_warmup and not is_warm:
+                self._start_warmup(Ramp())
+            if help.rescue and model is not None:
+                self._rescuer = Rescuer(self._run, model, help.memory, help.folder)
+
+    def _start_warmup(self, ramp: Ramp) -> None:
+        if self._warmup:
+            self._warmup.gauge.stop()
+        if (model := self._run.monitor.model) is not None:
+            self._warmup = Warmup(model, ramp)
+            self._run.monitor.setup.has_auto_warmup = True
+
+    def _end_warmup(self) -> None:
+        if warmup := self._warmup:
+            warmup.gauge.stop()
+            self._warmup = None
+            if not self._run.record.rescues:  # else the advice tells of it
+                self._run.warn(how_it_went(warmup.ramp))

@@ -1,0 +1,152 @@
+"""Carries out a rescue. Rank 0's triage decides at each update, and all ranks follow it."""
+
+import contextlib
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from normlab.core.errors import describe_exception, is_from_signal_handler
+from normlab.live import ranks
+from normlab.live.run import Run
+from normlab.live.states import NotWholeError, States
+from normlab.probe import internals
+from normlab.probe.judging.triage import Order, Triage, Turn
+from normlab.probe.weights import weights_in
+
+_STEPS_OF_A_TURN = 16  # a stranger that steps more rarely may be a probe that a validation trains
+
+
+class Rescuer:
+    def __init__(self, run: Run, model: nn.Module, memory: float | None, folder: Path) -> None:
+        """`memory` is in gigabytes."""
+        self.triage = Triage(run.record)
+        self.is_consulted = True  # alike on all ranks: they exchange an order at each update
+        self._run, self._device = run, ranks.device_for(model)
+        self._copies = 1 if internals.is_sharded(model) else ranks.count()  # of each gradient
+        self._states: States | None = States(model, memory and memory * 1e9, folder)
+        # The norms that clip_grad_norm_ has found since the last update, each with its limit.
+        self.clipped = deque[tuple[Tensor, float]](maxlen=8)
+        self._trouble = ""  # why this rank's states cannot be relied on
+        self._opening: str | None = None  # the sentence about the states
+        self._groups: dict[int, list[dict[str, Any]]] = {}  # as they were before a step
+        self._has_scaler = self._has_met_stranger = False
+        self._share, self._last_stranger = 1.0, 0
+
+    def before_step(self, optimizer: Optimizer, scaler: Any) -> None:
+        if states := self._states:
+            self._groups[id(optimizer)] = [*map(dict, optimizer.param_groups)]
+            self._has_scaler |= scaler is not None
+            with self._guarded():
+                states.include(optimizer, scaler)
+                if self._opening is None:
+                    self._opening = states.open()
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        self.clipped.clear()
+        if (groups := self._groups.pop(id(optimizer), None)) and self._states:
+            self._states.note_changes(optimizer, groups)
+
+    def take_strangers_step(self) -> None:
+        self._has_met_stranger = True
+
+    def consult(self, first: Optimizer, optimizers: Iterable[Optimizer], turn: Turn) -> Order:
+        """Before an update, in which `first` steps first. This waits for the device."""
+        run, order = self._run, Order(self._share)
+        if self._has_met_stranger:
+            if run.monitor.steps - self._last_stranger <= _STEPS_OF_A_TURN:
+                self._trouble = self._trouble or "another model or optimizer takes turns with it"
+            self._has_met_stranger, self._last_stranger = False, run.monitor.steps
+        norm = 0.0
+        if self._states:
+            with self._guarded():  # a scaler unscales one optimizer's gradients at a time
+                norm = self._gradient_norm([first] if self._has_scaler else [*optimizers])
+        self.clipped.clear()
+        turn = turn._replace(gradient_norm=math.sqrt(self._agree(norm) / self._copies))
+        if self._opening and self._states and run.monitor.steps:  # every optimizer is known by now
+            run.warn(self._opening)
+            self._opening = ""
+        if not ranks.rank():
+            with self._guarded():
+                run.monitor.collect()
+                order = self.triage.order(run.judge, turn)
+            while self.triage.news:
+                run.warn(self.triage.news.pop(0))
+        order = self._prepared(ranks.from_first(order, self._device), turn)
+        self._share, self.is_consulted = order.share, bool(self._states) or order.share != 1
+        run.is_in_good_hands = self.triage.has_hope
+        return order
+
+    def restore(self, name: int) -> None:
+        """After the skipped update that its order came with."""
+        assert self._states
+        try:
+            self._states.restore(name)
+        except BaseException:  # after Ctrl-C or a signal, the script may save a checkpoint
+            self._states.restore(name)
+            raise
+
+    def close(self) -> None:
+        if self._states:
+            self._states.close()
+        self._states, self.triage.can_act = None, False
+
+    def _prepared(self, order: Order, turn: Turn) -> Order:
+        if states := self._states:
+            with self._guarded():
+                states.drop(order.drops)
+                if order.keeps is not None:
+                    states.keep(order.keeps)
+                if not math.isfinite(turn.gradient_norm) and states.mend_buffers():
+                    self.triage.has_spoiled_buffers = True
+                if order.back_to is not None:
+                    states.check(order.back_to)
+        if order.back_to is None:
+            return order
+        self._agree(0.0)
+        if not self._states:
+            return Order(order.share)
+        self._run.monitor.take_rewind()
+        if not ranks.rank():
+            self._run.judge = self.triage.rewound(self._run.judge)
+        return order
+
+    def _gradient_norm(self, optimizers: list[Optimizer]) -> float:
+        """As the update will see it. Where the script has clipped, it need not be found again."""
+        if self.clipped:
+            found = [(float(norm), limit) for norm, limit in self.clipped]
+            return math.hypot(*(min(n, limit) if math.isfinite(n) else n for n, limit in found))
+        gradients = [weight.grad for weight in weights_in(*optimizers)]
+        if not (shards := [internals.local(each) for each in gradients if each is not None]):
+            return 0.0
+        with torch.no_grad():
+            norm = float(torch.linalg.vector_norm(internals.norms(shards)))
+        scale = getattr(optimizers[0], "grad_scale", None)  # which a fused one takes off itself
+        return norm if scale is None else norm / (float(scale) or math.nan)
+
+    def _agree(self, norm: float) -> float:
+        """The ranks' squared norms, summed. If one cannot rely on its states, all give them up."""
+        own = [norm * norm, float(bool(self._trouble))]
+        squares, troubles = ranks.summed(own, self._device)
+        if troubles and self._states:
+            self.close()
+            reason = self._trouble or "another rank cannot keep its states"
+            self._run.warn(f"No rescue will be made from here on, since {reason}.")
+        return squares
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """No fault of ours may end the training, or leave the other ranks waiting for this one."""
+        try:
+            yield
+        except Exception as error:
+            if is_from_signal_handler(error):
+                raise
+            is_known = isinstance(error, NotWholeError)
+            reason = str(error) if is_known else f"that failed. {describe_exception(error)}"
+            self._trouble = self._trouble or reason

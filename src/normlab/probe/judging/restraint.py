@@ -1,0 +1,88 @@
+"""How a rescue holds the script's rate down: under a lower peak, or for as long as a jump lasts."""
+
+import math
+from collections import deque
+
+from normlab.core.readings import Ceiling, Restraint, WatchRecord
+from normlab.probe.judging import thresholds as limit
+from normlab.probe.judging.judge import Judge
+from normlab.probe.judging.marks import has_learned
+
+
+class Reins:
+    """It is given the script's own rate before each update. What it decides is in the record."""
+
+    def __init__(self, record: WatchRecord) -> None:
+        self.share, self.highest, self.highest_since = 1.0, 0.0, 0  # apart from a capped jump
+        self._record, self._recent = record, deque[float](maxlen=limit.JUMP_STEPS)
+        self._rate = 0.0  # with any jump capped
+        self._harmful: float | None = None  # while a climb from the start looks for its peak
+        self._climbed = 0
+
+    @property
+    def restraint(self) -> Restraint:
+        self._record.restraint = self._record.restraint or Restraint()
+        return self._record.restraint
+
+    def begins_jump(self, step: int, rate: float) -> bool:
+        last = self._recent[-1] if self._recent else 0.0
+        is_first = last <= limit.JUMP * min(self._recent, default=0.0)
+        return step > limit.FEWEST_STEPS and rate > limit.JUMP * last > 0 and is_first
+
+    def is_wild(self, rate: float, judge: Judge) -> bool:
+        """True for a jump that no plan explains, so that harm need not be waited for."""
+        if self._record.restraint and self.restraint.peak:  # it has failed at a lower rate
+            return rate > limit.JUMP * self.highest
+        is_planned = rate <= 1.1 * judge.setup.scheduled_peak or self.highest < limit.SOUND_RATE
+        return rate > limit.WILD_JUMP * self.highest and not is_planned and has_learned(judge)
+
+    def cap(self, rate: float, highest: float) -> None:
+        """`rate` and `highest` are the script's own, from before the jump."""
+        self.restraint.cap, self.highest = Ceiling(rate), highest
+
+    def lower(self, peak: float) -> None:
+        """From here on the rate is at most this, and goes on decaying as the script has it."""
+        self.restraint.peak, self._harmful = Ceiling(peak), None
+
+    def look_for_peak(self, harmful: float) -> None:
+        """In the coming climb. Where the model starts anew, its own scale tells the most."""
+        self.lower(harmful)
+        self._harmful, self._climbed = harmful, 0
+
+    def release(self) -> None:
+        self._record.restraint, self._harmful, self.share = None, None, 1.0
+
+    def resume(self, rate: float) -> None:
+        """The user may have lowered the rate too, which must not count twice."""
+        if (peak := self.restraint.peak) and rate < peak.latest:
+            peak.highest *= rate / peak.latest
+
+    def follow_climb(self, judge: Judge, foothold: float | None, applied: float) -> None:
+        """`foothold` is the rate at which one update changes the model's output by a tenth."""
+        peak, harmful = self.restraint.peak, self._harmful
+        if peak is None or harmful is None or foothold is None:
+            return
+        self._climbed += 1
+        top = min(harmful, max(limit.USUAL_PEAK * foothold, math.sqrt(foothold * harmful)))
+        top = min(top, 2 * limit.USUAL_PEAK * foothold)
+        held = limit.PLATEAU_PEAK * foothold * 2 ** (self._climbed / limit.NO_GAIN_STEPS)
+        if judge.course.has_big_logits:
+            self.lower(min(peak.rate, applied / 2))
+        elif self._climbed == 1 or not has_learned(judge):
+            peak.rate = min(top, held)
+        else:
+            peak.rate = min(top, peak.rate * limit.PEAK_GROWTH)
+
+    def take(self, step: int, rate: float) -> float:
+        """Returns the share of it that the update may have."""
+        self._recent.append(rate)
+        restraint, share = self._record.restraint, 1.0
+        if restraint and (cap := restraint.cap):
+            is_over = rate < cap.latest / limit.JUMP and rate <= 2 * cap.rate
+            restraint.cap, share = (None, 1.0) if is_over else (cap, cap.share_of(rate))
+        if rate * share > self.highest:
+            self.highest, self.highest_since = rate * share, step
+        if restraint and restraint.peak:
+            share *= restraint.peak.share_of(rate * share)
+        self.share = share
+        return share

@@ -1,0 +1,245 @@
+"""What a rescue does at each update: the least that works. docs/rescue.md states its rules."""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from normlab.core.readings import Advice, Rescue, WatchRecord
+from normlab.core.text import rate_text, rounded
+from normlab.probe.judging import thresholds as limit
+from normlab.probe.judging.advice import advise
+from normlab.probe.judging.course import median
+from normlab.probe.judging.judge import Judge
+from normlab.probe.judging.marks import Mark, Marks, has_learned
+from normlab.probe.judging.restraint import Reins
+from normlab.probe.judging.trouble import Trouble, hopeless, is_sound, trouble_of
+
+
+class Turn(NamedTuple):
+    """An update that is about to be made."""
+
+    step: int
+    rate: float  # the script's own, in its highest group
+    applied: float  # the rate that the last update really had
+    is_overflow: bool = False  # a gradient scaler skips it anyway
+    is_warming: bool = False  # the automatic warmup is under way
+    foothold: float | None = None  # which that has found, as a rate
+    gradient_norm: float = 0.0
+
+
+@dataclass(frozen=True)
+class Order:
+    share: float = 1.0  # of the script's rate, at most
+    skips: bool = False
+    keeps: int | None = None  # the name under which to keep the present state
+    drops: list[int] = field(default_factory=list)
+    back_to: int | None = None  # the name of the state to restore
+    climbs: bool = False  # with the automatic warmup, from then on
+
+
+class _Jump(NamedTuple):
+    mark: Mark  # from just before it
+    rate: float  # the script's own, then
+    highest: float
+
+
+class Triage:
+    def __init__(self, record: WatchRecord) -> None:
+        self.can_act, self.has_spoiled_buffers = True, False
+        self.news: list[str] = []  # to be said
+        self._record, self._marks, self._reins = record, Marks(), Reins(record)
+        self._norms, self._highest_norm = deque[float](maxlen=limit.WINDOW), 0.0
+        self._clip: float | None = None  # set once a wild gradient has been seen
+        self._skips = 0  # in a row
+        self._undone = 0
+        self._rewinds = self._furthest = 0  # since the run last got further than ever, and how far
+        self._rescues_before: int | None = None  # a resume
+        self._last_rate = 0.0
+        self._jump: _Jump | None = None
+        self._pending: tuple[Mark, Rescue | None, int] | None = None
+        self._has_climbed = self._has_sought_peak = self._is_spent = self._is_hopeless = False
+
+    @property
+    def has_hope(self) -> bool:
+        return self.can_act and not self._is_spent and not self._is_hopeless
+
+    def order(self, judge: Judge, turn: Turn) -> Order:
+        record, marks, reins = self._record, self._marks, self._reins
+        if record.resumes and self._rescues_before is None and (order := self._resume(judge, turn)):
+            return order
+        self._has_climbed |= turn.is_warming
+        if record.restraint:
+            record.restraint.is_climbing = turn.is_warming
+            reins.follow_climb(judge, turn.foothold, turn.applied)
+        if not self.can_act:
+            return Order(reins.take(turn.step, turn.rate))
+        if order := self._answer_trouble(judge, turn):
+            return order
+        before, self._last_rate = (self._last_rate, reins.highest), turn.rate
+        is_jump = reins.begins_jump(turn.step, turn.rate) and not self._caps(judge, turn, *before)
+        order = Order(reins.take(turn.step, turn.rate))
+        if turn.is_overflow:
+            return order
+        if self._is_bad(turn):
+            return replace(order, skips=True)
+        if not marks.kept or ((marks.is_due or is_jump) and is_sound(judge)):
+            drops = marks.add(judge, turn.step - 1, turn.applied)
+            marks.kept[-1].undone = self._undone
+            order = replace(order, keeps=marks.kept[-1].name, drops=drops)
+            self._jump = _Jump(marks.kept[-1], *before) if is_jump else self._jump
+            if has_learned(judge) and marks.path.steps > self._furthest + 4 * marks.gap:
+                self._rewinds = 0
+        marks.path.add(turn.applied)
+        return order
+
+    def rewound(self, judge: Judge) -> Judge:
+        """Once every rank is sure that it can restore the state. Returns the judge of that time."""
+        assert self._pending
+        mark, rescue, step = self._pending
+        self._record.rescues += [rescue] if rescue else []
+        self._marks.path, self._skips = replace(mark.path), 0
+        undone = mark.undone + step - mark.step
+        self._record.updates_ahead -= undone - self._undone  # by which a resume finds its step
+        self._undone = undone
+        return judge.rewound(mark.judge, step)
+
+    def advice(self) -> Advice | None:
+        record, reins = self._record, self._reins
+        if record.advice and len(record.rescues) == self._rescues_before:
+            return record.advice
+        is_rising = reins.highest_since >= record.steps - limit.JUMP_STEPS
+        path = self._marks.path if self._has_climbed else None
+        return advise(record, path, reins.highest, is_rising, self._clip, self.has_spoiled_buffers)
+
+    def _note(self, turn: Turn, cause: str, action: Any, message: str, **more: Any) -> Rescue:
+        fields: dict[str, Any] = {"back_to": None, "scale": rounded(self._reins.share, 3)} | more
+        return Rescue(turn.step, cause, action, message=message, **fields)
+
+    def _resume(self, judge: Judge, turn: Turn) -> Order | None:
+        """The record is found only after the first update, which may have had too high a rate."""
+        record, marks = self._record, self._marks
+        self._rescues_before, marks.path.steps = len(record.rescues), record.resumes[-1]
+        for mark in marks.kept:
+            mark.step, mark.judge, mark.path = marks.path.steps, judge.saved(), replace(marks.path)
+            mark.has_learned = has_learned(judge) or judge.course.has_fallen
+        if not (restraint := record.restraint) or not marks.kept:
+            return None
+        self._reins.resume(turn.rate)
+        share = self._reins.take(turn.step, turn.rate)
+        if share == 1 and not restraint.is_climbing:
+            return None
+        self.news.append(
+            f"The run that resumed from step {marks.path.steps:,} keeps the rate that its rescue "
+            f"had left it, {rate_text(share * turn.rate)}. Its first two updates were undone."
+        )
+        self._pending = marks.kept[0], None, turn.step
+        return Order(share, skips=True, back_to=marks.kept[0].name, climbs=restraint.is_climbing)
+
+    def _caps(self, judge: Judge, turn: Turn, last: float, highest: float) -> bool:
+        if is_wild := self._reins.is_wild(turn.rate, judge):
+            self._reins.cap(last, highest)
+            message = (
+                f"At step {turn.step:,} the script's rate jumps from {rate_text(last)} to "
+                f"{rate_text(turn.rate)}. Rescue: it is held at {rate_text(last)} while that lasts."
+            )
+            more = {"scale": rounded(last / turn.rate, 3), "held_at": last}
+            self._record.rescues.append(self._note(turn, "rate-jump", "cap", message, **more))
+        return is_wild
+
+    def _is_bad(self, turn: Turn) -> bool:
+        """Whether to skip the update."""
+        norm, norms, rescues = turn.gradient_norm, self._norms, self._record.rescues
+        wild = limit.WILD * median(norms) if self._clip else limit.WILD_UPDATE * self._highest_norm
+        is_wild = len(norms) >= limit.HABIT_STEPS and norm > wild > 0
+        if math.isfinite(norm) and (not is_wild or self._skips >= limit.MOST_SKIPS):
+            self._skips = self._skips * is_wild
+            self._highest_norm = max(self._highest_norm, norm)
+            norms.append(norm)
+            return False
+        self._skips += 1
+        cause, what = "non-finite", "is not finite"
+        if math.isfinite(norm):
+            times = rounded(norm / (median(norms) or self._highest_norm), 2)
+            cause, what = "wild-gradient", f"is {times:,.0f} times its usual size"
+            self._clip = self._clip or self._fitting_clip()
+        for index, earlier in enumerate(rescues):
+            if (earlier.action, earlier.cause) == ("skip", cause):
+                rescues[index] = replace(earlier, times=earlier.times + 1)
+                return True
+        message = f"At step {turn.step:,} the gradient {what}. Rescue: that update is skipped, "
+        rescues.append(self._note(turn, cause, "skip", f"{message}as any like it will be."))
+        return True
+
+    def _fitting_clip(self) -> float:
+        return rounded(3 * median(self._norms), 1) or 1.0
+
+    def _answer_trouble(self, judge: Judge, turn: Turn) -> Order | None:
+        if self._is_spent:
+            return None
+        tries = [each.cause for each in self._record.rescues if each.action == "rewind"]
+        reason = hopeless(judge, tries)
+        self._is_hopeless = reason is not None
+        if reason:
+            self._give_up(turn, *reason)
+            if reason[0] == "labels-unrelated" and set(tries) == {"labels-unrelated"}:
+                self._reins.release()  # the rate was not to blame
+        trouble = None if reason else trouble_of(judge, self._skips, bool(tries))
+        if trouble is None:
+            return None
+        if trouble.cause == "weights":  # the script has loaded others, and may mean it
+            is_stale = any(each.step < trouble.onset for each in self._marks.kept)
+            drops = self._marks.drop_after(-1) if is_stale else []
+            return Order(self._reins.take(turn.step, turn.rate), drops=drops) if drops else None
+        if self._marks.kept and self._rewinds < limit.MOST_REWINDS:
+            return self._rewind(judge, turn, trouble)
+        self._is_spent = True
+        why = f"{self._rewinds} returns at ever lower rates have not mended it"
+        self._give_up(turn, trouble.code, why if self._marks.kept else "no step has been sound")
+        return None
+
+    def _give_up(self, turn: Turn, code: str, reason: str) -> None:
+        if not any((each.action, each.cause) == ("give-up", code) for each in self._record.rescues):
+            message = f"At step {turn.step:,} the rescue gives up: {reason}."
+            self._record.rescues.append(self._note(turn, code, "give-up", message))
+
+    def _rewind(self, judge: Judge, turn: Turn, trouble: Trouble) -> Order:
+        marks, jump, held_at, climbs = self._marks, self._jump, None, False
+        mark = marks.best_before(trouble.onset)
+        is_after_jump = jump and jump.mark.step >= trouble.onset - limit.WINDOW
+        if jump and is_after_jump and jump.mark in marks.kept and not jump.mark.returns:
+            mark, held_at = jump.mark, jump.rate
+            self._reins.cap(jump.rate, jump.highest)
+            plan = f"the rate is held at {rate_text(jump.rate)} while its jump lasts"
+        elif trouble.cause == "gradient" and not self._clip and not judge.setup.clips:
+            self._clip, plan = self._fitting_clip(), "such updates are skipped from now on"
+        else:
+            climbs, plan = True, self._calm(judge, turn, trouble, mark)
+        mark.returns += 1
+        self._rewinds, self._furthest = self._rewinds + 1, max(self._furthest, marks.path.steps)
+        share = self._reins.take(turn.step, turn.rate)
+        message = (
+            f"{trouble.text}Rescue: at step {turn.step:,} the run goes back to "
+            f"{f'step {mark.step:,}' if mark.step else 'its start'}, and {plan}. Distrust any "
+            f"checkpoint from steps {mark.step + 1:,} to {turn.step:,}, which are undone."
+        )
+        more = {"back_to": mark.step, "held_at": held_at}
+        self._pending = mark, self._note(turn, trouble.code, "rewind", message, **more), turn.step
+        return Order(share, True, None, marks.drop_after(mark.step), mark.name, climbs)
+
+    def _calm(self, judge: Judge, turn: Turn, trouble: Trouble, mark: Mark) -> str:
+        """Sets the peak for a new climb, and returns the words for that."""
+        climb = "climbs again with the automatic warmup"
+        highest = self._marks.path.highest_rate or turn.rate
+        if not mark.has_learned and not self._has_sought_peak:
+            self._has_sought_peak = True
+            self._reins.look_for_peak(max(highest, turn.rate))
+            return f"{climb}, as far as the model bears"
+        peak = highest / limit.PEAK_CUT
+        if mark.has_learned:  # it bore the rate that it had then, unless that has failed since
+            has_risen = highest > 2 * mark.path.highest_rate and not mark.returns
+            peak = min(peak, mark.rate if has_risen else mark.rate / 2)
+        if (lowered := self._reins.restraint.peak) and self._rewinds:
+            peak = min(peak, lowered.rate / 2)
+        self._reins.lower(rounded(peak, 2))
+        return f"{climb}, to a peak of {rate_text(peak)}"
