@@ -18,12 +18,22 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import astuple, replace
 from pathlib import Path
 
-from rescue_cases import FITTED, HELD_OUT, gradient_norm, grid, outcome, sound, suspects, train
+from rescue_cases import (
+    FAMILIES,
+    FITTED,
+    HELD_OUT,
+    READ_ONCE,
+    gradient_norm,
+    grid,
+    outcome,
+    sound,
+    suspects,
+    train,
+)
 from watch_runs import prepare_process
 
 import normlab
 
-FAMILIES = FITTED | HELD_OUT
 TRAINED = 0.5  # of the best gain, as in the watcher's benchmark; a run with less is lost
 ARMS = {
     "alone": "Alone",
@@ -211,7 +221,9 @@ def main():
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--cases", action="store_true", help="print each lost run")
     options = parser.parse_args()
-    halves = {"Fitted": FITTED} | ({} if options.fitted_only else {"Held out": HELD_OUT})
+    halves = {"Fitted": FITTED | READ_ONCE} | (
+        {} if options.fitted_only else {"Held out": HELD_OUT}
+    )
     halves = {title: [n for n in half if n in options.families] for title, half in halves.items()}
     halves = {title: names for title, names in halves.items() if names}
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:

@@ -72,6 +72,16 @@ def hub(head, kind, depth, **fields):
     return lambda: hub_model(head, kind, **shape | {"num_hidden_layers": depth} | fields)
 
 
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.head = nn.Embedding(LETTERS, WIDTH), nn.Linear(WIDTH, 4)
+        self.gru = nn.GRU(WIDTH, WIDTH, batch_first=True)
+
+    def forward(self, x):
+        return self.head(self.gru(self.words(x))[0].mean(1))
+
+
 def fine_tune(name):
     """Its embeddings are frozen."""
 
@@ -96,6 +106,7 @@ _SGD_RATES = (1e-2, 3e-2, 0.1, 0.3)
 _NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 _PICTURES = {"image_size": SIDE, "patch_size": 4, "num_channels": 1, "num_labels": ANGLES}
 _GPT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+_OPT = {"ffn_dim": 2 * WIDTH, "word_embed_proj_dim": WIDTH, "do_layer_norm_before": False}
 
 FITTED = {
     "post-norm language model": Family(
@@ -113,11 +124,16 @@ FITTED = {
     ),
     "MiniLM fine-tune": fine_tune("sentence-transformers/all-MiniLM-L6-v2"),
 }
-HELD_OUT = {
+# These were held out at first. The rules were then changed for what they showed.
+READ_ONCE = {
     "GPT-1": Family(on(late.text, hub("CausalLM", "openai-gpt", 5, **_GPT)), _LOW_RATES),
     "Llama": Family(on(late.text, hub("CausalLM", "llama", 2, num_key_value_heads=1)), _RATES),
     "LSTM language model": Family(on(late.text, late.Recurrent), _RATES, torch.optim.RMSprop, None),
     "CNN": Family(on(late.bars, late.convolutions), _SGD_RATES, _SGD, None),
+}
+HELD_OUT = {
+    "OPT": Family(on(late.text, hub("CausalLM", "opt", 3, **_OPT)), _LOW_RATES),
+    "GRU classifier": Family(on(late.topics_of, Gated), _RATES, torch.optim.Adam, None),
     "ViT": Family(on(late.bars, hub("ImageClassification", "vit", 2, **_PICTURES)), _LOW_RATES),
     "flow matching": Family(
         on(late.denoising, stack(2, lambda: nn.Linear(9, WIDTH), 8, True)), _RATES
@@ -130,6 +146,7 @@ HELD_OUT = {
     ),
     "MS MARCO fine-tune": fine_tune("cross-encoder/ms-marco-MiniLM-L6-v2"),
 }
+FAMILIES = FITTED | READ_ONCE | HELD_OUT
 
 
 def grid(family):

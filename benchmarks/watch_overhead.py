@@ -140,7 +140,9 @@ def inside_rescue(shape, steps=4):
         marks.path.steps, kept = marks.path.steps + marks.gap, kept + 1
     again = statistics.fmean(states[-3:])
     added = RUN * usual + sum(states[: KEPT_STATES + 1]) + (kept - KEPT_STATES - 1) * again
-    print(f"It adds {usual * 1e3:.1f} ms to a step of {mean * 1e3:.0f} ms, and {again * 1e3:.0f} ms")
+    print(
+        f"It adds {usual * 1e3:.1f} ms to a step of {mean * 1e3:.0f} ms, and {again * 1e3:.0f} ms"
+    )
     print(f"for each of {kept} states: {added / (RUN * mean):.2%} of {RUN:,} steps.")
     print(f"The process peaked at {peak:.1f} GB.")
 

@@ -12,6 +12,7 @@ from normlab.version import __version__
 
 if TYPE_CHECKING:
     from normlab.api.catalog import catalog, new
+    from normlab.api.commands import check_command
     from normlab.api.inspection import inspect
     from normlab.api.reports import report
     from normlab.api.studies import check, run, why
@@ -32,6 +33,7 @@ __all__ = [
     "__version__",
     "catalog",
     "check",
+    "check_command",
     "inspect",
     "new",
     "report",
@@ -44,6 +46,7 @@ __all__ = [
 _HOMES = {
     "AutoWarmup": "live.auto_warmup",
     "Result": "reporting.results",
+    "check_command": "api.commands",
     "inspect": "api.inspection",
     "Placement": "model.placements.rules",
     "Task": "core.task",

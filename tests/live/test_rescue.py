@@ -147,6 +147,15 @@ def test_a_wild_jump_of_the_rate_is_capped_while_it_lasts():
     assert watcher.result().advice["cap"] == RATE and watcher.result().rescues[0]["scale"] == 0.01
 
 
+def test_a_slow_climb_of_the_rate_long_after_the_warmup_is_undone():
+    model, [optimizer] = small()
+    with watch(rescue=True) as watcher:
+        applied = loop(model, optimizer, 220, lambda step: RATE * 1.05 ** max(0, step - 100))
+    [rescue] = watcher.result().rescues
+    assert (rescue["back_to"], watcher.status) == (100, "learning")
+    assert applied[-1] == pytest.approx(RATE) == watcher.result().advice["cap"]
+
+
 def everything(model, optimizers):
     """A copy of all that a restore must put back."""
     return copy.deepcopy([model.state_dict(), [each.state_dict()["state"] for each in optimizers]])

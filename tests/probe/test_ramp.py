@@ -50,7 +50,10 @@ def test_updates_that_move_the_output_far_slow_the_climb_and_never_lower_the_rat
     usual, wide, wild = (ramped(later_change=change) for change in (0.15, 0.2, 5.0))
     assert usual.shares == ramped().shares and wild.is_done
     assert wide.length == pytest.approx(usual.length * (0.2 / 0.15) ** 3, rel=0.05)
-    assert wild.length == pytest.approx(8 * usual.length, rel=0.05) and min(np.diff(wild.shares[6:])) >= 0
+    assert (
+        wild.length == pytest.approx(8 * usual.length, rel=0.05)
+        and min(np.diff(wild.shares[6:])) >= 0
+    )
 
 
 def test_a_dip_soon_after_the_peak_is_still_answered():

@@ -8,6 +8,7 @@ from typing import Any
 from normlab.api.requests import PathLike
 from normlab.core.errors import InputError
 from normlab.core.paths import user_path
+from normlab.core.store.files import read_document
 from normlab.core.store.folder import PAGE, STORE_NAME, Store
 from normlab.core.text import count
 from normlab.inspection.report import save_inspection, stored_inspection
@@ -20,6 +21,8 @@ from normlab.reporting.tensorboard import Scalars, export_scalars, study_scalars
 from normlab.reporting.terminal import new_console, say
 from normlab.reporting.watched import save_comparison, save_watch, watch_scalars
 from normlab.studies.driver import publish, read_runs, stored_study
+from normlab.studies.script.report import save_script_check
+from normlab.studies.script.verdict import ScriptRecord
 
 Note = Callable[[str], None]
 
@@ -76,6 +79,9 @@ def _redrawn(store: Store, note: Note) -> tuple[Result, Callable[[], dict[str, S
             record = stored_record(store)
             result = save_watch(store, record, note, exports=True)
             return result, lambda: {"watch": watch_scalars(record)}
+        if store.probes_path.exists():
+            probed = ScriptRecord.of(read_document(store.probes_path))
+            return save_script_check(store, probed, note), dict
         if store.inspection_path.exists():
             return save_inspection(store, stored_inspection(store)), dict
     study = stored_study(store)

@@ -102,6 +102,8 @@ def check(
 ) -> int:
     """Find whether your model needs warmup at a learning rate, and how much.
 
+    For an unchanged script, `normlab check -- COMMAND` finds the rate too: see `check --help --`.
+
     Args:
         target: A factory's file.py:name or module:name, or a Hugging Face name, folder or config.
         lr: The peak learning rate.
@@ -117,6 +119,31 @@ def check(
     work = partial(normlab.check, target, lr, minutes=minutes, needs=needs, helps=helps)
     work = partial(work, search=not no_search, stand_in=stand_in, quick=quick)
     return _train(partial(work, pretrained=pretrained, label=label), training, output)
+
+
+def check_command(
+    *command: Annotated[str, Parameter(allow_leading_hyphen=True)],
+    quick: bool = False,
+    no_search: bool = False,
+    minutes: float = 15,
+    steps: int | None = None,
+    unguarded: bool = False,
+    out: Annotated[str | None, Parameter(metavar="DIR")] = None,
+    output: Output | None = None,
+) -> None:
+    """Find the rate and the warmup for an unchanged script, by starting it several times.
+
+    Args:
+        command: What trains, after --. Each probe is ended early, and writes to a scratch folder.
+        quick: Find whether it starts and the highest safe rate, and no best one.
+        no_search: Find only whether it starts as written.
+        minutes: The budget. If it ends too soon, the verdict is inconclusive.
+        steps: The updates in a whole run; by default, as the script's variables show them.
+        unguarded: Start it even where a probe cannot be kept from writing or sending anything.
+        out: The output folder; by default normlab-runs/check- and the script's name.
+    """
+    work = partial(normlab.check_command, command, quick=quick, search=not no_search, out=out)
+    present(partial(work, minutes=minutes, steps=steps, unguarded=unguarded), output)
 
 
 def inspect(

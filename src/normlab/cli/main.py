@@ -1,6 +1,7 @@
 """The entry point: parses the command line, and turns errors into messages and exit codes."""
 
 import io
+import itertools
 import os
 import signal
 import sys
@@ -22,22 +23,30 @@ app = App(
 )
 for order, command in enumerate(commands.ALL):
     app.command(command, name=command.__name__.rstrip("_"), sort_key=order)
+# `check` is another command when a training command follows its --.
+_script_check = App(
+    name="normlab check",
+    default_command=commands.check_command,
+    usage="Usage: normlab check [OPTIONS] -- COMMAND",
+    version_flags=(),
+    default_parameter=Parameter(negative=()),
+    suppress_keyboard_interrupt=False,
+    result_action="return_value",
+)
 
 
 def execute(arguments: Sequence[str]) -> int:
     """Carry out one command line, and return its exit code."""
+    parser, words = app, _with_script_set_off(arguments)
+    own = [word.partition("=")[0] for word in itertools.takewhile("--".__ne__, words)]
+    lacks_rate = own[:1] == ["check"] and "--lr" not in own
+    if lacks_rate and "--" in words:
+        parser, words = _script_check, words[1:]
     try:
-        return (
-            app(
-                _with_script_set_off(arguments),
-                print_error=False,
-                exit_on_error=False,
-                verbose=False,
-            )
-            or 0
-        )
+        return parser(words, print_error=False, exit_on_error=False, verbose=False) or 0
     except CycloptsError as error:
-        return _fail(f"{error} See `normlab --help`.", 2)
+        hint = " For a script: normlab check -- python train.py." * (lacks_rate and parser is app)
+        return _fail(f"{error}{hint} See `normlab --help`.", 2)
     except NormlabError as error:
         return _fail(str(error), 2 if isinstance(error, InputError) else 1)
     except KeyboardInterrupt:
@@ -66,14 +75,15 @@ def main() -> None:
     if sys.argv[1:2] == ["watch"]:  # the streams are the script's
         sys.exit(execute(sys.argv[1:]))
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it tidies up
-    if "--json" in sys.argv:  # keep out what a user's model, its C code or its children print
+    is_json = "--json" in itertools.takewhile("--".__ne__, sys.argv)
+    if is_json:  # keep out what a user's model, its C code or its children print
         sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
         os.dup2(2, 1)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     code = execute(sys.argv[1:])
-    if "--json" in sys.argv:  # and what they print at exit
+    if is_json:  # and what they print at exit
         sys.stdout.close()
         sys.stdout = sys.stderr
     sys.exit(code)

@@ -32,6 +32,7 @@ Code = Literal[
 # What changed where the loss left its trend.
 Cause = Literal["", "rate", "gradient", "logits", "batch", "weights"]
 Ending = Literal["running", "finished", "stopped", "interrupted", "killed"]
+Start = Literal["collapses", "learns", "unclear"]  # how the first steps went
 Fallback = Literal["unmeasured", "plateau"]  # why an automatic warmup gave way to a fixed one
 Family = Literal["", "pre-norm", "post-norm"]
 ROUNDING = 1e-12  # the signal that identical examples give
@@ -192,6 +193,34 @@ class Restraint:
     def of(cls, stored: dict[str, Any]) -> Self:
         peak, cap = (stored[name] and Ceiling(**stored[name]) for name in ("peak", "cap"))
         return cls(peak, cap, stored["is_climbing"])
+
+
+@dataclass(kw_only=True)
+class ProbeRecord:
+    """What a probe of `check` saw of a script: its first steps, at one peak rate."""
+
+    peak: float | None = None  # None is the script's own schedule
+    planned: int = 0  # steps
+    steps: int = 0
+    is_over: bool = False
+    start: Start = "unclear"
+    losses: list[float | None] = field(default_factory=list)
+    gain: float | None = None  # over its last steps
+    update: float = 0.0  # the largest of late, as a share of its weights
+    findings: list[dict[str, Any]] = field(default_factory=list)  # that stood at its end
+    trouble: str = ""  # why its rate cannot be set
+    seconds: float = 0.0  # with the command's start
+    # The script, as it was found:
+    own_peak: float = 0.0
+    own_rates: list[float] = field(default_factory=list)  # the first, the highest and the last
+    run_steps: int | None = None
+    has_ended: bool = False  # by itself, before the probe did
+    is_resumed: bool = False
+    model: str = ""
+    parameters: int = 0
+    optimizers: list[str] = field(default_factory=list)
+    clips: bool = False
+    code: list[str] = field(default_factory=list)  # the user's own modules that it has loaded
 
 
 @dataclass(kw_only=True)

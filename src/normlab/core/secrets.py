@@ -18,7 +18,7 @@ _MODULE = re.compile(r"[a-z_]\w*(\.[a-z_]\w*)*")
 def without_secrets(command: Sequence[str]) -> list[str]:
     """Keeps the names of options, the program and its script, and values such as numbers.
 
-    `command` is `normlab watch`, with its own options, and then the script's command.
+    `command` is `normlab watch` or `check`, with its own options, and then the script's command.
     """
     start = 2
     while start < len(command) and command[start].startswith("--"):

@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,22 @@ from normlab.live.watcher import Watcher
 
 def attach() -> None:
     settings = json.loads(os.environ[SETTINGS])
+    if "probe" in settings:
+        runs = Runs(Outlet(False, Path(), progress=False), help=Help(probe=settings["probe"]))
+        _for_good(Watcher(runs))
+        return
     out, home = settings["out"] and Path(settings["out"]), Path(settings["home"])
     outlet = Outlet(out, home, log=settings["log"], python=settings["python"])
     options = {name: settings[name] for name in ("replay", "command")}
     options["help"] = Help(settings["auto_warmup"], settings["rescue"], settings["memory"], home)
-    watcher = Watcher(Runs(outlet, name=_script_name(), **options), settings["stop"]).__enter__()
+    watcher = Watcher(Runs(outlet, name=_script_name(), **options), settings["stop"])
+    # The last to register is the first to run, so this comes before the script's loggers close.
+    outlet.on_open = functools.partial(atexit.register, _for_good(watcher))
+
+
+def _for_good(watcher: Watcher) -> Callable[[], None]:
+    """Enters it until the process exits. Returns the exit handler."""
+    watcher.__enter__()
     leave, exits = sys.exit, list[SystemExit]()
 
     @functools.wraps(leave)
@@ -35,9 +47,7 @@ def attach() -> None:
         watcher.__exit__(None, error, None)
 
     sys.exit = heard_exit  # type: ignore[assignment]
-    atexit.register(at_exit)
-    # The last to register is the first to run, so this comes before the script's loggers close.
-    outlet.on_open = functools.partial(atexit.register, at_exit)
+    return atexit.register(at_exit)
 
 
 def _script_name() -> str:

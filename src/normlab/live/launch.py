@@ -28,7 +28,7 @@ def launch(
     words: Sequence[str], out: str | None, log: str, memory: float | None, **switches: bool
 ) -> int:
     """`words` are a Python script, `-m MODULE` or any command, with the arguments."""
-    program, command = _resolved(words)
+    program, command = resolved(words, "watch")
     loggers = checked_loggers(log)
     flags = ["--out", out or ""] * (out is not None)
     flags += [f"--{name.replace('_', '-')}" for name, is_on in switches.items() if is_on]
@@ -43,11 +43,7 @@ def launch(
         "log": loggers,
         "command": without_secrets(["normlab", "watch", *flags, *words]),
     }
-    environment = os.environ | {
-        SETTINGS: json.dumps(settings),
-        "NORMLAB_STARTUP": _STARTUP,
-        "PYTHONPATH": os.pathsep.join([_STARTUP, *_python_path()]),
-    }
+    environment = watched_environment(settings)
     if _is_python(program):  # it will say so if nothing was watched
         environment[MARKER] = str(Path(tempfile.gettempdir(), f"normlab-{uuid.uuid4().hex}"))
         environment["NORMLAB_FIRST_PROCESS"] = str(os.getpid())
@@ -63,6 +59,15 @@ def launch(
         return os.execve(program, command, environment)
     except OSError as error:
         raise InputError(f"{words[0]} cannot be run: {error.strerror}.") from error
+
+
+def watched_environment(settings: dict[str, object]) -> dict[str, str]:
+    """For a command whose Python processes are to attach a watcher with these settings."""
+    return os.environ | {
+        SETTINGS: json.dumps(settings),
+        "NORMLAB_STARTUP": _STARTUP,
+        "PYTHONPATH": os.pathsep.join([_STARTUP, *_python_path()]),
+    }
 
 
 def checked_memory(rescues: bool, memory: float | None) -> float | None:
@@ -87,7 +92,7 @@ def _python_path() -> list[str]:
     return [path for path in paths.split(os.pathsep) if path != _STARTUP] if paths else []
 
 
-def _resolved(words: Sequence[str]) -> tuple[str, list[str]]:
+def resolved(words: Sequence[str], verb: str) -> tuple[str, list[str]]:
     """The program's file, and its arguments from its name on."""
     name, path = words[0], user_path(words[0])
     first = str(path) if name.startswith("~") else name
@@ -97,10 +102,11 @@ def _resolved(words: Sequence[str]) -> tuple[str, list[str]]:
     if path.suffix == ".ipynb":
         raise InputError(f"{name} is a notebook. In its code, use `with normlab.watch():`.")
     if path.suffix == ".sh" and path.is_file():
-        raise InputError(f"Name the shell that runs {name}: normlab watch -- bash {name}")
+        raise InputError(f"Name the shell that runs {name}: normlab {verb} -- bash {name}")
     if name != "-m" and not path.is_file():
         is_module = "." in name and path.suffix != ".py" and name.replace(".", "").isidentifier()
-        hint = f"For a module, use: normlab watch -m {name}" if is_module else "Name what trains."
+        hint = f"For a module, use: normlab {verb}{' --' * (verb != 'watch')} -m {name}"
+        hint = hint if is_module else "Name what trains."
         raise InputError(f"{name} is no file and no command. {hint}")
     # Python's own options, as in `python -u -m normlab`, are meant for the script.
     options = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]

@@ -30,9 +30,10 @@ class Help:
     rescue: bool = False
     memory: float | None = None  # gigabytes on this machine, for a rescue's states
     folder: Path = Path()  # for states that need more
+    probe: dict[str, Any] | None = None  # in place of all that, the plan of a probe of `check`
 
     def __bool__(self) -> bool:
-        return self.auto_warmup or self.rescue
+        return self.auto_warmup or self.rescue or self.probe is not None
 
 
 class Pilot:

@@ -39,6 +39,7 @@ class Run:
         self.judge = Judge(monitor.stack_ends, monitor.block_names)
         self.record, self.passes, self.reaches_inputs = record, 0, False
         self.is_in_good_hands = False  # a rescue will answer its failures, so they need no remedy
+        self.on_step: Callable[[Step], None] = lambda _: None  # once the judge has had it
         self.warnings: list[str] = []  # the notes that are also said aloud
         self.replay = Replay(model, is_alone=True) if replays else None
         record.model, record.blocks = type(model).__name__, monitor.block_names
@@ -136,6 +137,7 @@ class Run:
             self._passes_to_examine = _DROPS_TO_EXAMINE
         step.has_input_gradient = self.reaches_inputs
         judge.add(step)
+        self.on_step(step)
         if judge.wants_reading:
             self.monitor.ask_for_reading()
         record.steps, record.status, record.findings = judge.step, judge.status, judge.findings

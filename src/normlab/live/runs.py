@@ -16,6 +16,7 @@ from normlab.live.outlet import Outlet
 from normlab.live.pilot import Help, Pilot
 from normlab.live.resuming import resumed_step
 from normlab.live.run import Run
+from normlab.live.script_probe import ScriptProbe
 from normlab.probe import internals
 from normlab.probe.blocks import find_blocks
 from normlab.probe.gain import Layout, Loss, read_loss
@@ -238,7 +239,7 @@ class Runs:
         run = Run(model, record, replays, ran, self._find_earlier)
         self._retire(self._rival)
         if self._help:
-            self._pilots[run] = Pilot(run, self._help)
+            self._pilots[run] = (ScriptProbe if self._help.probe else Pilot)(run, self._help)
         if run.replay and self._inputs:
             run.replay.offer(self._inputs)
         if sizes.get(model, 0) < sum(sizes.values()) / 2:

@@ -6,22 +6,22 @@ A search reads the runs so far and names the next rate. `run` and `check` do the
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
+from normlab.core.readings import Start
 from normlab.core.records import Issue, RunRecord
 from normlab.core.spec import RATE
 from normlab.core.text import rounded
 from normlab.probe.judging.thresholds import FEWEST_STEPS, WEAK
 from normlab.reporting.cells import CellRuns, Factors, by_rate, grouped, minus
+from normlab.studies.ladder import highest_learning, toward_edge
 
-Start = Literal["collapses", "learns", "unclear"]
 Step = tuple[float, Sequence[int]]  # a rate, and the seeds to run at it
 
 LOOK_SEEDS = 2
 MOST_ADDED_RATES = 6  # to a grid, in search of its best
 _MOST_CONFIRMED = 3  # best rates, each of which may fail in a later seed
 _USUAL_RATIO = 2.0  # between rates, if a grid has only one
-_RATE_STEP, _MOST_RATES = 3, 8  # of the looks
+_MOST_RATES = 8  # of the looks
 _MOST_FRUITLESS = 3  # rates that are unclear, and so slow to try; or any, for a faulty model
 # The faults that can keep a model from learning at any rate. Others only make it worse.
 _BLOCKING = (
@@ -83,16 +83,9 @@ def split_looks(cells: Sequence[CellRuns]) -> tuple[list[CellRuns], list[Look]]:
     return trials, [Look(first, [*by_seed.values()]), *(Look(c, c.runs) for c in others)]
 
 
-def highest_safe(looks: Sequence[Look]) -> float | None:
-    """The highest rate that learns, among those under every rate that collapsed."""
-    ceiling = min((look.rate for look in looks if look.start == "collapses"), default=math.inf)
-    safe = [look.rate for look in looks if look.start == "learns" and look.rate < ceiling]
-    return max(safe, default=None)
-
-
 def next_rate(looks: Sequence[Look]) -> float | None:
     """The rate to look at next: up or down until the outcome changes, then once in between."""
-    ladder, safe, first = sorted(looks, key=lambda look: look.rate), highest_safe(looks), looks[0]
+    safe, first = highest_learning(looks), looks[0]
     is_faulty = not safe and bool(blocking_faults(first.cell))
     fruitless = sum(is_faulty or look.start == "unclear" for look in looks)
     is_spent = len(looks) >= _MOST_RATES or fruitless >= _MOST_FRUITLESS
@@ -100,11 +93,7 @@ def next_rate(looks: Sequence[Look]) -> float | None:
         return None
     if not all(look.cell.is_done for look in looks) or all(map(never_read_input, first.runs)):
         return None
-    if safe and (above := [look.rate for look in ladder if look.rate > safe]):
-        return rounded(math.sqrt(safe * above[0]), 2) if above[0] > 2 * safe else None
-    if not safe and not ladder[0].is_slow:
-        return rounded(ladder[0].rate / _RATE_STEP, 2)
-    return rounded(ladder[-1].rate * _RATE_STEP, 2) if safe or ladder[-1].is_slow else None
+    return toward_edge(looks)
 
 
 def blocking_faults(cell: CellRuns) -> list[Issue]:
@@ -158,7 +147,7 @@ def toward_highest(looks: Sequence[Look], seeds: Sequence[int]) -> Step | None:
     """The next step of `next_rate` on one seed, and at its end a second seed to confirm it."""
     if rate := next_rate(looks):
         return rate, seeds[:1]
-    safe, both = highest_safe(looks), seeds[:LOOK_SEEDS]
+    safe, both = highest_learning(looks), seeds[:LOOK_SEEDS]
     is_unconfirmed = any(look.rate == safe and len(look.runs) < len(both) for look in looks)
     return (safe, both) if safe and is_unconfirmed else None
 

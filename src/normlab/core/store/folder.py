@@ -33,6 +33,10 @@ class Store:
         return self.root / "watch.json"
 
     @property
+    def probes_path(self) -> Path:
+        return self.root / "probes.json"
+
+    @property
     def inspection_path(self) -> Path:
         return self.root / "inspection.json"
 
@@ -60,7 +64,8 @@ class Store:
             raise InputError(f"--out {self.out}: {error.strerror}. Choose another.") from error
         if not nearest.is_dir():
             raise InputError(f"--out {self.out}: {nearest} is a file. Name a folder.")
-        for path, kind in ((self.study_path, "study"), (self.watch_path, "watched run")):
+        kinds = {self.study_path: "study", self.watch_path: "watched run"}
+        for path, kind in (kinds | {self.probes_path: "check of a command"}).items():
             with contextlib.suppress(FileNotFoundError, DamagedFileError):
                 read_document(path)
             if path != own and path.exists():

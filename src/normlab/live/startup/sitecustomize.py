@@ -1,4 +1,4 @@
-"""Python runs this at its start, in every process of a command under `normlab watch`.
+"""Python runs this at its start, in every process of a command under `normlab watch` or `check`.
 
 It must not fail in any version of Python, and imports nothing until the process imports torch.
 """
@@ -9,13 +9,14 @@ import sys
 _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
-class _AfterTorch:
-    """A script may set OMP_NUM_THREADS and the like before it imports torch."""
+class _AfterImport:
+    """Calls `then` with a module once it has been imported."""
 
-    is_finding = False
+    def __init__(self, name, then):
+        self.name, self.then, self.is_finding = name, then, False
 
     def find_spec(self, name, *_):
-        if name != "torch" or self.is_finding:
+        if name != self.name or self.is_finding:
             return None
         import importlib.util
 
@@ -29,13 +30,14 @@ class _AfterTorch:
                 load(module)
                 if self in sys.meta_path:
                     sys.meta_path.remove(self)
-                    _attach()
+                    self.then(module)
 
             spec.loader.exec_module = exec_module
         return spec
 
 
-def _attach():
+def _attach(_torch):
+    """Not before, since a script may set OMP_NUM_THREADS and the like before it imports torch."""
     try:
         if sys.version_info < (3, 11):
             raise RuntimeError("normlab needs Python 3.11 or newer")
@@ -62,9 +64,18 @@ def _say_if_unwatched(marker):
 
 
 def _start():
+    if "NORMLAB_SHADOW" in os.environ and sys.version_info >= (3, 11):
+        import normlab_shadow
+
+        normlab_shadow.install()
+        for name, patch in normlab_shadow.AFTER_IMPORT.items():
+            if name in sys.modules:
+                patch(sys.modules[name])
+            else:
+                sys.meta_path.insert(0, _AfterImport(name, patch))
     sys.path[:] = [path for path in sys.path if os.path.abspath(path) != _HERE]
     if "NORMLAB_WATCH" in os.environ:
-        sys.meta_path.insert(0, _AfterTorch())
+        sys.meta_path.insert(0, _AfterImport("torch", _attach))
         if os.environ.get("NORMLAB_FIRST_PROCESS") == str(os.getpid()):
             import atexit
 

@@ -1,18 +1,21 @@
 """What to put in a script that was rescued, so that its next run needs no rescue."""
 
+from typing import NamedTuple
+
 from normlab.core.readings import Advice, WatchRecord
-from normlab.core.text import count, listing, rate_text, rounded
+from normlab.core.text import listing, rate_text, rounded
 from normlab.probe.judging import thresholds as limit
 from normlab.probe.judging.marks import Path
 
 
+class BadBatches(NamedTuple):
+    not_finite: int  # after which the run went on by itself, so that the weights were not to blame
+    have_spoiled_buffers: bool
+    clip: float | None  # a norm that would have tamed the wild ones
+
+
 def advise(
-    record: WatchRecord,
-    climb: Path | None,
-    own_peak: float,
-    is_rising: bool,
-    clip: float | None,
-    has_spoiled_buffers: bool,
+    record: WatchRecord, climb: Path | None, own_peak: float, is_rising: bool, bad: BadBatches
 ) -> Advice | None:
     """`climb` led to the final weights, if the rate had to climb. The peak is the script's own."""
     rescues = [each for each in record.rescues if each.action != "give-up"]
@@ -27,7 +30,7 @@ def advise(
     if rewinds and climb:
         peak, warmup = _schedule(climb, record)
         if is_rising:  # so its peak is not known
-            cap, peak, warmup = peak, None, None
+            cap, peak = peak, None
             todo.append(f"keep the rate at or under {rate_text(cap)}, where it now goes on rising")
         elif peak < 0.8 * own_peak:
             todo.append(
@@ -38,21 +41,17 @@ def advise(
             peak = None
         todo += [f"warm up linearly for {warmup:,} steps"] if warmup else []
     if jumps := [each.held_at for each in rescues if each.held_at]:
-        cap = cap or rounded(peak or max(*jumps, own_peak), 2)
+        cap = cap or peak or rounded(max(*jumps, own_peak), 2)
         todo.append(f"mend what makes the rate jump, and keep it at or under {rate_text(cap)}")
-    if clip := clip if not rewinds or not climb else None:
+    if clip := bad.clip:
         todo.append(f"call clip_grad_norm_(model.parameters(), {clip:g}) before each update")
-    skips = sum(r.times for r in rescues if (r.action, r.cause) == ("skip", "non-finite"))
-    # Skips that ran into a rewind came from the weights, and not from a batch.
-    streaks = sum(each.cause in ("non-finite", "loss-explodes", "signal-lost") for each in rewinds)
-    is_from_batches = skips > limit.MOST_SKIPS * streaks or (skips > 0 and not rewinds)
-    if is_from_batches and has_spoiled_buffers:
+    skips, drops_inputs = bad.not_finite > 0, bad.not_finite > 0 and bad.have_spoiled_buffers
+    if drops_inputs:
         todo.append("leave out a batch whose input is not finite, before the model sees it")
-    elif is_from_batches:
-        todo.append(f"skip an update whose gradient is not finite, as in {count(skips, 'step')}")
-    text = f"For a next run without a rescue: {'; '.join(todo)}.{undone}"
-    drops_inputs = is_from_batches and has_spoiled_buffers
-    return Advice(peak, warmup, cap, clip, is_from_batches, drops_inputs, text)
+    elif skips:
+        todo.append(f"skip an update whose gradient is not finite ({bad.not_finite:,} here)")
+    text = f"For a next run without a rescue: {'; '.join(todo)}." * bool(todo) + undone
+    return Advice(peak, warmup, cap, clip, skips, drops_inputs, text.strip()) if text else None
 
 
 def _schedule(climb: Path, record: WatchRecord) -> tuple[float, int]:

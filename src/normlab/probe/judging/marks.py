@@ -52,14 +52,14 @@ class Marks:
     def gap(self) -> int:
         return max(limit.STATE_GAPS[0], min(limit.STATE_GAPS[1], self.path.steps // 16))
 
-    def add(self, judge: Judge, step: int, rate: float) -> list[int]:
-        """Returns the names of those that make room for it."""
+    def add(self, judge: Judge, step: int, rate: float, needed: Mark | None) -> list[int]:
+        """Returns the names of those that make room for it, of which `needed` is none."""
         self._names += 1
         is_good = has_learned(judge) and not judge.course.has_big_logits
         loss, path = judge.course.recent_loss, replace(self.path)
         self.kept.append(Mark(self._names, step, judge.saved(), path, loss, is_good, rate))
         is_full = len(self.kept) > limit.KEPT_STATES
-        return [self.kept.pop(self._least_needed()).name] if is_full else []
+        return [self.kept.pop(self._least_needed(needed)).name] if is_full else []
 
     def best_before(self, onset: int) -> Mark:
         """The last with about the lowest loss, of those that had learned; or else the first."""
@@ -75,14 +75,16 @@ class Marks:
         self.kept = [each for each in self.kept if each.step <= step]
         return names
 
-    def _least_needed(self) -> int:
+    def _least_needed(self, needed: Mark | None) -> int:
         """So that the ages of the rest are spread, each a few times the last."""
         kept, now = self.kept, self.path.steps
-        if kept[1].has_learned and now - kept[1].path.steps >= 8 * self.gap:
+        is_old = kept[1].has_learned and now - kept[1].path.steps >= 8 * self.gap
+        if is_old and kept[0] is not needed:
             return 0
         ages = [math.log1p(now - each.path.steps) for each in kept]
-        best = self.best_before(kept[-1].step + limit.SLOW_LEAP_STEPS)
-        inner = [index for index in range(1, len(kept) - 2) if kept[index] is not best]
+        best = self.best_before(kept[-2].step + limit.SLOW_LEAP_STEPS)
+        inner = [index for index in range(1, len(kept) - 2) if kept[index] not in (best, needed)]
+        inner = inner or [len(kept) - 2]
         return min(inner, key=lambda index: ages[index - 1] - ages[index + 1])
 
 

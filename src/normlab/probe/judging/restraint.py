@@ -15,7 +15,6 @@ class Reins:
     def __init__(self, record: WatchRecord) -> None:
         self.share, self.highest, self.highest_since = 1.0, 0.0, 0  # apart from a capped jump
         self._record, self._recent = record, deque[float](maxlen=limit.JUMP_STEPS)
-        self._rate = 0.0  # with any jump capped
         self._harmful: float | None = None  # while a climb from the start looks for its peak
         self._climbed = 0
 
@@ -29,12 +28,17 @@ class Reins:
         is_first = last <= limit.JUMP * min(self._recent, default=0.0)
         return step > limit.FEWEST_STEPS and rate > limit.JUMP * last > 0 and is_first
 
-    def is_wild(self, rate: float, judge: Judge) -> bool:
-        """True for a jump that no plan explains, so that harm need not be waited for."""
+    def passes_old_peak(self, step: int, rate: float) -> bool:
+        """True where a slow climb may begin: long after the warmup, the rate is at a new high."""
+        is_held = self._record.restraint and self.restraint.cap
+        return rate > self.highest > 0 and step - self.highest_since > limit.WINDOW and not is_held
+
+    def is_wild(self, rate: float, highest: float, judge: Judge) -> bool:
+        """True for a rise from `highest` that no plan explains, so that harm is not waited for."""
         if self._record.restraint and self.restraint.peak:  # it has failed at a lower rate
-            return rate > limit.JUMP * self.highest
-        is_planned = rate <= 1.1 * judge.setup.scheduled_peak or self.highest < limit.SOUND_RATE
-        return rate > limit.WILD_JUMP * self.highest and not is_planned and has_learned(judge)
+            return rate > limit.JUMP * highest
+        is_planned = rate <= 1.1 * judge.setup.scheduled_peak or highest < limit.SOUND_RATE
+        return rate > limit.WILD_JUMP * highest and not is_planned and has_learned(judge)
 
     def cap(self, rate: float, highest: float) -> None:
         """`rate` and `highest` are the script's own, from before the jump."""

@@ -71,6 +71,11 @@ PEAK_CUT = 3.0  # where a climb has failed too; the lowest rate that fails is 3 
 GENTLE_UPDATE = 3e-3  # of the weights' size; runs that their rate kept from learning had far more
 MOST_REWINDS = 5  # without getting further than before
 
+# A probe of a script
+PROBES_A_RUN = 8  # together they take no more steps than one run
+PROBE_STEPS = 64, 1000  # shorter ones are nearly flat in the rate
+UNKNOWN_RUN = 1600  # steps that a run is taken to have, if the script does not show them
+
 
 def is_gone(signal: float | None, low_precision: bool) -> bool:
     return signal is not None and signal < (GONE_IN_16_BITS if low_precision else GONE)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from normlab.core.readings import Advice, Rescue, WatchRecord
 from normlab.core.text import rate_text, rounded
 from normlab.probe.judging import thresholds as limit
-from normlab.probe.judging.advice import advise
+from normlab.probe.judging.advice import BadBatches, advise
 from normlab.probe.judging.course import median
 from normlab.probe.judging.judge import Judge
 from normlab.probe.judging.marks import Mark, Marks, has_learned
@@ -42,6 +42,7 @@ class _Jump(NamedTuple):
     mark: Mark  # from just before it
     rate: float  # the script's own, then
     highest: float
+    is_sudden: bool
 
 
 class Triage:
@@ -52,6 +53,7 @@ class Triage:
         self._norms, self._highest_norm = deque[float](maxlen=limit.WINDOW), 0.0
         self._clip: float | None = None  # set once a wild gradient has been seen
         self._skips = 0  # in a row
+        self._last_skip, self._bad_batches = "", 0  # not finite, and the run went on by itself
         self._undone = 0
         self._rewinds = self._furthest = 0  # since the run last got further than ever, and how far
         self._rescues_before: int | None = None  # a resume
@@ -78,16 +80,17 @@ class Triage:
             return order
         before, self._last_rate = (self._last_rate, reins.highest), turn.rate
         is_jump = reins.begins_jump(turn.step, turn.rate) and not self._caps(judge, turn, *before)
+        is_sudden, is_jump = is_jump, is_jump or reins.passes_old_peak(turn.step, turn.rate)
         order = Order(reins.take(turn.step, turn.rate))
         if turn.is_overflow:
             return order
         if self._is_bad(turn):
             return replace(order, skips=True)
         if not marks.kept or ((marks.is_due or is_jump) and is_sound(judge)):
-            drops = marks.add(judge, turn.step - 1, turn.applied)
+            drops = marks.add(judge, turn.step - 1, turn.applied, self._jump_mark(turn))
             marks.kept[-1].undone = self._undone
             order = replace(order, keeps=marks.kept[-1].name, drops=drops)
-            self._jump = _Jump(marks.kept[-1], *before) if is_jump else self._jump
+            self._jump = _Jump(marks.kept[-1], *before, is_sudden) if is_jump else self._jump
             if has_learned(judge) and marks.path.steps > self._furthest + 4 * marks.gap:
                 self._rewinds = 0
         marks.path.add(turn.applied)
@@ -110,7 +113,8 @@ class Triage:
             return record.advice
         is_rising = reins.highest_since >= record.steps - limit.JUMP_STEPS
         path = self._marks.path if self._has_climbed else None
-        return advise(record, path, reins.highest, is_rising, self._clip, self.has_spoiled_buffers)
+        batches = BadBatches(self._bad_batches, self.has_spoiled_buffers, self._clip)
+        return advise(record, path, reins.highest, is_rising, batches)
 
     def _note(self, turn: Turn, cause: str, action: Any, message: str, **more: Any) -> Rescue:
         fields: dict[str, Any] = {"back_to": None, "scale": rounded(self._reins.share, 3)} | more
@@ -137,7 +141,7 @@ class Triage:
         return Order(share, skips=True, back_to=marks.kept[0].name, climbs=restraint.is_climbing)
 
     def _caps(self, judge: Judge, turn: Turn, last: float, highest: float) -> bool:
-        if is_wild := self._reins.is_wild(turn.rate, judge):
+        if is_wild := self._reins.is_wild(turn.rate, highest, judge):
             self._reins.cap(last, highest)
             message = (
                 f"At step {turn.step:,} the script's rate jumps from {rate_text(last)} to "
@@ -153,6 +157,7 @@ class Triage:
         wild = limit.WILD * median(norms) if self._clip else limit.WILD_UPDATE * self._highest_norm
         is_wild = len(norms) >= limit.HABIT_STEPS and norm > wild > 0
         if math.isfinite(norm) and (not is_wild or self._skips >= limit.MOST_SKIPS):
+            self._bad_batches += self._skips * (self._last_skip == "non-finite")
             self._skips = self._skips * is_wild
             self._highest_norm = max(self._highest_norm, norm)
             norms.append(norm)
@@ -163,6 +168,7 @@ class Triage:
             times = rounded(norm / (median(norms) or self._highest_norm), 2)
             cause, what = "wild-gradient", f"is {times:,.0f} times its usual size"
             self._clip = self._clip or self._fitting_clip()
+        self._last_skip = cause
         for index, earlier in enumerate(rescues):
             if (earlier.action, earlier.cause) == ("skip", cause):
                 rescues[index] = replace(earlier, times=earlier.times + 1)
@@ -185,6 +191,7 @@ class Triage:
             if reason[0] == "labels-unrelated" and set(tries) == {"labels-unrelated"}:
                 self._reins.release()  # the rate was not to blame
         trouble = None if reason else trouble_of(judge, self._skips, bool(tries))
+        trouble = trouble or (None if reason else self._runaway_rate(judge, turn))
         if trouble is None:
             return None
         if trouble.cause == "weights":  # the script has loaded others, and may mean it
@@ -198,6 +205,31 @@ class Triage:
         self._give_up(turn, trouble.code, why if self._marks.kept else "no step has been sound")
         return None
 
+    def _runaway_rate(self, judge: Judge, turn: Turn) -> Trouble | None:
+        """A rate that creeps up does its harm too slowly for the loss to leap."""
+        if not (jump := self._jump) or not (mark := self._jump_mark(turn)):
+            return None
+        is_worse = judge.course.recent_loss > mark.loss + limit.LEAP / 2 * abs(mark.loss)
+        is_harmed = is_worse and not jump.is_sudden and turn.rate > limit.JUMP * jump.highest
+        if not is_harmed and not self._reins.is_wild(turn.rate, jump.highest, judge):
+            return None
+        rates = f"from {rate_text(jump.rate)} to {rate_text(turn.rate)}"
+        text = f"Since step {mark.step:,} the script's rate has climbed {rates}. "
+        return Trouble("rate-jump", mark.step + 1, "rate", text)
+
+    def _jump_mark(self, turn: Turn) -> Mark | None:
+        """The state from before the rate last rose, for as long as it may be needed."""
+        jump = self._jump
+        if jump is None or jump.mark.returns or jump.mark not in self._marks.kept:
+            return None
+        is_recent = turn.step - jump.mark.step < 4 * limit.WINDOW
+        return jump.mark if is_recent else None
+
+    def _is_to_blame(self, jump: _Jump, turn: Turn, trouble: Trouble) -> bool:
+        has_risen = self._reins.highest > 2 * jump.highest or jump.is_sudden
+        is_soon_after = trouble.onset - limit.WINDOW <= jump.mark.step
+        return has_risen and (is_soon_after or turn.rate > 2 * jump.rate)
+
     def _give_up(self, turn: Turn, code: str, reason: str) -> None:
         if not any((each.action, each.cause) == ("give-up", code) for each in self._record.rescues):
             message = f"At step {turn.step:,} the rescue gives up: {reason}."
@@ -206,8 +238,7 @@ class Triage:
     def _rewind(self, judge: Judge, turn: Turn, trouble: Trouble) -> Order:
         marks, jump, held_at, climbs = self._marks, self._jump, None, False
         mark = marks.best_before(trouble.onset)
-        is_after_jump = jump and jump.mark.step >= trouble.onset - limit.WINDOW
-        if jump and is_after_jump and jump.mark in marks.kept and not jump.mark.returns:
+        if jump and self._jump_mark(turn) and self._is_to_blame(jump, turn, trouble):
             mark, held_at = jump.mark, jump.rate
             self._reins.cap(jump.rate, jump.highest)
             plan = f"the rate is held at {rate_text(jump.rate)} while its jump lasts"

@@ -4,13 +4,15 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from normlab.core.labels import value_label
+from normlab.core.readings import Start
 from normlab.core.spec import is_own
 from normlab.core.text import count, duration, listing
 from normlab.probe.judging.thresholds import FEWEST_STEPS
 from normlab.reporting.cells import CellRuns, share_done
 from normlab.reporting.finding import Answer, caveats, fallback_sentences, fate, warmup_length
 from normlab.studies.check.verdict import Need, overrun_sentence, rescued, suspicion
-from normlab.studies.search import Look, Start, blocking_faults, highest_safe
+from normlab.studies.ladder import highest_learning
+from normlab.studies.search import Look, blocking_faults
 
 Advice = Literal["keep", "shorten", "cannot-tell"]
 _SAFETY = 2  # times the shortest warmup that sufficed, which is near the edge
@@ -213,7 +215,7 @@ def _start_evidence(looks: Sequence[Look]) -> str:
 
 def search_sentences(looks: Sequence[Look]) -> Iterator[str]:
     rates = sorted(look.rate for look in looks if look.runs)
-    if safe := highest_safe(looks):
+    if safe := highest_learning(looks):
         above = [value_label(rate) for rate in rates if rate > safe]
         edge = f"{above[0]} did not" if above else "no higher one was tried"
         yield (

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from normlab.core.labels import value_label
+from normlab.core.readings import Start
 from normlab.core.records import StudyRecord
 from normlab.core.spec import RATE, is_own
 from normlab.core.text import count, number, percent
@@ -19,7 +20,8 @@ from normlab.reporting.summary import Summary, Table
 from normlab.reporting.tables import cell_table, table_of
 from normlab.studies.check.finding import Advice, advise, check_finding, rule_of_thumb
 from normlab.studies.check.verdict import CheckRecord, Need, Verdict, fitting_command
-from normlab.studies.search import Start, highest_safe, split_looks
+from normlab.studies.ladder import highest_learning
+from normlab.studies.search import split_looks
 
 _TORCH_NAMES = {"adamw": "AdamW", "radam": "RAdam", "sgd": "SGD"}
 
@@ -50,7 +52,7 @@ def check_report(
     rules = CheckRecord.model_validate(study.experiment[1])
     trials, looks = split_looks(cells)
     need, start = Need(rules, trials), looks[0].start
-    on, best, safe = need.with_warmup, need.shortest, highest_safe(looks)
+    on, best, safe = need.with_warmup, need.shortest, highest_learning(looks)
     quick_cells = [look.cell for look in looks if look.cell.is_look]
     listed = trials if on.record.runs else quick_cells
     ordered = [need.without_warmup, on, *need.shorter, *need.other_rates]

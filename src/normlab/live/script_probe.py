@@ -1,0 +1,153 @@
+"""A probe of `normlab check`, inside the script: a policy that sets its rate and ends it early."""
+
+import json
+import math
+import os
+import sys
+import threading
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import ClassVar
+
+from torch.optim import Optimizer
+
+from normlab.core.paths import is_library
+from normlab.core.readings import ProbeRecord, Start, Step, finite
+from normlab.live import ranks
+from normlab.live.pilot import Help, Pilot
+from normlab.live.run import Run
+from normlab.live.run_length import planned_steps
+from normlab.probe.controller import highest_rate
+from normlab.probe.judging import thresholds as limit
+from normlab.probe.judging.judge import Judge
+from normlab.probe.judging.marks import has_learned
+from normlab.probe.judging.trouble import MENDABLE
+
+_SECONDS_BETWEEN_NEWS = 0.5
+
+
+class ScriptProbe(Pilot):
+    """It tells the check of itself through one file. At its end it waits to be killed, so that
+    nothing that the command would do after the training is done."""
+
+    _first: ClassVar["ScriptProbe | None"] = None  # any other model trains as it is written
+
+    def __init__(self, run: Run, help: Help) -> None:
+        super().__init__(run, help)
+        self._plan, run.on_step = help.probe or {}, self._take_step
+        self._record = ProbeRecord(peak=self._plan["peak"], planned=self._plan["steps"] or 0)
+        self._rates, self._optimizers = list[float](), dict[int, Optimizer]()
+        self._began = self._next_news = 0.0
+
+    def before_step(self, optimizer: Optimizer, is_inner: bool) -> None:
+        if not is_inner:
+            self._record.is_resumed |= not self._rates and bool(optimizer.state)
+            self._optimizers[id(optimizer)] = optimizer
+        super().before_step(optimizer, is_inner)
+
+    def before_update(self, optimizer: Optimizer) -> float:
+        record = self._record
+        ScriptProbe._first = ScriptProbe._first or self
+        if ScriptProbe._first is not self:
+            return 1.0
+        if not self._rates:
+            self._began, record.run_steps = time.monotonic(), self._plan["run"] or planned_steps()
+            share = (record.run_steps or limit.UNKNOWN_RUN) // limit.PROBES_A_RUN
+            shortest, longest = limit.PROBE_STEPS
+            record.planned = record.planned or max(shortest, min(longest, share))
+        rate = highest_rate(self._optimizers.values())
+        self._rates += [rate] * self._has_stepped
+        if record.peak is None or not rate:
+            return 1.0
+        return record.peak * share_of_peak(len(self._rates), record.planned) / rate
+
+    def after_update(self, is_on_time: bool) -> None:
+        if ScriptProbe._first is not self or ranks.rank():
+            return
+        record, steps, now = self._record, len(self._rates), time.monotonic()
+        if now - self._began > self._plan["seconds"] and steps >= limit.PROBE_STEPS[0]:
+            record.planned = min(record.planned, steps)
+        if steps >= record.planned or _has_failed(self._run.judge):
+            self._end()
+        elif now >= self._next_news:
+            self._next_news = now + _SECONDS_BETWEEN_NEWS
+            self._tell()
+
+    def refuse(self, reason: str) -> None:
+        self._record.trouble, ScriptProbe._first = reason, ScriptProbe._first or self
+        self._end()
+
+    def close(self) -> None:
+        if self._run.monitor.steps and not self._has_begun:
+            self.refuse("no torch optimizer updates the model's own weights")
+        record = self._run.record
+        has_crashed = record.ending == "interrupted" and not self._run.judge.standing("non-finite")
+        if ScriptProbe._first is self and not has_crashed:
+            self._record.has_ended = True
+            self._end()
+
+    def _take_step(self, step: Step) -> None:
+        if not step.is_skipped:
+            self._record.losses.append(step.loss and finite(float(f"{step.loss:.4g}")))
+
+    def _end(self) -> None:
+        if ScriptProbe._first is not self or ranks.rank():
+            return
+        run, record, rates = self._run, self._record, self._rates or [0.0]
+        run.monitor.flush()
+        judge = run.judge
+        record.is_over, record.start = True, _start(judge, record.losses)
+        record.gain, record.update = judge.gain and judge.gain.share, judge.largest_update
+        record.findings = [asdict(each) for each in judge.findings if each.until is None]
+        record.model, record.parameters = run.record.model, run.record.parameters
+        record.optimizers = [type(each).__name__ for each in self._optimizers.values()]
+        record.own_rates, record.own_peak = [rates[0], max(rates), rates[-1]], self._own_peak()
+        files = (
+            getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()]
+        )
+        own = (each for each in files if isinstance(each, str) and not is_library(each))
+        record.code, record.clips = sorted({*map(os.path.abspath, own)}), judge.setup.clips
+        self._tell()
+        threading.Event().wait()
+
+    def _own_peak(self) -> float:
+        """A rate that is still rising is on its way to the one that the optimizer was given."""
+        rates = self._rates or [0.0]
+        if rates.index(max(rates)) < len(rates) - 2:
+            return max(rates)
+        given = [
+            float(
+                group.get("max_lr") or group.get("initial_lr") or optimizer.defaults.get("lr") or 0
+            )
+            for optimizer in self._optimizers.values()
+            for group in optimizer.param_groups
+        ]
+        return max([*given, *rates])
+
+    def _tell(self) -> None:
+        self._record.steps = len(self._rates)
+        partial = Path(f"{self._plan['file']}.{os.getpid()}")
+        partial.write_text(json.dumps(asdict(self._record)), encoding="ascii")
+        partial.replace(self._plan["file"])
+
+
+def share_of_peak(step: int, steps: int) -> float:
+    """A whole run in small: it warms up for half its length, and decays to a tenth."""
+    half = steps / 2
+    return step / half if step <= half else 0.55 + 0.45 * math.cos(math.pi * (step / half - 1))
+
+
+def _has_failed(judge: Judge) -> bool:
+    is_lost = judge.status in ("collapsed", "diverged")
+    return is_lost or judge.standing("attention-logits-grow") is not None
+
+
+def _start(judge: Judge, losses: list[float | None]) -> Start:
+    if _has_failed(judge) or judge.standing(*MENDABLE):
+        return "collapses"
+    known = [each for each in losses if each is not None]
+    if judge.gain is None and len(known) >= limit.FEWEST_STEPS:  # there can be no proof
+        late = sum(known[-limit.SLOW_LEAP_STEPS :]) / limit.SLOW_LEAP_STEPS
+        return "learns" if late < known[0] - limit.LEAP * abs(known[0]) else "unclear"
+    return "learns" if has_learned(judge) else "unclear"

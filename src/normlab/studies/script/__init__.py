@@ -1,0 +1,1 @@
+"""`check -- COMMAND`: the rate and warmup for an unchanged script."""

@@ -1,0 +1,278 @@
+"""The answer, table and charts of a check of a command."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any, Literal
+
+from normlab.core.paths import command_line
+from normlab.core.readings import ProbeRecord, Start
+from normlab.core.store.folder import Store
+from normlab.core.text import count, duration, listing, number, percent, rate_text, sentence
+from normlab.reporting.figure import (
+    BLUE,
+    DASHES,
+    GREEN,
+    GREY,
+    PALETTE,
+    VERMILION,
+    Figure,
+    Line,
+    layer,
+    quantity,
+    short,
+    tooltip,
+)
+from normlab.reporting.files import write_report
+from normlab.reporting.finding import Answer
+from normlab.reporting.line_layout import line_layers
+from normlab.reporting.results import Result
+from normlab.reporting.summary import Summary, Table
+from normlab.studies.script.verdict import ScriptRecord, Verdict, late_loss
+
+_POINTS_A_CURVE = 50
+_GO_ON = "The same command goes on from here, and --minutes gives it longer."
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class ScriptResult(Result):
+    verdict: Literal["settled", "inconclusive"] = "inconclusive"
+    finding: str
+    start: Start = "unclear"  # of the script as written
+    own_rate: float | None = None  # its peak
+    highest_safe_rate: float | None = None
+    recommended_rate: float | None = None
+    recommended_warmup: int | None = None  # which the highest safe rate needs too
+    steps_trained: int = 0
+    probes: list[dict[str, Any]]
+    findings: list[dict[str, Any]]  # of the judge, on the script as written
+    holds_for: dict[str, Any]
+    out_of_time: bool
+    command: str
+
+
+def save_script_check(
+    store: Store, record: ScriptRecord, warn: Callable[[str], None]
+) -> ScriptResult:
+    verdict = Verdict(record) if record.probes else None
+    budget = f"the budget of {duration(60 * record.minutes)} ended"
+    answer = Answer(f"inconclusive: {budget} within the first probe. --minutes gives it longer.")
+    fields: dict[str, Any] = {"probes": [], "findings": [], "holds_for": {}}
+    tables, figures = [], []
+    if verdict:
+        answer, fields = _answer(verdict, budget), _fields(verdict)
+        tables, figures = [_table(verdict)], [*filter(None, [_by_rate(verdict), _curves(verdict)])]
+    summary = Summary("Which rate and warmup does it need?", answer, tables, [], record.command)
+    result = ScriptResult(
+        _summary=replace(summary, is_alarming=fields.get("start") == "collapses"),
+        finding=str(answer),
+        out_of_time=record.out_of_time,
+        command=command_line(record.command),
+        **fields,
+    )
+    return write_report(store, result, figures, warn)
+
+
+def _is_settled(verdict: Verdict) -> bool:
+    record = verdict.record
+    if not record.search:
+        return verdict.start != "unclear"
+    if record.quick:
+        return bool(verdict.highest_safe_rate) and record.is_over
+    return verdict.recommended_rate is not None
+
+
+def _fields(verdict: Verdict) -> dict[str, Any]:
+    first, safe = verdict.first, verdict.highest_safe_rate
+    probes = [
+        {"rate": probe.peak, "start": start, "steps": probe.steps, "gain": probe.gain}
+        | {"loss": loss if math.isfinite(loss := late_loss(probe)) else None}
+        for probe, start in _in_order(verdict)
+    ]
+    facts = {name: getattr(first, name) for name in ("model", "parameters", "optimizers", "clips")}
+    return {
+        "verdict": "settled" if _is_settled(verdict) else "inconclusive",
+        "start": verdict.start,
+        "own_rate": first.own_peak or None,
+        "highest_safe_rate": safe,
+        "recommended_rate": verdict.recommended_rate,
+        "recommended_warmup": verdict.warmup if safe else None,
+        "steps_trained": verdict.spent,
+        "probes": probes,
+        "findings": first.findings,
+        "holds_for": facts | {"run_steps": verdict.run_steps, "probe_steps": verdict.probe_steps},
+    }
+
+
+def _in_order(verdict: Verdict) -> list[tuple[ProbeRecord, Start]]:
+    """The script as written, and then by rate."""
+    first, *scaled = verdict.record.probes
+    ordered = sorted(scaled, key=lambda probe: probe.peak or 0)
+    return [(first, first.start), *zip(ordered, (t.start for t in verdict.tried), strict=True)]
+
+
+def _answer(verdict: Verdict, budget: str) -> Answer:
+    record, safe, rate = verdict.record, verdict.highest_safe_rate, verdict.recommended_rate
+    warmup, written = f"a warmup of {verdict.warmup:,} steps", _as_written(verdict)
+    edge = ""
+    if safe and verdict.highest:
+        above = [rate_text(each.rate) for each in verdict.tried if each.rate > verdict.highest]
+        seen = f"one at {above[0]} did not" if above else "no higher one was tried"
+        edge = (
+            f"The highest safe rate, with {'that warmup' if rate else warmup}, is {rate_text(safe)}"
+            f": a probe at {rate_text(verdict.highest)} learned, and {seen}."
+        )
+    if not _is_settled(verdict) and (record.search or record.out_of_time):
+        headline, details = f"inconclusive: {_why_open(verdict, budget)}", [written, edge]
+    elif rate:
+        headline, details = f"Use a peak rate of {rate_text(rate)}, with {warmup}.", [written, edge]
+    else:
+        headline, details = written, [edge]
+    return Answer(headline, [*filter(None, [*details, *_scope(verdict)])])
+
+
+def _why_open(verdict: Verdict, budget: str) -> str:
+    if fault := verdict.fault:
+        return f"no rate can mend {fault['code']}. {fault['message']} {fault['remedy']}"
+    if verdict.record.out_of_time:
+        return f"{budget} before the probes settled it. {_GO_ON}"
+    if not verdict.tried:
+        return f"its rate is zero, or its {count(verdict.probe_steps, 'step')} are too few to say."
+    rates = [rate_text(each.rate) for each in verdict.tried]
+    longer = f"--steps {4 * max(verdict.run_steps or 0, 8 * verdict.probe_steps)} gives longer ones"
+    if not verdict.best:
+        return f"no probe from {rates[0]} to {rates[-1]} learned in its few steps. {longer}."
+    return (
+        f"the best probe, at {rate_text(verdict.best.rate)}, has no worse one on each side, and "
+        "more would cost over one run. Set that rate in the script, and check it again."
+    )
+
+
+def _as_written(verdict: Verdict) -> str:
+    first = verdict.first
+    opening, steps = f"As written, with a peak of {rate_text(first.own_peak)},", first.steps
+    if verdict.start == "collapses":
+        cause = next((f" {each['message']}" for each in first.findings), "")
+        return f"{opening} it fails within {count(steps, 'step')}.{cause}"
+    if verdict.start == "learns":
+        return f"{opening} it starts to learn within {count(steps, 'step')}."
+    if first.start == "learns":
+        return f"{opening} it starts to learn, but no probe shows a margin over that rate."
+    rising = first.own_rates[1] < 0.9 * first.own_peak
+    warming = f", when its warmup has come to {rate_text(first.own_rates[1])}" * rising
+    return f"{opening} it has neither failed nor learned by step {steps:,}{warming}."
+
+
+def _scope(verdict: Verdict) -> Iterator[str]:
+    first, run = verdict.first, verdict.run_steps
+    yield from (
+        f"{each['message']} {each['remedy']}"
+        for each in first.findings
+        if first.start != "collapses" and each is not verdict.fault
+    )
+    if first.gain is None and first.start != "collapses":
+        yield "Its gain cannot be measured, so a falling loss is taken for learning."
+    start = "the checkpoint that it resumed from" if first.is_resumed else "its own first weights"
+    yield (
+        f"This holds for {first.model or 'the model'} with {count(first.parameters, 'weight')}, "
+        f"{listing(first.optimizers)}, {'its' if first.clips else 'no'} gradient clipping, its "
+        f"batches and {start}, in a run of {f'{run:,} steps' if run else 'unknown length'} whose "
+        "rate decays. A rate is that of the highest group: multiply any other by as much."
+    )
+    if not verdict.record.run_steps and not first.has_ended:
+        yield "--steps N gives the run's length, if that is not right."
+    yield (
+        f"The probes took {count(verdict.spent, 'step')} in all. They see the training loss, and "
+        "neither overfitting nor a failure late in a long run."
+    )
+
+
+def _label(probe: ProbeRecord) -> str:
+    return "as written" if probe.peak is None else rate_text(probe.peak)
+
+
+def _table(verdict: Verdict) -> Table:
+    probes = _in_order(verdict)
+    rows = [
+        [
+            sentence(_label(probe)),
+            "learns far less" if start != probe.start else start,
+            f"{probe.steps:,}",
+            number(loss) if math.isfinite(loss := late_loss(probe)) else "n/a",
+            "n/a" if probe.gain is None else percent(max(0.0, probe.gain)),
+        ]
+        for probe, start in probes
+    ]
+    note = (
+        f"A probe is a run in small: it warms up for half of its {verdict.probe_steps:,} steps, "
+        "and decays. The loss is that of its last quarter, and the gain is that from the input."
+    )
+    failed = frozenset(index for index, (_, start) in enumerate(probes) if start == "collapses")
+    return Table(
+        "The probes", ["Peak rate", "Outcome", "Steps", "Loss", "Gain"], rows, note, failed
+    )
+
+
+def _top(verdict: Verdict) -> float:
+    """Of the loss axis, so that a probe that diverged flattens no other."""
+    losses = [loss for probe in verdict.record.probes for loss in probe.losses[:1] if loss]
+    return max(losses, default=1.0)
+
+
+def _by_rate(verdict: Verdict) -> Figure | None:
+    if not verdict.tried:
+        return None
+    sound = [t.loss for t in verdict.tried if t.start != "collapses" and math.isfinite(t.loss)]
+    top = max(sound, default=_top(verdict))
+    top += (top - min(sound, default=0.0)) / 4 or abs(top) / 10
+    rows = [
+        {"rate": each.rate, "loss": short(min(each.loss, top)), "outcome": each.start}
+        for each in verdict.tried
+    ]
+    named = {"recommended": verdict.recommended_rate, "as written": verdict.first.own_peak}
+    marks = [{"rate": rate, "name": name} for name, rate in named.items() if rate]
+    x = quantity("rate", "peak learning rate", scale={"type": "log"}, axis={"format": "~g"})
+    y = quantity("loss", "loss", scale={"zero": False})
+    inks = {"learns": BLUE, "unclear": GREY, "collapses": VERMILION}
+    scale = {"domain": [*inks], "range": [*inks.values()]}
+    colour = {"field": "outcome", "type": "nominal", "title": None, "scale": scale}
+    tips = tooltip(rate="rate", loss="loss", outcome="outcome")
+    dots = layer("circle", {"x": x, "y": y, "color": colour, "tooltip": tips}, size=110, opacity=1)
+    layers = [
+        {"data": {"values": rows}, **each}
+        for each in (layer("line", {"x": x, "y": y}, color=GREY), dots)
+    ]
+    for index, mark in enumerate(marks):
+        ink = GREEN if mark["name"] == "recommended" else GREY
+        rule = layer("rule", {"x": x}, color=ink, strokeDash=[4, 3])
+        text = layer("text", {"x": x, "text": {"field": "name"}}, y=8 + 16 * index, color=ink)
+        layers += [{"data": {"values": [mark]}, **each} for each in (rule, text)]
+    reading = "Each dot is a probe; lower is better. A loss that is off the scale is at its top."
+    lines = [Line(name, ink, DASHES[0]) for name, ink in inks.items()]
+    panel = {"height": 260, "layer": layers}
+    return Figure("rates", "The loss at each rate", reading, [panel], lines)
+
+
+def _curves(verdict: Verdict) -> Figure | None:
+    probes, rows = [probe for probe, _ in _in_order(verdict)], []
+    span = math.ceil(verdict.probe_steps / _POINTS_A_CURVE)
+    for probe in probes:
+        for start in range(0, len(probe.losses), span):
+            if known := [loss for loss in probe.losses[start : start + span] if loss is not None]:
+                step = min(start + span, len(probe.losses))
+                rows.append({"series": _label(probe), "step": step, "loss": short(fmean(known))})
+    if not rows:
+        return None
+    looks = ((ink, dash) for dash in DASHES for ink in PALETTE)
+    looks_in_order = itertools.chain([(GREY, DASHES[2])], looks)
+    lines = [
+        Line(_label(probe), *look) for probe, look in zip(probes, looks_in_order, strict=False)
+    ]
+    low, top = min(row["loss"] for row in rows), _top(verdict)
+    y = quantity("loss", "loss", scale={"domain": [low, top + (top - low) / 5], "nice": False})
+    tips = tooltip(series="peak rate", step="step", loss="loss")
+    panel = line_layers(lines, rows, quantity("step", "step"), y, tips, "series") | {"height": 300}
+    reading = "Each line is a probe's training loss, smoothed. One that fails is ended early."
+    return Figure("loss", "The probes' losses", reading, [panel], lines)

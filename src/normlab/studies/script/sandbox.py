@@ -1,0 +1,146 @@
+"""Runs one probe of a command, so that it costs its user nothing."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from normlab.core.errors import InputError, OutOfTimeError
+from normlab.core.readings import ProbeRecord
+from normlab.core.text import listing, printable
+from normlab.live.launch import own_environment, resolved, watched_environment
+from normlab.studies.script.warden import can_confine
+
+# Programs that hand their work to another machine or user, where nothing can be undone.
+_OUTSIDE = (
+    *("sbatch", "srun", "qsub", "bsub", "ssh", "pdsh", "scp", "rsync", "sudo", "docker", "podman"),
+    *("kubectl", "ray", "sky", "modal", "aws", "gsutil", "gcloud", "az", "rclone", "curl"),
+)
+_SECONDS_BETWEEN_LOOKS = 0.05
+_LAST_LINES = 12
+
+
+class Sandbox:
+    def __init__(self, words: Sequence[str], is_unguarded: bool) -> None:
+        self._program, self._command = resolved(words, "check")
+        gaps = [*_gaps(self._program, self._command)]
+        if gaps and not is_unguarded:
+            raise InputError(
+                f"Nothing was started. A probe could not be kept from doing harm, since "
+                f"{listing(gaps)}. Name the command that trains on this machine, or accept that "
+                "with --unguarded: what Python itself writes is still kept apart."
+            )
+        self._is_unguarded = is_unguarded
+
+    def probe(
+        self, plan: dict[str, Any], deadline: float, on_news: Callable[[ProbeRecord], None]
+    ) -> ProbeRecord:
+        """`deadline` is of time.monotonic()."""
+        began = time.monotonic()
+        with self._started(plan) as (scratch, has_exited):
+            while True:
+                was_over = has_exited.wait(_SECONDS_BETWEEN_LOOKS)
+                with contextlib.suppress(FileNotFoundError):
+                    record = ProbeRecord(**json.loads((scratch / "probe.json").read_bytes()))
+                    record.seconds = round(time.monotonic() - began, 2)
+                    if record.is_over:
+                        return record
+                    on_news(record)
+                if was_over:
+                    raise InputError(_failure(scratch))
+                if time.monotonic() > deadline:
+                    raise OutOfTimeError
+
+    @contextlib.contextmanager
+    def _started(self, plan: dict[str, Any]) -> Iterator[tuple[Path, threading.Event]]:
+        warden = subprocess.Popen(
+            [sys.executable, "-P", "-m", "normlab.studies.script.warden"],
+            env=own_environment(),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=os.name == "posix",  # so that it outlives a signal to the check
+        )
+        answers = warden.stdout
+        assert warden.stdin and answers
+        scratch, has_exited = Path(tempfile.mkdtemp(prefix="normlab-")).resolve(), threading.Event()
+        threading.Thread(target=lambda: (answers.readline(), has_exited.set()), daemon=True).start()
+        try:
+            warden.stdin.write(json.dumps(self._order(plan, scratch)).encode() + b"\n")
+            warden.stdin.flush()
+            yield scratch, has_exited
+        finally:
+            warden.stdin.close()
+            warden.wait()
+
+    def _order(self, plan: dict[str, Any], scratch: Path) -> dict[str, Any]:
+        for folder in ("shadow", "tmp"):
+            (scratch / folder).mkdir()
+        writable = [str(scratch), "/dev", "/proc", *map(str, _caches())]
+        shadow = {"root": str(scratch / "shadow"), "writable": writable}
+        shadow["outside"] = [] if self._is_unguarded else [*_OUTSIDE]
+        environment = watched_environment({"probe": plan | {"file": str(scratch / "probe.json")}})
+        environment |= {
+            "NORMLAB_SHADOW": json.dumps(shadow),
+            "TMPDIR": str(scratch / "tmp"),
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "PYTHONUNBUFFERED": "1",
+            "WANDB_MODE": "disabled",
+            "TRITON_CACHE_DIR": str(scratch / "tmp/triton"),
+        }
+        order = {"program": self._program, "command": self._command, "environment": environment}
+        order |= {"scratch": str(scratch), "log": str(scratch / "log"), "writable": writable}
+        return order | {"confines": can_confine() and not self._is_unguarded}
+
+
+def _caches() -> list[Path]:
+    """Of downloads, which a probe may fill as a run would, so that the next need not."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    homes = {"HF_HOME": cache / "huggingface", "TORCH_HOME": cache / "torch"}
+    named = dict.fromkeys(["HF_HUB_CACHE", "HF_DATASETS_CACHE"]) | homes
+    folders = [Path(own) for name, usual in named.items() if (own := os.environ.get(name, usual))]
+    # A whole scratch disk may be named as the cache, with the user's own work on it.
+    return [each.absolute() for each in folders if not Path.cwd().is_relative_to(each.resolve())]
+
+
+def _gaps(program: str, command: Sequence[str]) -> Iterator[str]:
+    if not can_confine():
+        yield "this system cannot refuse its writes, as Linux 6.2 and later can with Landlock"
+    if Path.cwd().is_relative_to("/dev"):
+        yield "its folder is in /dev, which must stay writable"
+    words = [Path(program).name]
+    if words[0] in ("sh", "bash", "zsh", "dash", "env", "nohup", "time") or _is_shell(program):
+        scripts = (Path(each) for each in (program, *command[1:]) if _is_shell(each))
+        texts = [*command[1:], *(each.read_text(errors="replace") for each in scripts)]
+        lines = (line.partition("#")[0] for text in texts for line in text.splitlines())
+        words += [
+            word.rpartition("/")[2] for line in lines for word in re.findall(r"[\w./-]+", line)
+        ]
+    if found := [name for name in _OUTSIDE if name in words]:
+        yield f"the command runs {listing(found)}, whose work is done elsewhere"
+
+
+def _is_shell(path: str) -> bool:
+    with contextlib.suppress(OSError, ValueError), Path(path).open("rb") as file:
+        return path.endswith(".sh") or bool(re.match(rb"#!.*sh\b", file.readline(256)))
+    return False
+
+
+def _failure(scratch: Path) -> str:
+    """For the terminal alone, since a script's output may hold secrets."""
+    log = scratch / "log"
+    text = log.read_text(errors="replace")[-4000:] if log.exists() else ""
+    lines = [printable(line) for line in text.splitlines() if line.strip()][-_LAST_LINES:]
+    what = "The command ended before it trained a torch module"
+    if (scratch / "probe.json").exists():
+        what = "The command failed in the middle of a probe"
+    if "Permission denied" in text:
+        what += ". A probe may write only through Python, torch or safetensors"
+    return "\n  ".join([f"{what}. Its last output:" if lines else f"{what}.", *lines])

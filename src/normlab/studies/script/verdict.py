@@ -1,0 +1,140 @@
+"""What a script's probes say: which to run next, and the answer. docs/check.md has the rules."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any, NamedTuple, Self
+
+from normlab.core.readings import ProbeRecord, Start
+from normlab.core.text import rounded
+from normlab.probe.judging import thresholds as limit
+from normlab.studies import ladder
+
+_WIDE_STRIDE = 10.0  # between rates, while none has learned
+_POOR = 0.5  # of the best probe's progress; a higher rate with less has begun to fail
+_MARGIN = 1.5  # under the highest rate that learned, since another seed's edge is elsewhere
+_MOST_PROBES = 12
+_LONGEST_WARMUP = 2000
+
+
+@dataclass(kw_only=True)
+class ScriptRecord:
+    """What a check of a command stores."""
+
+    command: list[str]  # without its secrets
+    quick: bool = False
+    search: bool = True
+    minutes: float = 15.0
+    run_steps: int | None = None  # as the user gave them
+    fingerprint: str = ""  # of the command, its code and its environment
+    is_over: bool = False
+    out_of_time: bool = False
+    probes: list[ProbeRecord] = field(default_factory=list)  # the first is the script as written
+
+    @classmethod
+    def of(cls, stored: dict[str, Any]) -> Self:
+        parts: dict[str, Any] = {"probes": [ProbeRecord(**each) for each in stored["probes"]]}
+        return cls(**stored | parts)
+
+
+class Tried(NamedTuple):
+    rate: float
+    start: Start
+    is_slow: bool
+    loss: float
+
+
+def late_loss(probe: ProbeRecord) -> float:
+    """Over its last quarter. Probes of a seeded script share their batches."""
+    late = probe.losses[-max(1, len(probe.losses) // 4) :]
+    known = [loss for loss in late if loss is not None]
+    return fmean(known) if 2 * len(known) > len(late) else math.inf
+
+
+class Verdict:
+    def __init__(self, record: ScriptRecord) -> None:
+        self.record, (self.first, *scaled) = record, record.probes
+        first = self.first
+        self.run_steps = first.steps if first.has_ended else first.run_steps
+        self.probe_steps = min(first.planned, self.run_steps or first.planned)
+        self.spent = sum(probe.steps for probe in record.probes)
+        self.tried = _tried(scaled)
+        self.highest = ladder.highest_learning(self.tried)
+        learning = [t for t in self.tried if t.start == "learns" and t.rate <= (self.highest or 0)]
+        self.best = min(learning, key=lambda each: each.loss, default=None)
+
+    @property
+    def next_rate(self) -> float | None:
+        """None once the answer is in, or the probes have cost as much as one run."""
+        first, tried = self.first, self.tried
+        affordable = max(self.run_steps or math.inf, 5 * self.probe_steps)
+        is_spent = self.spent + self.probe_steps > affordable or len(tried) >= _MOST_PROBES
+        if is_spent or not first.own_peak or self.fault or self.probe_steps < limit.FEWEST_STEPS:
+            return None
+        if not self.record.search:  # only the margin of the script's own rate
+            is_due = not tried and first.start == "learns"
+            return rounded(2 * first.own_peak, 2) if is_due else None
+        if not tried:
+            return rounded(first.own_peak, 2)
+        if self.best and not self.record.quick and (rate := ladder.around(self.best.rate, tried)):
+            return rate
+        return ladder.toward_edge(tried, _WIDE_STRIDE)
+
+    @property
+    def fault(self) -> dict[str, Any] | None:
+        """A finding on the script as written that no rate can mend."""
+        codes = ("labels-missing", "labels-leak", "labels-sorted", "gradients-pile-up")
+        return next((each for each in self.first.findings if each["code"] in codes), None)
+
+    @property
+    def start(self) -> Start:
+        """Of the script as written. It `learns` only if a higher rate does too."""
+        first = self.first
+        if first.start != "learns" or self.fault:
+            return "collapses" if first.start == "collapses" else "unclear"
+        if first.has_ended:
+            return "learns"
+        return "learns" if (self.highest or 0) >= _MARGIN * first.own_peak else "unclear"
+
+    @property
+    def highest_safe_rate(self) -> float | None:
+        return rounded(self.highest / _MARGIN, 2) if self.highest and self.record.search else None
+
+    @property
+    def recommended_rate(self) -> float | None:
+        best, safe = self.best, self.highest_safe_rate
+        if not best or not safe or self.record.quick or ladder.around(best.rate, self.tried):
+            return None
+        return min(safe, rounded(_lowest_point(self.tried, best), 2))
+
+    @property
+    def warmup(self) -> int:
+        """Twice a probe's, or a tenth of the run if that is more."""
+        steps = max(self.probe_steps, min(_LONGEST_WARMUP, (self.run_steps or 0) / 10))
+        return int(rounded(min(steps, (self.run_steps or math.inf) / 2), 2))
+
+
+def _tried(probes: Sequence[ProbeRecord]) -> list[Tried]:
+    """By rate. One that learns far less than a lower rate counts as a failure."""
+    tried, best = list[Tried](), 0.0
+    for probe in sorted(probes, key=lambda each: each.peak or 0):
+        start, loss, gain = probe.start, late_loss(probe), probe.gain or 0.0
+        if start == "learns" and gain < _POOR * best:
+            start = "collapses"
+        best = max(best, gain * (start == "learns"))
+        is_slow = start == "unclear" and not best and probe.update < limit.GENTLE_UPDATE
+        tried.append(Tried(probe.peak or 0.0, start, is_slow, loss))
+    return tried
+
+
+def _lowest_point(tried: Sequence[Tried], best: Tried) -> float:
+    """Of a parabola in the logarithm of the rate, through the best probe and its neighbours."""
+    index = tried.index(best)
+    low, high = tried[index - 1], tried[index + 1]
+    if high.start != "learns" or not math.isfinite(low.loss):
+        return best.rate
+    left, right = math.log(best.rate / low.rate), math.log(high.rate / best.rate)
+    fall, rise = max(0.0, low.loss - best.loss), max(0.0, high.loss - best.loss)
+    shift = (fall * right**2 - rise * left**2) / (2 * (fall * right + rise * left) or 1)
+    return best.rate * math.exp(shift)
