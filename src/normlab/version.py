@@ -1,4 +1,8 @@
-"""The three numbers that say what a stored result is compatible with."""
+"""The numbers that say what a stored result is compatible with."""
+
+import functools
+import hashlib
+from pathlib import Path
 
 __version__ = "0.2.0"
 
@@ -10,5 +14,14 @@ FORMAT = 1
 NUMERICS = 1
 WARMUP_RULE = 2  # likewise, for the runs with an automatic warmup alone
 
-# What a cluster's workers must agree on with the driver.
-IDENTITY = f"normlab {__version__} (format {FORMAT}, numerics {NUMERICS}.{WARMUP_RULE})"
+IDENTITY: str  # what a cluster's workers must agree on with the driver
+
+
+@functools.cache
+def __getattr__(name: str) -> str:
+    """IDENTITY covers the source, since two commits of one version may send different jobs."""
+    if name != "IDENTITY":
+        raise AttributeError(name)
+    files = sorted(Path(__file__).parent.rglob("*.py"), key=Path.as_posix)
+    source = "".join(file.read_text(encoding="utf-8") for file in files)
+    return f"normlab {__version__} (source {hashlib.sha256(source.encode()).hexdigest()[:8]})"

@@ -64,7 +64,7 @@ def test_no_other_rate_is_sought_if_this_one_trains_without_warmup():
 
 def test_a_plateau_that_no_rate_leaves_is_not_called_a_collapse():
     result = checked(lambda *_: PLATEAU)
-    assert result.verdict == "inconclusive" and "raise train.steps" in result.finding
+    assert result.verdict == "inconclusive" and "Raise train.steps to 1,600" in result.finding
 
 
 def test_a_rate_too_low_for_a_trial_is_not_called_a_failure():

@@ -56,6 +56,11 @@ def test_a_warmup_that_failed_a_seed_does_not_suffice():
     result = checked(lambda warmup, _, seed: 50 if warmup and seed != 1 else PLATEAU, search=False)
     assert (result.verdict, result.warmup, result.paste) == ("needs-warmup", None, None)
     assert "does not suffice" in result.finding
+    assert "Lengthen it to 600 steps, or lower the rate to 1.3e-3." in result.finding
+
+
+def test_a_look_alone_never_advises_a_shorter_warmup():
+    assert checked(two_arms(50, 50), quick=True, present_warmup=5000).advice == "cannot-tell"
 
 
 def test_a_safe_verdict_says_what_its_seeds_cannot_exclude():

@@ -1,7 +1,6 @@
 """Check an unchanged training command."""
 
 import math
-import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -49,7 +48,7 @@ def check_command(
         if progress:
             say(new_console(stderr=True), text)
 
-    words = shlex.split(command) if isinstance(command, str) else [*map(os.fspath, command)]
+    words = shlex.split(command) if isinstance(command, str) else [*map(str, command)]
     if not words:
         raise InputError("Name the command that trains, as in: normlab check -- python train.py")
     if not (isinstance(minutes, int | float) and 0 < minutes < math.inf):

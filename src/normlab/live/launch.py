@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from normlab.core.errors import InputError
@@ -61,7 +61,7 @@ def launch(
         raise InputError(f"{words[0]} cannot be run: {error.strerror}.") from error
 
 
-def watched_environment(settings: dict[str, object]) -> dict[str, str]:
+def watched_environment(settings: Mapping[str, object]) -> dict[str, str]:
     """For a command whose Python processes are to attach a watcher with these settings."""
     return os.environ | {
         SETTINGS: json.dumps(settings),

@@ -165,16 +165,16 @@ def test_a_killed_worker_and_a_killed_driver_lose_nothing(cluster):
     assert outcomes([run]) == outcomes(normlab.run("tiny.toml", set=changes).runs)
 
 
-def test_another_version_on_a_worker_is_refused(cluster, cli, tmp_path):
+def test_other_code_on_a_worker_is_refused(cluster, cli, tmp_path):
     shutil.copytree(ROOT / "src/normlab", "other/normlab")
-    version = Path("other/normlab/version.py")
-    version.write_text(version.read_text().replace(normlab.__version__, "0.0.1"))
+    job = Path("other/normlab/studies/runner/job.py")
+    job.write_text(job.read_text() + "# as in another commit of the same version\n")
     worker = cluster.add_worker(PYTHONPATH=str(tmp_path / "other"))
     try:
         code, _, errors = cli("run", write_tiny_study(), "--scheduler", cluster.address)
     finally:
         cluster.kill(worker)
-    assert code == 2 and "has normlab 0.0.1" in errors and normlab.__version__ in errors
+    assert code == 2 and errors.count(f"normlab {normlab.__version__} (source ") == 2
 
 
 @pytest.mark.parametrize(

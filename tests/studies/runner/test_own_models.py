@@ -127,6 +127,22 @@ def test_runs_are_reused_until_the_code_or_a_file_that_it_reads_changes(cli):
     assert b"factory.py:make" in stored and b"class Model" not in stored
 
 
+@pytest.mark.fresh_workers
+def test_a_run_is_not_reused_after_a_variable_that_its_code_reads_has_changed(monkeypatch):
+    factory = "make = lambda vocab: model.Model(vocab + 0 * len(os.getenv('DROPOUT', '')))"
+    saved(f"import model, os\n{factory}", "factory.py")
+
+    def name_with(**variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        changes = TINY | {"model.target": "factory.py:make", "train.warmup": 0, "train.steps": 2}
+        options = {"data": "text.txt", "seeds": 1, "jobs": 1, "out": "out", "progress": False}
+        return normlab.run(set=changes, **options).runs[0]["id"]
+
+    first = name_with(DROPOUT="0.1")
+    assert name_with(DROPOUT="0.2") != first == name_with(DROPOUT="0.1", UNRELATED="1")
+
+
 def test_why_finds_which_argument_of_a_users_model_replaces_warmup():
     class Fragile(torch.nn.Sequential):
         """Dies for good if its first update is a large one, unless it is `guarded`."""

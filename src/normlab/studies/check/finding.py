@@ -6,16 +6,17 @@ from typing import Literal
 from normlab.core.labels import value_label
 from normlab.core.readings import Start
 from normlab.core.spec import is_own
-from normlab.core.text import count, duration, listing
+from normlab.core.text import count, duration, listing, rate_text
 from normlab.probe.judging.thresholds import FEWEST_STEPS
 from normlab.reporting.cells import CellRuns, share_done
 from normlab.reporting.finding import Answer, caveats, fallback_sentences, fate, warmup_length
 from normlab.studies.check.verdict import Need, overrun_sentence, rescued, suspicion
-from normlab.studies.ladder import highest_learning
+from normlab.studies.ladder import RATE_STEP, highest_learning
 from normlab.studies.search import Look, blocking_faults
 
 Advice = Literal["keep", "shorten", "cannot-tell"]
 _SAFETY = 2  # times the shortest warmup that sufficed, which is near the edge
+_LONGER = 3  # times a warmup that failed; of a quarter of a trial, that still fits in it
 _GO_ON = "The same command goes on from here, and --minutes gives it longer."
 
 
@@ -65,7 +66,9 @@ def _answer(need: Need) -> str:
     off, on, rules = need.without_warmup, need.with_warmup, need.rules
     rate, seeds = f"at a rate of {value_label(on.rate)}", count(len(off.runs), "seed")
     helps, needs = f"{100 * (rules.helps - 1):g}%", f"{rules.needs:g} times"
-    longer = "Raise train.steps, or check a higher rate."
+    more = f"Raise train.steps to {2 * on.spec.train.steps:,}"
+    higher, lower = (rate_text(on.rate * factor) for factor in (RATE_STEP, 1 / RATE_STEP))
+    longer = f"{more}, or check a rate of {higher}."
     faults = listing([issue.code for issue in on.findings if issue.fault])
     suspects = f"its fault {faults}" if faults else "whether its input can tell its labels"
     answers = {
@@ -82,7 +85,7 @@ def _answer(need: Need) -> str:
         "too-low": f"{rate}, neither arm learns within a trial, though a higher rate does. "
         f"{longer}",
         "no-rate-trains": f"neither arm trained {rate}, nor did any other rate that was tried. A "
-        "plateau is not yet a collapse: raise train.steps. Then suspect the model: check "
+        f"plateau is not yet a collapse. {more}. Then suspect the model: check "
         f"{suspects}.",
         "stuck": f"{rate}, both arms may be stuck, since a lower rate does far better.",
         "little-learned": f"{rate}, the model learns too little in a trial for a failure to show. "
@@ -91,18 +94,19 @@ def _answer(need: Need) -> str:
         "that of its pair or of a lower rate. With rare labels that is how a collapse looks. To "
         "compare the losses as ratios, pass Task(in_nats=False).",
         "overfit": f"{rate}, the model fits its training batches far better than the validation "
-        "ones, which hides what warmup does. Lower train.steps, or give it more data.",
+        "ones, which hides what warmup does. Lower train.steps to "
+        f"{on.spec.train.steps // 2:,}, or give it more data.",
     }
     if need.reason != "noisy":
         return answers[need.verdict if need.reason == "gap" else need.reason]
     if not (off.trains and on.trains):
         return (
             f"{rate}, some runs trained and others did not, but not clearly for want of warmup. "
-            "A plateau is not yet a collapse: raise train.steps, or check a lower rate."
+            f"A plateau is not yet a collapse. {more}, or check a rate of {lower}."
         )
     return (
         f"{rate}, the model trained without warmup in {seeds}, which is too few to place the gap "
-        f"against {helps} and {needs}. Add seeds, or raise train.steps."
+        f"against {helps} and {needs}. {more}, or pass --seeds {2 * len(off.runs)}."
     )
 
 
@@ -146,7 +150,11 @@ def _evidence(need: Need) -> Iterator[str]:
 def _searches(need: Need) -> Iterator[str]:
     on, best = need.with_warmup, need.shortest
     if need.verdict == "needs-warmup" and not on.trains:
-        yield "This warmup does not suffice: a seed failed with it. Lengthen it, or lower the rate."
+        longer = _LONGER * (on.spec.train.fixed_warmup or on.spec.train.steps // 4)
+        yield (
+            f"This warmup does not suffice: a seed failed with it. Lengthen it to {longer:,} "
+            f"steps, or lower the rate to {rate_text(on.rate / RATE_STEP)}."
+        )
     elif best and not on.spec.train.has_auto_warmup:
         yield f"The shortest warmup that sufficed is {warmup_length(best)}."
         if not need.rules.search or need.rules.out_of_time or share_done([on, *need.shorter]):
@@ -206,7 +214,7 @@ def _start_evidence(looks: Sequence[Look]) -> str:
     if len(look.runs) < len(look.cell.record.runs):
         return f"a run crashed or is unfinished. {_GO_ON}"
     if steps < FEWEST_STEPS:
-        return f"{count(steps, 'step')} are too few to say. Raise train.steps."
+        return f"{count(steps, 'step')} are too few to say. Raise train.steps to {FEWEST_STEPS}."
     said = f"after {steps:,} steps a seed has neither collapsed nor made use of its input"
     if look.is_slow:
         return f"{said}. Its signal is healthy, so it may only be slow."
@@ -250,7 +258,10 @@ def advise(present: int, start: Start, need: Need) -> tuple[Advice, str]:
     if start == "collapses":
         return "keep", f"Keep {yours}: the model fails without one. Whether it is enough is open."
     if start == "learns" and not need.with_warmup.runs:
-        return "shorten", f"The model starts without {yours}. It may still end better with it."
+        return "cannot-tell", (
+            f"The model starts without {yours}, and may still end far worse. Keep it until whole "
+            "trials have measured that."
+        )
     return "cannot-tell", f"Whether {yours} can be shortened cannot be told from these runs."
 
 

@@ -20,6 +20,7 @@ from normlab.reporting.figure import (
     VERMILION,
     Figure,
     Line,
+    Spec,
     layer,
     quantity,
     short,
@@ -256,7 +257,7 @@ def _by_rate(verdict: Verdict) -> Figure | None:
 
 
 def _curves(verdict: Verdict) -> Figure | None:
-    probes, rows = [probe for probe, _ in _in_order(verdict)], []
+    probes, rows = [probe for probe, _ in _in_order(verdict)], list[Spec]()
     span = math.ceil(verdict.probe_steps / _POINTS_A_CURVE)
     for probe in probes:
         for start in range(0, len(probe.losses), span):

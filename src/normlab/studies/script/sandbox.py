@@ -71,7 +71,12 @@ class Sandbox:
         answers = warden.stdout
         assert warden.stdin and answers
         scratch, has_exited = Path(tempfile.mkdtemp(prefix="normlab-")).resolve(), threading.Event()
-        threading.Thread(target=lambda: (answers.readline(), has_exited.set()), daemon=True).start()
+
+        def wait_for_exit() -> None:
+            answers.readline()
+            has_exited.set()
+
+        threading.Thread(target=wait_for_exit, daemon=True).start()
         try:
             warden.stdin.write(json.dumps(self._order(plan, scratch)).encode() + b"\n")
             warden.stdin.flush()

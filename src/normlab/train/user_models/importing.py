@@ -15,6 +15,7 @@ import pickle
 import re
 import sys
 import tempfile
+import traceback
 import types
 from collections.abc import Iterator, Mapping
 from multiprocessing.reduction import ForkingPickler
@@ -135,15 +136,20 @@ class UserCode(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 @contextlib.contextmanager
 def files_read(*bundles: Bundle) -> Iterator[dict[str, str]]:
-    """Hashes by path, filled in when the block ends. What C code or a child opens is not seen."""
+    """Hashes by path, filled in when the block ends. What C code or a child opens is not seen.
+
+    An environment variable that the user's own code reads counts as a file named $NAME.
+    """
     read: set[str] = set()
     written: set[str] = set()
     hashes: dict[str, str] = {}
     _listeners().append((read, written))
     try:
-        yield hashes
+        with _variables_read() as variables:
+            yield hashes
     finally:
         _listeners().pop()
+    hashes |= {f"${name}": _variable_hash(name) for name in sorted(variables & os.environ.keys())}
     sources = (source for bundle in bundles for source in bundle.modules.values())
     bundled = {bundle.path for bundle in bundles} | {source.path for source in sources}
     files = {path for path in read - written - bundled if _is_the_users(path)}
@@ -158,8 +164,35 @@ def files_read(*bundles: Bundle) -> Iterator[dict[str, str]]:
 
 def check_unchanged(files: Mapping[str, str]) -> None:
     for name, expected in files.items():
-        if not Path(name).is_file() or _hash(Path(name)) != expected:
+        is_variable = name.startswith("$") and _variable_hash(name[1:]) == expected
+        if not is_variable and (not Path(name).is_file() or _hash(Path(name)) != expected):
             raise ModelChangedError(f"{name}, which the model reads, has changed")
+
+
+@contextlib.contextmanager
+def _variables_read() -> Iterator[set[str]]:
+    names, kind = set[str](), type(os.environ)
+    get = kind.__getitem__
+
+    def getting(environment: Any, name: str) -> str:
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        # os.getenv and Mapping.get only pass the question on.
+        asker = next(
+            (f for f in files if not re.search(r"\b(os|_collections_abc)(\.py|>)$", f)), ""
+        )
+        if isinstance(name, str) and asker and not is_library(asker):
+            names.add(name)
+        return get(environment, name)
+
+    kind.__getitem__ = getting  # type: ignore[method-assign]
+    try:
+        yield names
+    finally:
+        kind.__getitem__ = get  # type: ignore[method-assign]
+
+
+def _variable_hash(name: str) -> str:
+    return digest([name, os.environ.get(name)])
 
 
 @functools.cache
