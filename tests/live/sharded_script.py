@@ -69,4 +69,8 @@ if "rescue" in sys.argv:  # a watcher on rank 0 alone must not wait for the othe
     is_first = distributed.get_rank() == 0
     with normlab.watch(out=False, rescue=True) if is_first else contextlib.nullcontext():
         run("ddp", 3, "alone")
+    normlab.live.pilot._SECONDS_TO_MEET, normlab.live.ranks._MEETINGS = 60, iter(["join"])
+    uneven = nn.parallel.DistributedDataParallel(Model(depth=1))
+    with normlab.watch(out=False, rescue=True), uneven.join():
+        train(uneven, [torch.optim.AdamW(uneven.parameters())], 3 + 2 * distributed.get_rank())
 leave_process_group()

@@ -69,7 +69,7 @@ def test_every_rank_is_rescued_alike_also_from_a_nan_on_one_of_them():
     kinds = ["ddp", "fully_shard", "FullyShardedDataParallel"]
     done = torchrun(SCRIPT, ",".join(kinds), 80, "rescue")
     assert done.returncode == 0, done.stderr
-    assert done.stderr.count("not every rank has a watcher") == 1
+    assert done.stderr.count("not every rank has a watcher") == done.stderr.count("join()") == 1
     assert len(set(digests("ddp", "rescued"))) == 1
     for kind in kinds:
         first, second = (json.loads(Path(f"rates-{n}-{kind}-rescued").read_text()) for n in (0, 1))

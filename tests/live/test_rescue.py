@@ -98,6 +98,57 @@ def test_a_healthy_run_is_bit_for_bit(plan):
     assert are_identical(alone, model) and actions(watcher) == []
 
 
+def with_a_new_optimizer(model, optimizer):
+    loop(model, optimizer, 70)
+    second = torch.optim.SGD(model.parameters(), 0.5)
+    loop(model, second, 40, lambda _: 0.5, lambda _: 1.0)
+    loop(model, torch.optim.AdamW(model.parameters()), 40, factor=lambda _: 256.0)
+
+
+def with_weight_averaging(model, optimizer):
+    loop(model, optimizer, 100, lambda _: RATE / 30)
+    averaging = torch.optim.swa_utils.SWALR(optimizer, RATE, anneal_epochs=30)
+    train(model, [optimizer], 60, after_step=lambda _: averaging.step())
+
+
+def with_its_own_guard(model, optimizer):
+    for step in range(60):
+        optimizer.zero_grad()
+        tokens, targets = batch(16)
+        (loss_of(model(tokens), targets) * (math.nan if step == 40 else 1)).backward()
+        if nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
+            optimizer.step()
+
+
+def with_a_large_stage(model, optimizer):
+    loop(model, optimizer, 260, lambda step: RATE if step > 220 else RATE / 30)
+
+
+@pytest.mark.parametrize(
+    "recipe", [with_a_new_optimizer, with_weight_averaging, with_its_own_guard, with_a_large_stage]
+)
+def test_what_a_script_plans_is_left_alone(recipe):
+    alone, [optimizer] = small()
+    recipe(alone, optimizer)
+    model, [optimizer] = small()
+    with watch(rescue=True) as watcher:
+        recipe(model, optimizer)
+    assert are_identical(alone, model) and actions(watcher) == []
+
+
+def test_no_rescue_goes_back_into_the_last_fold_or_keeps_its_peak():
+    model, [optimizer] = fresh()
+    start = copy.deepcopy(model.state_dict())
+    with watch(rescue=True) as watcher:
+        loop(model, optimizer, 80, lambda _: 0.5)
+        for rate in (GOOD_RATE, BAD_RATE):
+            model.load_state_dict(start)
+            second = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95))
+            applied = loop(model, second, 80, lambda _, rate=rate: rate)
+            assert (applied == [rate] * 80) == (rate == GOOD_RATE)
+    assert [each["back_to"] for each in watcher.result().rescues] == [0, 160]
+
+
 def test_bad_batches_that_the_model_gets_over_are_left_alone():
     def trained():
         model, [optimizer] = small()
@@ -129,18 +180,19 @@ def test_a_bad_update_is_skipped_and_said_once(factor, cause, capsys):
     assert (advice["skips_non_finite"], bool(advice["clip"])) == (factor != 1e6, factor == 1e6)
 
 
-def test_running_statistics_that_a_nan_has_spoiled_are_put_back():
+@pytest.mark.parametrize("before", [0, 40])
+def test_running_statistics_that_a_nan_has_spoiled_are_put_back(before):
     model, [optimizer] = small()
     with watch(rescue=True) as watcher:
-        loop(model, optimizer, 40)
+        loop(model, optimizer, before)
         with model.embedding.register_forward_hook(lambda *given: given[-1] * math.nan):
             loop(model, optimizer, 1)
-        loop(model, optimizer, 40)
+        loop(model, optimizer, 80 - before)
     assert input_gain(model) > 0.3 and watcher.result().advice["drops_non_finite_inputs"]
 
 
 def test_a_wild_jump_of_the_rate_is_capped_while_it_lasts():
-    model, [optimizer] = small()
+    model, [optimizer] = fresh(RATE, depth=2, pre=True)
     with watch(rescue=True) as watcher:
         applied = loop(model, optimizer, 120, lambda step: RATE * (100 if 80 < step <= 100 else 1))
     assert applied == pytest.approx([RATE] * 120) and actions(watcher) == [("cap", "rate-jump")]
@@ -181,6 +233,7 @@ def test_a_jump_that_does_harm_is_undone_with_every_optimizer_and_buffer(memory,
         torch.optim.AdamW([*rest, scale], 0.03),
         Counting(model.head.parameters(), 0.1, 0.9),
     ]
+    torch.optim.SGD([scale])  # from then on, its own step runs the hooks too, inside Counting's
     states = []
     with watch(rescue=True, rescue_memory=memory) as watcher:
         for step in range(1, 201):

@@ -1,6 +1,7 @@
 """`--auto-warmup` and `--rescue`: the policy that a watcher gives its run's rate controller."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +14,14 @@ from normlab.live import ranks
 from normlab.live.rescuer import Rescuer
 from normlab.live.run import Run
 from normlab.live.warmup import Warmup, how_it_went
-from normlab.probe.controller import WARMING, RateController, has_rates, highest_rate
+from normlab.probe import internals
+from normlab.probe.controller import WARMING, RateController, has_rates, highest_rate, planned_rate
 from normlab.probe.judging.triage import Order, Turn
 from normlab.probe.ramp import LONGEST_WARMUP, Ramp
-from normlab.probe.weights import update_count
+from normlab.probe.weights import update_count, weights_in
 
 _SECONDS_TO_MEET = 60.0
+_SHORTEST_PHASE = 100  # steps; a loop that makes an optimizer for each round must not stay cold
 _LOWEST_FOOTHOLD = 2**-20  # of a rescue's climb, whose peak may be far too high
 
 
@@ -45,6 +48,9 @@ class Pilot:
         self._warmup: Warmup | None = None
         self._order, self._scaler = Order(), None
         self._has_begun = self._is_refused = self._has_stepped = False
+        self._groups = weakref.WeakKeyDictionary[Optimizer, int]()  # how many each had
+        self._trained: set[int] = set()  # the ids of their weights
+        self._phase_began = run.monitor.steps
         self._applied = 0.0  # the rate of the last update
 
     @property
@@ -58,14 +64,16 @@ class Pilot:
         self._has_stepped = True
         if not self._has_begun and not is_inner:
             self._begin(optimizer)
+        if not is_inner and self._groups.get(optimizer) != len(optimizer.param_groups):
+            self._take_new_weights(optimizer)
         if self._rescuer:
-            self._rescuer.before_step(optimizer, self._scaler)
+            self._rescuer.before_step(optimizer, is_inner, self._scaler)
         if not (self._is_refused or is_inner) and has_rates(optimizer):
             self._controller.before_step(optimizer)
 
     def after_step(self, optimizer: Optimizer, is_inner: bool) -> None:
         if self._rescuer:
-            self._rescuer.after_step(optimizer)
+            self._rescuer.after_step(optimizer, is_inner)
         if not is_inner:
             self._controller.after_step()
 
@@ -80,7 +88,7 @@ class Pilot:
 
     def take_clipped(self, norm: Tensor, limit: float) -> None:
         if self._rescuer:
-            self._rescuer.clipped.append((norm, limit))
+            self._rescuer.clipped.append((self._run.passes, norm, limit))
 
     def take_strangers_step(self) -> None:
         if self._rescuer:
@@ -98,8 +106,7 @@ class Pilot:
         self._controller.release()
         self._end_warmup()
         if self._rescuer:
-            self._rescuer.close()
-            self._run.record.advice = self._rescuer.triage.advice()
+            self._rescuer.end_phase(starts_over=False)
         self._rescuer, self._run.is_in_good_hands = None, False
 
     def before_update(self, optimizer: Optimizer) -> float | None:
@@ -111,6 +118,7 @@ class Pilot:
         if rescuer and rescuer.is_consulted:
             is_overflow = not self._has_stepped or bool(getattr(optimizer, "found_inf", None))
             turn = Turn(self._run.next_step, rate, self._applied, is_overflow, bool(warmup))
+            turn = turn._replace(is_planned=rate <= 1.1 * planned_rate(optimizers))
             if warmup and warmup.ramp.foothold:
                 turn = turn._replace(foothold=warmup.ramp.foothold * warmup.ramp.peak)
             self._order = rescuer.consult(optimizer, optimizers, turn)
@@ -140,6 +148,8 @@ class Pilot:
         self._has_begun, help, model = True, self._help, self._run.monitor.model
         if not ranks.are_all_here(_SECONDS_TO_MEET):
             self.refuse("not every rank has a watcher on a model that it trains")
+        elif ranks.is_distributed() and internals.is_joining():
+            self.refuse("under join(), its ranks make unequal numbers of updates")
         elif not has_rates(optimizer):
             self.refuse(f"{type(optimizer).__name__} sets its own rate")
         else:
@@ -148,6 +158,29 @@ class Pilot:
                 self._start_warmup(Ramp())
             if help.rescue and model is not None:
                 self._rescuer = Rescuer(self._run, model, help.memory, help.folder)
+
+    def _take_new_weights(self, optimizer: Optimizer) -> None:
+        """A new optimizer or group begins a new phase, and no rescue goes back across that."""
+        run, weights = self._run, {*map(id, weights_in(optimizer))}
+        is_replacement = optimizer not in self._groups and not self._trained.isdisjoint(weights)
+        self._groups[optimizer], self._trained = (
+            len(optimizer.param_groups),
+            self._trained | weights,
+        )
+        length, model = run.monitor.steps - self._phase_began, run.monitor.model
+        if self._is_refused or model is None or (length <= 1 and not is_replacement):
+            return
+        self._phase_began = run.monitor.steps
+        if is_replacement:  # as for the next fold, or after a search for the rate
+            self._controller.release()
+            self._controller, self._trained = RateController(self), weights
+            if run.record.restraint:
+                self._end_warmup()
+            if self._help.auto_warmup and not self._warmup and length >= _SHORTEST_PHASE:
+                self._start_warmup(Ramp())
+        if (rescuer := self._rescuer) and rescuer.is_consulted:
+            rescuer.end_phase(is_replacement)
+            self._rescuer = Rescuer(run, model, self._help.memory, self._help.folder)
 
     def _start_warmup(self, ramp: Ramp) -> None:
         if self._warmup:

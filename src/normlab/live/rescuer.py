@@ -17,6 +17,7 @@ from normlab.live.run import Run
 from normlab.live.states import NotWholeError, States
 from normlab.probe import internals
 from normlab.probe.judging.triage import Order, Triage, Turn
+from normlab.probe.judging.trouble import is_sound
 from normlab.probe.weights import weights_in
 
 _STEPS_OF_A_TURN = 16  # a stranger that steps more rarely may be a probe that a validation trains
@@ -30,26 +31,26 @@ class Rescuer:
         self._run, self._device = run, ranks.device_for(model)
         self._copies = 1 if internals.is_sharded(model) else ranks.count()  # of each gradient
         self._states: States | None = States(model, memory and memory * 1e9, folder)
-        # The norms that clip_grad_norm_ has found since the last update, each with its limit.
-        self.clipped = deque[tuple[Tensor, float]](maxlen=8)
+        # Each call of clip_grad_norm_: the backward passes until then, the norm and the limit.
+        self.clipped = deque[tuple[int, Tensor, float]](maxlen=8)
         self._trouble = ""  # why this rank's states cannot be relied on
         self._opening: str | None = None  # the sentence about the states
-        self._groups: dict[int, list[dict[str, Any]]] = {}  # as they were before a step
+        self._groups: dict[tuple[int, bool], list[dict[str, Any]]] = {}  # before a step
         self._has_scaler = self._has_met_stranger = False
         self._share, self._last_stranger = 1.0, 0
 
-    def before_step(self, optimizer: Optimizer, scaler: Any) -> None:
+    def before_step(self, optimizer: Optimizer, is_inner: bool, scaler: Any) -> None:
         if states := self._states:
-            self._groups[id(optimizer)] = [*map(dict, optimizer.param_groups)]
+            self._groups[id(optimizer), is_inner] = [*map(dict, optimizer.param_groups)]
             self._has_scaler |= scaler is not None
             with self._guarded():
                 states.include(optimizer, scaler)
                 if self._opening is None:
                     self._opening = states.open()
 
-    def after_step(self, optimizer: Optimizer) -> None:
+    def after_step(self, optimizer: Optimizer, is_inner: bool) -> None:
         self.clipped.clear()
-        if (groups := self._groups.pop(id(optimizer), None)) and self._states:
+        if (groups := self._groups.pop((id(optimizer), is_inner), None)) and self._states:
             self._states.note_changes(optimizer, groups)
 
     def take_strangers_step(self) -> None:
@@ -91,7 +92,16 @@ class Rescuer:
             self._states.restore(name)
             raise
 
-    def close(self) -> None:
+    def end_phase(self, starts_over: bool) -> None:
+        run = self._run
+        self._close()
+        run.record.advice = self.triage.advice()
+        if starts_over:
+            run.monitor.collect()
+            run.record.restraint, run.judge.course.gained_at = None, None
+            run.judge = run.judge if is_sound(run.judge) else run.judge.afresh()
+
+    def _close(self) -> None:
         if self._states:
             self._states.close()
         self._states, self.triage.can_act = None, False
@@ -118,8 +128,7 @@ class Rescuer:
 
     def _gradient_norm(self, optimizers: list[Optimizer]) -> float:
         """As the update will see it. Where the script has clipped, it need not be found again."""
-        if self.clipped:
-            found = [(float(norm), limit) for norm, limit in self.clipped]
+        if found := [(float(n), limit) for at, n, limit in self.clipped if at == self._run.passes]:
             return math.hypot(*(min(n, limit) if math.isfinite(n) else n for n, limit in found))
         gradients = [weight.grad for weight in weights_in(*optimizers)]
         if not (shards := [internals.local(each) for each in gradients if each is not None]):
@@ -134,7 +143,7 @@ class Rescuer:
         own = [norm * norm, float(bool(self._trouble))]
         squares, troubles = ranks.summed(own, self._device)
         if troubles and self._states:
-            self.close()
+            self._close()
             reason = self._trouble or "another rank cannot keep its states"
             self._run.warn(f"No rescue will be made from here on, since {reason}.")
         return squares

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from normlab.core.paths import is_library
 
+_FEWEST = 100  # steps; a smaller number is likelier a counter, or a sampler's
 _STEPS = re.compile(r"(?i)((max|num|n|total)_?)?(train(ing)?_)?(steps|iters|iterations|updates)")
 _EPOCHS = re.compile(r"(?i)((max|num|n|total)_?)?(train(ing)?_)?epochs")
 _SETTINGS = re.compile(r"(?i)args?|opts?|options|cfg|conf|config|hparams|flags|settings|self")
@@ -35,7 +36,8 @@ def planned_steps() -> int | None:
 
     loaders = [value for _, value in variables if isinstance(value, DataLoader)]
     batches = max((len(each) for each in loaders if hasattr(each.dataset, "__len__")), default=0)
-    return max(0, largest(_STEPS)) or largest(_EPOCHS) * batches or None
+    hints = (largest(_STEPS), largest(_EPOCHS) * batches)
+    return next((steps for steps in hints if steps >= _FEWEST), None)
 
 
 def _with_settings(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -18,7 +18,7 @@ from normlab.live import ranks
 from normlab.live.pilot import Help, Pilot
 from normlab.live.run import Run
 from normlab.live.run_length import planned_steps
-from normlab.probe.controller import highest_rate
+from normlab.probe.controller import highest_rate, planned_rate
 from normlab.probe.judging import thresholds as limit
 from normlab.probe.judging.judge import Judge
 from normlab.probe.judging.marks import has_learned
@@ -66,9 +66,11 @@ class ScriptProbe(Pilot):
         if ScriptProbe._first is not self or ranks.rank():
             return
         record, steps, now = self._record, len(self._rates), time.monotonic()
-        if now - self._began > self._plan["seconds"] and steps >= limit.PROBE_STEPS[0]:
-            record.planned = min(record.planned, steps)
-        if steps >= record.planned or _has_failed(self._run.judge):
+        has_failed, seconds = _has_failed(self._run.judge), now - self._began
+        if has_failed or seconds > self._plan["seconds"]:  # this probe sets the length of all
+            fitting = int(steps * self._plan["seconds"] / max(seconds, 1e-3))
+            record.planned = min(record.planned, max(limit.PROBE_STEPS[0], fitting, steps))
+        if steps >= record.planned or has_failed:
             self._end()
         elif now >= self._next_news:
             self._next_news = now + _SECONDS_BETWEEN_NEWS
@@ -112,18 +114,14 @@ class ScriptProbe(Pilot):
         threading.Event().wait()
 
     def _own_peak(self) -> float:
-        """A rate that is still rising is on its way to the one that the optimizer was given."""
-        rates = self._rates or [0.0]
-        if rates.index(max(rates)) < len(rates) - 2:
-            return max(rates)
-        given = [
-            float(
-                group.get("max_lr") or group.get("initial_lr") or optimizer.defaults.get("lr") or 0
-            )
-            for optimizer in self._optimizers.values()
-            for group in optimizer.param_groups
-        ]
-        return max([*given, *rates])
+        """A rate that has not begun to fall may be on its way to the one that it was given."""
+        rates, optimizers = self._rates or [0.0], self._optimizers.values()
+        top, scheduled = max(rates), planned_rate(optimizers)
+        if rates[-1] < top or (self._record.is_resumed and not scheduled):
+            return top
+        is_rising = len(rates) < 3 or rates[-1] > rates[-3]
+        given = (float(each.defaults.get("lr") or 0) for each in optimizers)
+        return max(top, scheduled or max(given, default=0.0) * is_rising)
 
     def _tell(self) -> None:
         self._record.steps = len(self._rates)

@@ -167,11 +167,15 @@ class States:
         """A forward pass that is not finite spoils running statistics. Returns whether it had."""
         copies, is_spoiled = self._states[max(self._states)].copies if self._states else {}, False
         for key, tensor in self._tensors():
-            if key[0] == "buffer" and key in copies and copies[key].fits(tensor):
-                data = _data(tensor)
-                if not data.isfinite().all() and (saved := copies[key].read()).isfinite().all():
+            if key[0] != "buffer" or (data := _data(tensor)).isfinite().all():
+                continue
+            if key in copies and copies[key].fits(tensor):
+                if (saved := copies[key].read()).isfinite().all():
                     data.copy_(saved)
                     is_spoiled = True
+            elif key[1].endswith((".running_mean", ".running_var")):  # in the very first batch
+                data.fill_(key[1].endswith("var"))
+                is_spoiled = True
         return is_spoiled
 
     def _numbered(self) -> list[tuple[int, Optimizer]]:

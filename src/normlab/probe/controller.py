@@ -105,6 +105,13 @@ def highest_rate(optimizers: Iterable[Optimizer]) -> float:
     return max((float(group["lr"]) for own in optimizers for group in own.param_groups), default=0)
 
 
+def planned_rate(optimizers: Iterable[Optimizer]) -> float:
+    """The highest that any of torch's schedulers has been given."""
+    groups = (group for own in optimizers for group in own.param_groups)
+    peaks = (group.get(key) for group in groups for key in ("initial_lr", "max_lr", "swa_lr"))
+    return max((float(peak) for peak in peaks if peak is not None), default=0.0)
+
+
 def once_gradients_are_in(
     work: Callable[[], None], optimizer: Optimizer, args: Any, kwargs: dict[str, Any]
 ) -> Any:

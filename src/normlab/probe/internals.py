@@ -1,6 +1,7 @@
 """Every use of torch's private interface by the monitor and the probe, and what old torch lacks."""
 
 import contextlib
+import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -165,6 +166,13 @@ def saved_buffers(module: nn.Module) -> dict[str, Any]:
 
 def scaler_state(scaler: Any) -> list[Tensor]:
     return [each for each in (scaler._scale, scaler._growth_tracker) if each is not None]
+
+
+def is_joining() -> bool:
+    """True inside DDP's join(), under which ranks make unequal numbers of updates."""
+    module = sys.modules.get("torch.distributed.algorithms.join")
+    joins = (each for each in gc.get_objects() if type(each) is module.Join) if module else ()
+    return any(each._enable for each in joins)
 
 
 def default_store() -> Any:

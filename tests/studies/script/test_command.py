@@ -147,6 +147,18 @@ def test_the_recommendation_trains_a_script_that_diverges_and_the_report_is_draw
     assert "The loss at each rate" in Path("../check/report.html").read_text("utf-8")
 
 
+def test_a_warmup_by_the_epoch_and_a_counter_of_steps_do_not_mislead_it():
+    script = """
+scheduler, total_steps = torch.optim.lr_scheduler.LinearLR(optimizer, 0.01), 0
+while True:
+    total_steps += 1
+    update()
+"""
+    saved(REGRESSION.format(rate=3.0) + script, "a.py")
+    result = check("a.py", search=False)
+    assert (result.own_rate, result.start, result.holds_for["run_steps"]) == (3.0, "unclear", None)
+
+
 def test_an_ended_budget_is_inconclusive_and_changed_code_starts_anew(capsys, monkeypatch):
     saved("RATE = 0.03", "settings.py")
     saved(
@@ -179,8 +191,9 @@ def test_what_a_shell_writes_is_refused_and_its_later_lines_never_run():
     assert result.start == "collapses" and contents() == before and not processes_left()
 
 
-def test_a_probe_opens_no_run_in_a_tracker_and_sends_nothing():
+def test_a_probe_opens_no_run_in_a_tracker_and_sends_nothing(monkeypatch):
     requests = []
+    monkeypatch.delenv("HF_HUB_OFFLINE")
 
     class Tracker(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -192,13 +205,13 @@ def test_a_probe_opens_no_run_in_a_tracker_and_sends_nothing():
     with http.server.HTTPServer(("127.0.0.1", 0), Tracker) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         script = f"""
-import contextlib, os, urllib.request, httpx, wandb
+import contextlib, os, urllib.request, httpx, huggingface_hub, wandb
 from torch.utils.tensorboard import SummaryWriter
 address = "http://127.0.0.1:{server.server_port}"
 urllib.request.urlopen(address)
-for post in (lambda: urllib.request.urlopen(address, b"run"), lambda: httpx.post(address)):
+for post in (urllib.request.urlopen, httpx.post, huggingface_hub.get_session().post):
     with contextlib.suppress(OSError):
-        post()
+        post(address, data=b"run")
 run, writer = wandb.init(mode="offline"), SummaryWriter("board")
 assert run.disabled
 for step in range(1000):

@@ -49,7 +49,7 @@ def advise(
     if drops_inputs:
         todo.append("leave out a batch whose input is not finite, before the model sees it")
     elif skips:
-        todo.append(f"skip an update whose gradient is not finite ({bad.not_finite:,} here)")
+        todo.append("skip an update whose gradient is not finite")
     text = f"For a next run without a rescue: {'; '.join(todo)}." * bool(todo) + undone
     return Advice(peak, warmup, cap, clip, skips, drops_inputs, text.strip()) if text else None
 

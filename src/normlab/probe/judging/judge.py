@@ -37,6 +37,7 @@ class Judge:
         self.findings: list[Finding] = []
         self.gain: Gain | None = None  # of the recent steps
         self._names, self._standing = block_names, dict[Code, Finding]()
+        self._stack_ends = stack_ends
         self._habits, self._order = loop.Habits(), loop.Order()
         self._readings = deque[Reading](maxlen=8)
         self._recent = deque[Step](maxlen=limit.WINDOW)
@@ -106,6 +107,10 @@ class Judge:
         judge.signal.go_on_from(step)
         judge.course.gained_at = judge.course.gained_at and step
         return judge
+
+    def afresh(self) -> "Judge":
+        """For a training that starts over, which the last one's troubles say nothing about."""
+        return self.rewound(Judge(self._stack_ends, self._names).saved(), self.step)
 
     def standing(self, *codes: Code) -> Finding | None:
         return next((self._standing[code] for code in codes if code in self._standing), None)

@@ -33,16 +33,18 @@ class Reins:
         is_held = self._record.restraint and self.restraint.cap
         return rate > self.highest > 0 and step - self.highest_since > limit.WINDOW and not is_held
 
-    def is_wild(self, rate: float, highest: float, judge: Judge) -> bool:
-        """True for a rise from `highest` that no plan explains, so that harm is not waited for."""
+    def is_wild(self, rate: float, last: float, highest: float, judge: Judge) -> bool:
+        """True for a rise that no model bears, so that its harm need not be waited for."""
         if self._record.restraint and self.restraint.peak:  # it has failed at a lower rate
             return rate > limit.JUMP * highest
-        is_planned = rate <= 1.1 * judge.setup.scheduled_peak or highest < limit.SOUND_RATE
-        return rate > limit.WILD_JUMP * highest and not is_planned and has_learned(judge)
+        is_vast = judge.largest_update * rate > limit.WILD_CHANGE * last
+        return rate > limit.WILD_JUMP * highest and is_vast and has_learned(judge)
 
-    def cap(self, rate: float, highest: float) -> None:
-        """`rate` and `highest` are the script's own, from before the jump."""
+    def cap(self, last: float, highest: float) -> float:
+        """Given the script's own rates from before a jump, returns the one that it is held at."""
+        rate = max(last, highest / limit.PEAK_CUT)  # a jump may follow a decay to nothing
         self.restraint.cap, self.highest = Ceiling(rate), highest
+        return rate
 
     def lower(self, peak: float) -> None:
         """From here on the rate is at most this, and goes on decaying as the script has it."""

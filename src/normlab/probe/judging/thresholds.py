@@ -63,6 +63,7 @@ STATE_GAPS = 32, 256  # steps between two; it widens with the run, since each co
 WILD_UPDATE = 30.0  # times the largest gradient so far; heavy tails stay under it
 MOST_SKIPS = 8  # in a row; after that it is the weights, or the gradient's scale has changed
 WILD_JUMP = 25.0  # times the highest rate so far; a warmup in stages goes up by ten or twenty
+WILD_CHANGE = 0.2  # of a block's weights in one update, which such a jump must also come to
 RESCUE_PATIENCE = 24  # steps for a leap to come back by itself
 PLATEAU_PEAK = 4.0  # footholds, until there is a gain: a model is fragile on its plateau
 USUAL_PEAK = 12.0  # footholds; the best peaks lay between 2 and 15

@@ -26,6 +26,7 @@ class Turn(NamedTuple):
     is_warming: bool = False  # the automatic warmup is under way
     foothold: float | None = None  # which that has found, as a rate
     gradient_norm: float = 0.0
+    is_planned: bool = False  # a scheduler was given this rate or a higher one
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ class Triage:
         self._last_skip, self._bad_batches = "", 0  # not finite, and the run went on by itself
         self._undone = 0
         self._rewinds = self._furthest = 0  # since the run last got further than ever, and how far
-        self._rescues_before: int | None = None  # a resume
+        self._first_rescue = len(record.rescues)  # those before belong to an earlier phase
+        self._rescues_before = self._first_rescue if record.steps else None  # or a resume
         self._last_rate = 0.0
         self._jump: _Jump | None = None
         self._pending: tuple[Mark, Rescue | None, int] | None = None
@@ -114,7 +116,8 @@ class Triage:
         is_rising = reins.highest_since >= record.steps - limit.JUMP_STEPS
         path = self._marks.path if self._has_climbed else None
         batches = BadBatches(self._bad_batches, self.has_spoiled_buffers, self._clip)
-        return advise(record, path, reins.highest, is_rising, batches)
+        rescues = record.rescues[self._first_rescue :]
+        return advise(replace(record, rescues=rescues), path, reins.highest, is_rising, batches)
 
     def _note(self, turn: Turn, cause: str, action: Any, message: str, **more: Any) -> Rescue:
         fields: dict[str, Any] = {"back_to": None, "scale": rounded(self._reins.share, 3)} | more
@@ -141,15 +144,16 @@ class Triage:
         return Order(share, skips=True, back_to=marks.kept[0].name, climbs=restraint.is_climbing)
 
     def _caps(self, judge: Judge, turn: Turn, last: float, highest: float) -> bool:
-        if is_wild := self._reins.is_wild(turn.rate, highest, judge):
-            self._reins.cap(last, highest)
-            message = (
-                f"At step {turn.step:,} the script's rate jumps from {rate_text(last)} to "
-                f"{rate_text(turn.rate)}. Rescue: it is held at {rate_text(last)} while that lasts."
-            )
-            more = {"scale": rounded(last / turn.rate, 3), "held_at": last}
-            self._record.rescues.append(self._note(turn, "rate-jump", "cap", message, **more))
-        return is_wild
+        if turn.is_planned or not self._reins.is_wild(turn.rate, last, highest, judge):
+            return False
+        held = self._reins.cap(last, highest)
+        message = (
+            f"At step {turn.step:,} the script's rate jumps from {rate_text(last)} to "
+            f"{rate_text(turn.rate)}. Rescue: it is held at {rate_text(held)} while that lasts."
+        )
+        more = {"scale": rounded(held / turn.rate, 3), "held_at": held}
+        self._record.rescues.append(self._note(turn, "rate-jump", "cap", message, **more))
+        return True
 
     def _is_bad(self, turn: Turn) -> bool:
         """Whether to skip the update."""
@@ -158,7 +162,10 @@ class Triage:
         is_wild = len(norms) >= limit.HABIT_STEPS and norm > wild > 0
         if math.isfinite(norm) and (not is_wild or self._skips >= limit.MOST_SKIPS):
             self._bad_batches += self._skips * (self._last_skip == "non-finite")
-            self._skips = self._skips * is_wild
+            if is_wild:  # for so long that it is the loss's scale that has changed
+                norms.clear()
+                self._clip = None
+            self._skips = 0
             self._highest_norm = max(self._highest_norm, norm)
             norms.append(norm)
             return False
@@ -183,7 +190,8 @@ class Triage:
     def _answer_trouble(self, judge: Judge, turn: Turn) -> Order | None:
         if self._is_spent:
             return None
-        tries = [each.cause for each in self._record.rescues if each.action == "rewind"]
+        rescues = self._record.rescues[self._first_rescue :]
+        tries = [each.cause for each in rescues if each.action == "rewind"]
         reason = hopeless(judge, tries)
         self._is_hopeless = reason is not None
         if reason:
@@ -207,11 +215,12 @@ class Triage:
 
     def _runaway_rate(self, judge: Judge, turn: Turn) -> Trouble | None:
         """A rate that creeps up does its harm too slowly for the loss to leap."""
-        if not (jump := self._jump) or not (mark := self._jump_mark(turn)):
+        if turn.is_planned or not (jump := self._jump) or not (mark := self._jump_mark(turn)):
             return None
         is_worse = judge.course.recent_loss > mark.loss + limit.LEAP / 2 * abs(mark.loss)
         is_harmed = is_worse and not jump.is_sudden and turn.rate > limit.JUMP * jump.highest
-        if not is_harmed and not self._reins.is_wild(turn.rate, jump.highest, judge):
+        is_wild = self._reins.is_wild(turn.rate, jump.rate, jump.highest, judge)
+        if not is_harmed and not is_wild:
             return None
         rates = f"from {rate_text(jump.rate)} to {rate_text(turn.rate)}"
         text = f"Since step {mark.step:,} the script's rate has climbed {rates}. "
@@ -226,7 +235,10 @@ class Triage:
         return jump.mark if is_recent else None
 
     def _is_to_blame(self, jump: _Jump, turn: Turn, trouble: Trouble) -> bool:
-        has_risen = self._reins.highest > 2 * jump.highest or jump.is_sudden
+        # A warm restart goes no higher than before, and is to blame only for a leap that follows.
+        has_risen = self._reins.highest > 2 * jump.highest or (
+            jump.is_sudden and trouble.cause == "rate"
+        )
         is_soon_after = trouble.onset - limit.WINDOW <= jump.mark.step
         return has_risen and (is_soon_after or turn.rate > 2 * jump.rate)
 
@@ -239,9 +251,8 @@ class Triage:
         marks, jump, held_at, climbs = self._marks, self._jump, None, False
         mark = marks.best_before(trouble.onset)
         if jump and self._jump_mark(turn) and self._is_to_blame(jump, turn, trouble):
-            mark, held_at = jump.mark, jump.rate
-            self._reins.cap(jump.rate, jump.highest)
-            plan = f"the rate is held at {rate_text(jump.rate)} while its jump lasts"
+            mark, held_at = jump.mark, self._reins.cap(jump.rate, jump.highest)
+            plan = f"the rate is held at {rate_text(held_at)} while its jump lasts"
         elif trouble.cause == "gradient" and not self._clip and not judge.setup.clips:
             self._clip, plan = self._fitting_clip(), "such updates are skipped from now on"
         else:

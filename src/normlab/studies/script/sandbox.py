@@ -102,17 +102,22 @@ class Sandbox:
         }
         order = {"program": self._program, "command": self._command, "environment": environment}
         order |= {"scratch": str(scratch), "log": str(scratch / "log"), "writable": writable}
-        return order | {"confines": can_confine() and not self._is_unguarded}
+        return order | {"confines": can_confine()}
 
 
 def _caches() -> list[Path]:
     """Of downloads, which a probe may fill as a run would, so that the next need not."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    homes = {"HF_HOME": cache / "huggingface", "TORCH_HOME": cache / "torch"}
-    named = dict.fromkeys(["HF_HUB_CACHE", "HF_DATASETS_CACHE"]) | homes
-    folders = [Path(own) for name, usual in named.items() if (own := os.environ.get(name, usual))]
-    # A whole scratch disk may be named as the cache, with the user's own work on it.
-    return [each.absolute() for each in folders if not Path.cwd().is_relative_to(each.resolve())]
+    # Not the homes themselves, which may be a whole scratch disk with the user's work on it.
+    home = Path(os.environ.get("HF_HOME") or cache / "huggingface")
+    folders = [home / name for name in ("hub", "datasets", "xet", "modules", "assets")]
+    folders.append(Path(os.environ.get("TORCH_HOME") or cache / "torch", "hub"))
+    folders += [Path(os.environ[n]) for n in ("HF_HUB_CACHE", "HF_DATASETS_CACHE") if os.getenv(n)]
+    folders = [each.resolve() for each in folders if not Path.cwd().is_relative_to(each.resolve())]
+    for folder in folders:  # a probe could not make it
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+    return folders
 
 
 def _gaps(program: str, command: Sequence[str]) -> Iterator[str]:

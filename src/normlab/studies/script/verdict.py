@@ -56,7 +56,8 @@ class Verdict:
     def __init__(self, record: ScriptRecord) -> None:
         self.record, (self.first, *scaled) = record, record.probes
         first = self.first
-        self.run_steps = first.steps if first.has_ended else first.run_steps
+        hint = first.run_steps if (first.run_steps or 0) >= first.steps else None  # or it is wrong
+        self.run_steps = first.steps if first.has_ended else hint
         self.probe_steps = min(first.planned, self.run_steps or first.planned)
         self.spent = sum(probe.steps for probe in record.probes)
         self.tried = _tried(scaled)

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import json
 import os
+import re
 import shutil
 import signal
 import struct
@@ -24,6 +25,7 @@ _ASK_VERSION, _PATH_BENEATH = 1, 1
 _FIRST_WHOLE_VERSION = 3  # Linux 6.2; before that, a file could still be truncated
 _WRITES = (1 << 1) | sum(1 << bit for bit in range(4, 15))  # all but execute and the two reads
 _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 36, 38
+_TIDIERS = re.compile(r"multiprocessing.resource_tracker|torch_shm_manager")
 
 
 def can_confine() -> bool:
@@ -52,10 +54,13 @@ def _confine(writable: Sequence[str]) -> None:
 
 def _kill_all() -> None:
     """Parents first, so that a shell does not go on to its next line."""
+    spares_tidiers = True  # they free shared memory once the others are gone, and then exit
     while children := psutil.Process().children(recursive=True):
         for child in children:
             with contextlib.suppress(psutil.Error):
-                child.kill()
+                if not (spares_tidiers and _TIDIERS.search(" ".join(child.cmdline()))):
+                    child.kill()
+        spares_tidiers = False
         psutil.wait_procs(children, timeout=1)
 
 
