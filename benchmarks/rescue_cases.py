@@ -130,8 +130,6 @@ READ_ONCE = {
     "Llama": Family(on(late.text, hub("CausalLM", "llama", 2, num_key_value_heads=1)), _RATES),
     "LSTM language model": Family(on(late.text, late.Recurrent), _RATES, torch.optim.RMSprop, None),
     "CNN": Family(on(late.bars, late.convolutions), _SGD_RATES, _SGD, None),
-}
-HELD_OUT = {
     "OPT": Family(on(late.text, hub("CausalLM", "opt", 3, **_OPT)), _LOW_RATES),
     "GRU classifier": Family(on(late.topics_of, Gated), _RATES, torch.optim.Adam, None),
     "ViT": Family(on(late.bars, hub("ImageClassification", "vit", 2, **_PICTURES)), _LOW_RATES),
@@ -144,6 +142,20 @@ HELD_OUT = {
         ),
         _LOW_RATES,
     ),
+}
+HELD_OUT = {
+    "GPT-NeoX": Family(on(late.text, hub("CausalLM", "gpt_neox", 2)), _RATES),
+    "DistilBERT classifier": Family(
+        on(
+            late.topics_of,
+            hub("SequenceClassification", "distilbert", 2, num_labels=4, hidden_dim=2 * WIDTH),
+        ),
+        _LOW_RATES,
+    ),
+    "post-norm denoiser": Family(
+        on(late.denoising, stack(4, lambda: nn.Linear(9, WIDTH), 8, False)), _RATES
+    ),
+    "CNN under Adam": Family(on(late.bars, late.convolutions), _RATES),
     "MS MARCO fine-tune": fine_tune("cross-encoder/ms-marco-MiniLM-L6-v2"),
 }
 FAMILIES = FITTED | READ_ONCE | HELD_OUT

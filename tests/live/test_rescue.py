@@ -73,6 +73,7 @@ def test_the_script_that_follows_the_advice_needs_no_rescue():
     with watch(rescue=True) as watcher:
         loop(model, optimizer, 200, lambda _: 0.5)
     advice = watcher.result().advice
+    assert advice["peak"] <= 0.5 * watcher.result().rescues[0]["scale"] * 1.01 < 0.05
     assert f"from 0.5 to {normlab.core.text.rate_text(advice['peak'])}" in advice["text"]
     model, [optimizer] = fresh()
     with watch(rescue=True) as watcher:

@@ -113,7 +113,7 @@ class Rescuer:
                 if order.keeps is not None:
                     states.keep(order.keeps)
                 if not math.isfinite(turn.gradient_norm) and states.mend_buffers():
-                    self.triage.has_spoiled_buffers = True
+                    self.triage.gradients.has_spoiled_buffers = True
                 if order.back_to is not None:
                     states.check(order.back_to)
         if order.back_to is None:

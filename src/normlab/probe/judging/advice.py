@@ -1,21 +1,14 @@
 """What to put in a script that was rescued, so that its next run needs no rescue."""
 
-from typing import NamedTuple
-
 from normlab.core.readings import Advice, WatchRecord
 from normlab.core.text import listing, rate_text, rounded
 from normlab.probe.judging import thresholds as limit
+from normlab.probe.judging.gradients import Gradients
 from normlab.probe.judging.marks import Path
 
 
-class BadBatches(NamedTuple):
-    not_finite: int  # after which the run went on by itself, so that the weights were not to blame
-    have_spoiled_buffers: bool
-    clip: float | None  # a norm that would have tamed the wild ones
-
-
 def advise(
-    record: WatchRecord, climb: Path | None, own_peak: float, is_rising: bool, bad: BadBatches
+    record: WatchRecord, climb: Path | None, own_peak: float, is_rising: bool, gradients: Gradients
 ) -> Advice | None:
     """`climb` led to the final weights, if the rate had to climb. The peak is the script's own."""
     rescues = [each for each in record.rescues if each.action != "give-up"]
@@ -43,9 +36,10 @@ def advise(
     if jumps := [each.held_at for each in rescues if each.held_at]:
         cap = cap or peak or rounded(max(*jumps, own_peak), 2)
         todo.append(f"mend what makes the rate jump, and keep it at or under {rate_text(cap)}")
-    if clip := bad.clip:
+    if clip := gradients.clip:
         todo.append(f"call clip_grad_norm_(model.parameters(), {clip:g}) before each update")
-    skips, drops_inputs = bad.not_finite > 0, bad.not_finite > 0 and bad.have_spoiled_buffers
+    skips = gradients.has_bad_batches
+    drops_inputs = skips and gradients.has_spoiled_buffers
     if drops_inputs:
         todo.append("leave out a batch whose input is not finite, before the model sees it")
     elif skips:

@@ -42,6 +42,7 @@ class Judge:
         self._readings = deque[Reading](maxlen=8)
         self._recent = deque[Step](maxlen=limit.WINDOW)
         self._first_logit, self._non_finite_steps, self._are_weights_finite = 0.0, 0, True
+        self._first_weight_norm: float | None = None
         self._labels = 0  # that it has been trained on
         self._exploded_since: int | None = None
         self._has_gained = self._has_moved = False
@@ -65,6 +66,12 @@ class Judge:
     def largest_update(self) -> float:
         """Of any block in the last readings, as a share of its weights' size."""
         return max((size or 0.0 for each in self._readings for size in each.update), default=0.0)
+
+    @property
+    def weight_growth(self) -> float:
+        """The size of two of its weights, over their size at the start."""
+        latest = self._recent[-1].weight_norm if self._recent else None
+        return latest / self._first_weight_norm if latest and self._first_weight_norm else 1.0
 
     @property
     def wants_reading(self) -> bool:
@@ -127,6 +134,7 @@ class Judge:
             self._set(code, words)
         if is_finite and not step.is_skipped:
             self._recent.append(step)
+            self._first_weight_norm = self._first_weight_norm or step.weight_norm
             self._labels += step.labels or limit.NO_GAIN_LABELS // limit.NO_GAIN_STEPS
             self.ratio.add(step, self.gain is not None and self.gain.share > limit.LUCKY_GAIN)
             self.course.add(step)

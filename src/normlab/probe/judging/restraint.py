@@ -23,15 +23,20 @@ class Reins:
         self._record.restraint = self._record.restraint or Restraint()
         return self._record.restraint
 
+    @property
+    def _is_capped(self) -> bool:
+        return bool(self._record.restraint and self.restraint.cap)
+
     def begins_jump(self, step: int, rate: float) -> bool:
         last = self._recent[-1] if self._recent else 0.0
         is_first = last <= limit.JUMP * min(self._recent, default=0.0)
-        return step > limit.FEWEST_STEPS and rate > limit.JUMP * last > 0 and is_first
+        is_jump = step > limit.FEWEST_STEPS and rate > limit.JUMP * last > 0
+        return is_jump and is_first and not self._is_capped
 
     def passes_old_peak(self, step: int, rate: float) -> bool:
         """True where a slow climb may begin: long after the warmup, the rate is at a new high."""
-        is_held = self._record.restraint and self.restraint.cap
-        return rate > self.highest > 0 and step - self.highest_since > limit.WINDOW and not is_held
+        is_late = step - self.highest_since > limit.WINDOW
+        return rate > self.highest > 0 and is_late and not self._is_capped
 
     def is_wild(self, rate: float, last: float, highest: float, judge: Judge) -> bool:
         """True for a rise that no model bears, so that its harm need not be waited for."""
@@ -63,11 +68,11 @@ class Reins:
         if (peak := self.restraint.peak) and rate < peak.latest:
             peak.highest *= rate / peak.latest
 
-    def follow_climb(self, judge: Judge, foothold: float | None, applied: float) -> None:
-        """`foothold` is the rate at which one update changes the model's output by a tenth."""
+    def follow_climb(self, judge: Judge, foothold: float | None, applied: float) -> bool:
+        """Returns whether the peak is being sought, from the foothold of the automatic warmup."""
         peak, harmful = self.restraint.peak, self._harmful
         if peak is None or harmful is None or foothold is None:
-            return
+            return False
         self._climbed += 1
         top = min(harmful, max(limit.USUAL_PEAK * foothold, math.sqrt(foothold * harmful)))
         top = min(top, 2 * limit.USUAL_PEAK * foothold)
@@ -78,6 +83,7 @@ class Reins:
             peak.rate = min(top, held)
         else:
             peak.rate = min(top, peak.rate * limit.PEAK_GROWTH)
+        return True
 
     def take(self, step: int, rate: float) -> float:
         """Returns the share of it that the update may have."""

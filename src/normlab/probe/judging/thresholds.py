@@ -70,11 +70,14 @@ USUAL_PEAK = 12.0  # footholds; the best peaks lay between 2 and 15
 PEAK_GROWTH = 1.015  # a step, once there is a gain
 PEAK_CUT = 3.0  # where a climb has failed too; the lowest rate that fails is 3 to 8 times the best
 GENTLE_UPDATE = 3e-3  # of the weights' size; runs that their rate kept from learning had far more
+ROUGH_UPDATE = 0.05  # likewise; runs that left a long plateau by themselves had up to 0.03
+STALLED_STEPS = 96  # without a gain at the full rate, with such updates or big logits
 MOST_REWINDS = 5  # without getting further than before
 
 # A probe of a script
 PROBES_A_RUN = 8  # together they take no more steps than one run
 PROBE_STEPS = 64, 1000  # shorter ones are nearly flat in the rate
+SLOW_UPDATE = 0.02  # of the weights' size; a probe that has not learned with less needs more rate
 UNKNOWN_RUN = 1600  # steps that a run is taken to have, if the script does not show them
 
 

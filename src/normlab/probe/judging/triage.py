@@ -1,15 +1,13 @@
 """What a rescue does at each update: the least that works. docs/rescue.md states its rules."""
 
-import math
-from collections import deque
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from normlab.core.readings import Advice, Rescue, WatchRecord
 from normlab.core.text import rate_text, rounded
 from normlab.probe.judging import thresholds as limit
-from normlab.probe.judging.advice import BadBatches, advise
-from normlab.probe.judging.course import median
+from normlab.probe.judging.advice import advise
+from normlab.probe.judging.gradients import Gradients
 from normlab.probe.judging.judge import Judge
 from normlab.probe.judging.marks import Mark, Marks, has_learned
 from normlab.probe.judging.restraint import Reins
@@ -48,14 +46,10 @@ class _Jump(NamedTuple):
 
 class Triage:
     def __init__(self, record: WatchRecord) -> None:
-        self.can_act, self.has_spoiled_buffers = True, False
+        self.can_act, self.gradients = True, Gradients()
         self.news: list[str] = []  # to be said
         self._record, self._marks, self._reins = record, Marks(), Reins(record)
-        self._norms, self._highest_norm = deque[float](maxlen=limit.WINDOW), 0.0
-        self._clip: float | None = None  # set once a wild gradient has been seen
-        self._skips = 0  # in a row
-        self._last_skip, self._bad_batches = "", 0  # not finite, and the run went on by itself
-        self._undone = 0
+        self._undone = 0  # updates, in all
         self._rewinds = self._furthest = 0  # since the run last got further than ever, and how far
         self._first_rescue = len(record.rescues)  # those before belong to an earlier phase
         self._rescues_before = self._first_rescue if record.steps else None  # or a resume
@@ -74,8 +68,7 @@ class Triage:
             return order
         self._has_climbed |= turn.is_warming
         if record.restraint:
-            record.restraint.is_climbing = turn.is_warming
-            reins.follow_climb(judge, turn.foothold, turn.applied)
+            self._follow_climb(judge, turn)
         if not self.can_act:
             return Order(reins.take(turn.step, turn.rate))
         if order := self._answer_trouble(judge, turn):
@@ -83,10 +76,12 @@ class Triage:
         before, self._last_rate = (self._last_rate, reins.highest), turn.rate
         is_jump = reins.begins_jump(turn.step, turn.rate) and not self._caps(judge, turn, *before)
         is_sudden, is_jump = is_jump, is_jump or reins.passes_old_peak(turn.step, turn.rate)
+        if self._jump and self._jump_mark(turn) and before[0] > 2 * self._jump.rate:
+            is_jump = False  # a second stage of the last one
         order = Order(reins.take(turn.step, turn.rate))
         if turn.is_overflow:
             return order
-        if self._is_bad(turn):
+        if self._skips(turn):
             return replace(order, skips=True)
         if not marks.kept or ((marks.is_due or is_jump) and is_sound(judge)):
             drops = marks.add(judge, turn.step - 1, turn.applied, self._jump_mark(turn))
@@ -103,7 +98,7 @@ class Triage:
         assert self._pending
         mark, rescue, step = self._pending
         self._record.rescues += [rescue] if rescue else []
-        self._marks.path, self._skips = replace(mark.path), 0
+        self._marks.path, self.gradients.skips = replace(mark.path), 0
         undone = mark.undone + step - mark.step
         self._record.updates_ahead -= undone - self._undone  # by which a resume finds its step
         self._undone = undone
@@ -115,9 +110,8 @@ class Triage:
             return record.advice
         is_rising = reins.highest_since >= record.steps - limit.JUMP_STEPS
         path = self._marks.path if self._has_climbed else None
-        batches = BadBatches(self._bad_batches, self.has_spoiled_buffers, self._clip)
-        rescues = record.rescues[self._first_rescue :]
-        return advise(replace(record, rescues=rescues), path, reins.highest, is_rising, batches)
+        phase = replace(record, rescues=record.rescues[self._first_rescue :])
+        return advise(phase, path, reins.highest, is_rising, self.gradients)
 
     def _note(self, turn: Turn, cause: str, action: Any, message: str, **more: Any) -> Rescue:
         fields: dict[str, Any] = {"back_to": None, "scale": rounded(self._reins.share, 3)} | more
@@ -155,37 +149,26 @@ class Triage:
         self._record.rescues.append(self._note(turn, "rate-jump", "cap", message, **more))
         return True
 
-    def _is_bad(self, turn: Turn) -> bool:
-        """Whether to skip the update."""
-        norm, norms, rescues = turn.gradient_norm, self._norms, self._record.rescues
-        wild = limit.WILD * median(norms) if self._clip else limit.WILD_UPDATE * self._highest_norm
-        is_wild = len(norms) >= limit.HABIT_STEPS and norm > wild > 0
-        if math.isfinite(norm) and (not is_wild or self._skips >= limit.MOST_SKIPS):
-            self._bad_batches += self._skips * (self._last_skip == "non-finite")
-            if is_wild:  # for so long that it is the loss's scale that has changed
-                norms.clear()
-                self._clip = None
-            self._skips = 0
-            self._highest_norm = max(self._highest_norm, norm)
-            norms.append(norm)
+    def _skips(self, turn: Turn) -> bool:
+        if not (fault := self.gradients.fault_of(turn.gradient_norm)):
             return False
-        self._skips += 1
-        cause, what = "non-finite", "is not finite"
-        if math.isfinite(norm):
-            times = rounded(norm / (median(norms) or self._highest_norm), 2)
-            cause, what = "wild-gradient", f"is {times:,.0f} times its usual size"
-            self._clip = self._clip or self._fitting_clip()
-        self._last_skip = cause
+        (cause, what), rescues = fault, self._record.rescues
         for index, earlier in enumerate(rescues):
             if (earlier.action, earlier.cause) == ("skip", cause):
                 rescues[index] = replace(earlier, times=earlier.times + 1)
                 return True
-        message = f"At step {turn.step:,} the gradient {what}. Rescue: that update is skipped, "
+        message = f"At step {turn.step:,} the gradient is {what}. Rescue: that update is skipped, "
         rescues.append(self._note(turn, cause, "skip", f"{message}as any like it will be."))
         return True
 
-    def _fitting_clip(self) -> float:
-        return rounded(3 * median(self._norms), 1) or 1.0
+    def _follow_climb(self, judge: Judge, turn: Turn) -> None:
+        """A rewind's scale is the one that its climb has come to."""
+        self._reins.restraint.is_climbing, rescues = turn.is_warming, self._record.rescues
+        if self._reins.follow_climb(judge, turn.foothold, turn.applied):
+            index = max(n for n, each in enumerate(rescues) if each.action == "rewind")
+            peak = self._reins.restraint.peak
+            scale = rounded(peak.share_of(peak.latest), 3) if peak else 1.0
+            rescues[index] = replace(rescues[index], scale=scale)
 
     def _answer_trouble(self, judge: Judge, turn: Turn) -> Order | None:
         if self._is_spent:
@@ -198,7 +181,7 @@ class Triage:
             self._give_up(turn, *reason)
             if reason[0] == "labels-unrelated" and set(tries) == {"labels-unrelated"}:
                 self._reins.release()  # the rate was not to blame
-        trouble = None if reason else trouble_of(judge, self._skips, bool(tries))
+        trouble = None if reason else trouble_of(judge, self.gradients.skips, bool(tries))
         trouble = trouble or (None if reason else self._runaway_rate(judge, turn))
         if trouble is None:
             return None
@@ -253,8 +236,9 @@ class Triage:
         if jump and self._jump_mark(turn) and self._is_to_blame(jump, turn, trouble):
             mark, held_at = jump.mark, self._reins.cap(jump.rate, jump.highest)
             plan = f"the rate is held at {rate_text(held_at)} while its jump lasts"
-        elif trouble.cause == "gradient" and not self._clip and not judge.setup.clips:
-            self._clip, plan = self._fitting_clip(), "such updates are skipped from now on"
+        elif trouble.cause == "gradient" and not self.gradients.clip and not judge.setup.clips:
+            self.gradients.tighten()
+            plan = "such updates are skipped from now on"
         else:
             climbs, plan = True, self._calm(judge, turn, trouble, mark)
         mark.returns += 1

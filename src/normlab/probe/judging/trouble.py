@@ -1,5 +1,6 @@
 """Which of the judge's findings call for a rescue, and which no rate can mend."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -58,15 +59,39 @@ def trouble_of(judge: Judge, skips: int, is_rescued: bool) -> Trouble | None:
     is_lasting = judge.status == "diverged" or skips >= limit.MOST_SKIPS
     if judge.standing("non-finite") and is_lasting:
         return Trouble("non-finite", min(start, judge.step - skips))
-    finding, gained_at = judge.standing(*LEAPS), judge.course.gained_at
-    has_none = judge.gain is not None and judge.gain.share < limit.GAINING / 2
-    if gained_at and has_none and not leap and judge.step - gained_at >= limit.WINDOW:
-        text = f"The model had a gain from its input until step {gained_at:,}, and has lost it. "
-        return Trouble("loss-regressed", gained_at - limit.WINDOW, text=text)
-    if not finding or not leap or leap.cause == "batch":
+    if not leap:
+        return _stall(judge)
+    if not (finding := judge.standing(*LEAPS)) or leap.cause == "batch":
         return None
     # A run that has been rescued has shown that it does not come back by itself.
     has_waited = judge.step - leap.onset >= limit.RESCUE_PATIENCE
     if leap.cause == "weights" or is_rescued or (has_waited and judge.course.has_lost(leap)):
         return Trouble(finding.code, leap.onset, finding.cause)
+    return None
+
+
+def _stall(judge: Judge) -> Trouble | None:
+    """A run that is lost without any leap of its loss."""
+    course, gain = judge.course, judge.gain
+    gained_at, waited = course.gained_at, judge.step - judge.rates.warmed_since
+    if gain and gained_at and gain.share < limit.GAINING / 2:
+        text = f"The model had a gain from its input until step {gained_at:,}, and has lost it. "
+        is_lasting = judge.step - gained_at >= limit.WINDOW
+        return (
+            Trouble("loss-regressed", gained_at - limit.WINDOW, text=text) if is_lasting else None
+        )
+    is_idle = gain and not gained_at and gain.share < limit.GAINING and course.has_floor
+    is_rough = judge.largest_update > limit.ROUGH_UPDATE
+    if is_idle and waited >= limit.STALLED_STEPS and (is_rough or course.has_big_logits):
+        rough = f"single updates change a block by {judge.largest_update:.0%}"
+        sign = rough if is_rough else "the attention logits have grown large"
+        text = f"By step {judge.step:,} there is no gain from the input, and {sign}. "
+        return Trouble("labels-unrelated", 1, text=text)
+    has_swollen = judge.weight_growth > limit.WILD and judge.step >= limit.WINDOW
+    if has_swollen and course.has_floor and course.recent_loss > (course.first or math.inf):
+        text = (
+            f"By step {judge.step:,} the weights have grown {judge.weight_growth:,.0f} times, and "
+            "the loss is over its first value. "
+        )
+        return Trouble("loss-explodes", 1, text=text)
     return None

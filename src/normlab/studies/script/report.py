@@ -225,20 +225,24 @@ def _top(verdict: Verdict) -> float:
 def _by_rate(verdict: Verdict) -> Figure | None:
     if not verdict.tried:
         return None
-    sound = [t.loss for t in verdict.tried if t.start != "collapses" and math.isfinite(t.loss)]
-    top = max(sound, default=_top(verdict))
-    top += (top - min(sound, default=0.0)) / 4 or abs(top) / 10
+    known = [each.loss for each in verdict.tried if math.isfinite(each.loss)]
+    top = max(_top(verdict), min(known, default=0.0))
     rows = [
-        {"rate": each.rate, "loss": short(min(each.loss, top)), "outcome": each.start}
+        {
+            "rate": each.rate,
+            "loss": short(min(each.loss, top)),
+            "outcome": each.start.replace("collapses", "fails"),
+        }
         for each in verdict.tried
     ]
     named = {"recommended": verdict.recommended_rate, "as written": verdict.first.own_peak}
     marks = [{"rate": rate, "name": name} for name, rate in named.items() if rate]
-    x = quantity("rate", "peak learning rate", scale={"type": "log"}, axis={"format": "~g"})
+    log = {"type": "log", "nice": False, "padding": 40}
+    x = quantity("rate", "peak learning rate", scale=log, axis={"format": "~g"})
     y = quantity("loss", "loss", scale={"zero": False})
-    inks = {"learns": BLUE, "unclear": GREY, "collapses": VERMILION}
+    inks = {"learns": BLUE, "unclear": GREY, "fails": VERMILION}
     scale = {"domain": [*inks], "range": [*inks.values()]}
-    colour = {"field": "outcome", "type": "nominal", "title": None, "scale": scale}
+    colour = {"field": "outcome", "type": "nominal", "title": None, "scale": scale, "legend": {}}
     tips = tooltip(rate="rate", loss="loss", outcome="outcome")
     dots = layer("circle", {"x": x, "y": y, "color": colour, "tooltip": tips}, size=110, opacity=1)
     layers = [
@@ -250,7 +254,9 @@ def _by_rate(verdict: Verdict) -> Figure | None:
         rule = layer("rule", {"x": x}, color=ink, strokeDash=[4, 3])
         text = layer("text", {"x": x, "text": {"field": "name"}}, y=8 + 16 * index, color=ink)
         layers += [{"data": {"values": [mark]}, **each} for each in (rule, text)]
-    reading = "Each dot is a probe; lower is better. A loss that is off the scale is at its top."
+    reading = (
+        "Each dot is a probe; lower is better. One that ends over the first loss is drawn there."
+    )
     lines = [Line(name, ink, DASHES[0]) for name, ink in inks.items()]
     panel = {"height": 260, "layer": layers}
     return Figure("rates", "The loss at each rate", reading, [panel], lines)

@@ -124,7 +124,7 @@ def _tried(probes: Sequence[ProbeRecord]) -> list[Tried]:
         if start == "learns" and gain < _POOR * best:
             start = "collapses"
         best = max(best, gain * (start == "learns"))
-        is_slow = start == "unclear" and not best and probe.update < limit.GENTLE_UPDATE
+        is_slow = start == "unclear" and not best and probe.update < limit.SLOW_UPDATE
         tried.append(Tried(probe.peak or 0.0, start, is_slow, loss))
     return tried
 
