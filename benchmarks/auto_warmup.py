@@ -4,7 +4,7 @@ python benchmarks/auto_warmup.py [--out DIR] [--jobs N] [--arms NAME ...]
 python benchmarks/auto_warmup.py --deep fitted  # or held-out: 8 to 20 blocks, beside fixed warmups
 python benchmarks/auto_warmup.py --real-size    # BERT-base's shape, at a rate that collapses
 
-Stop it at any time: the same command goes on from the stored runs.
+It trains only the runs that --out lacks. After a change of the rule, remove those of AutoWarmup.
 """
 
 import argparse
@@ -154,7 +154,7 @@ def summarize_deep(cases, arms):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("normlab-runs/auto-warmup"))
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "raw/auto-warmup")
     parser.add_argument("--jobs", type=int, default=usable_cores())
     parser.add_argument("--arms", nargs="+", choices=ARMS)
     parser.add_argument("--deep", choices=DEEP)

@@ -28,7 +28,7 @@ from normlab.core.readings import ProbeRecord
 from normlab.studies.script.sandbox import Sandbox
 from normlab.studies.script.verdict import ScriptRecord, Verdict
 
-SEEDS = (1, 2, 3)  # the probes and the grid have seed 0
+SEEDS = (0, 1, 2)  # the probes, the grid and the rivals have the first
 TRAINED, AIM = 0.5, 0.95  # of the grid's best gain
 
 
@@ -99,8 +99,7 @@ def score(name, options):
     if options.probes_only:
         gains = " ".join(f"{r:g}/{w}:{g / grid[lr, warmup]:.2f}" for (r, w), g in grid.items())
         return print(name, verdict.spent, verdict.start, rate, probes, "\n   ", gains, flush=True)
-    seeds = SEEDS[:1] if script.family.endswith("fine-tune") and name in FITTED else SEEDS
-    own = [stored.gain(rate, verdict.warmup, seed) if rate else 0.0 for seed in (0, *seeds[1:])]
+    own = [stored.gain(rate, verdict.warmup, seed) if rate else 0.0 for seed in SEEDS]
     rivals = [(script.lr, script.warmup), (3e-4, tenth)]
     rivals.insert(1, (stored.once("range test", lambda: range_test(script)), tenth))
     shares = [gain / grid[lr, warmup] for gain in (*own, *(stored.gain(*r, 0) for r in rivals))]

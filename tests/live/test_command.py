@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -50,10 +51,12 @@ def once_ended():
 
 def test_the_readmes_example_says_what_the_readme_quotes():
     done = watch("--stop", ROOT / "examples/collapse.py")
-    assert done.returncode == 1
+    rescued = watch("--rescue", "--out", "out", ROOT / "examples/collapse.py", "--steps", 24)
+    assert (done.returncode, rescued.returncode) == (1, 0)
     readme = " ".join((ROOT / "README.md").read_text("utf-8").split())
-    cause = done.stderr.splitlines()[0].partition(", which are")[2]
-    assert "post-norm" in cause and cause in readme
+    _, finding, rescue, *_ = rescued.stderr.splitlines()
+    cause, plan = finding.partition(", which are")[2], re.search("the run goes.*bears", rescue)[0]
+    assert "post-norm" in cause and cause in readme and cause in done.stderr and plan in readme
     result = results("normlab-runs/watch-collapse")
     assert result["ending"] == "stopped" and result["steps"] <= 20
 

@@ -14,6 +14,7 @@ from normlab.studies import ladder
 _WIDE_STRIDE = 10.0  # between rates, while none has learned
 _POOR = 0.5  # of the best probe's progress; a higher rate with less has begun to fail
 _MARGIN = 1.5  # under the highest rate that learned, since another seed's edge is elsewhere
+_UNDER_EDGE = 4.0  # the best rate of a whole run lay 3 to 10 times under the lowest that failed
 _MOST_PROBES = 12
 _LONGEST_WARMUP = 2000
 
@@ -107,7 +108,9 @@ class Verdict:
         best, safe = self.best, self.highest_safe_rate
         if not best or not safe or self.record.quick or ladder.around(best.rate, self.tried):
             return None
-        return min(safe, rounded(_lowest_point(self.tried, best), 2))
+        failing = (each.rate for each in self.tried if each.rate > (self.highest or 0))
+        edge = min(failing, default=math.inf)
+        return min(safe, rounded(min(_lowest_point(self.tried, best), edge / _UNDER_EDGE), 2))
 
     @property
     def warmup(self) -> int:
