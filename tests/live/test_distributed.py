@@ -67,7 +67,7 @@ def test_ranks_with_their_own_batches_agree_on_the_automatic_warmup():
 
 def test_every_rank_is_rescued_alike_also_from_a_nan_on_one_of_them():
     kinds = ["ddp", "fully_shard", "FullyShardedDataParallel"]
-    done = torchrun(SCRIPT, ",".join(kinds), 80, "rescue")
+    done = torchrun(SCRIPT, ",".join(kinds), 130, "rescue")
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("not every rank has a watcher") == done.stderr.count("join()") == 1
     assert len(set(digests("ddp", "rescued"))) == 1

@@ -41,11 +41,22 @@ def test_a_watched_run_reports_the_same():
     assert not [path for path in files if b"SECRET" in path.read_bytes()]
 
 
-@pytest.mark.parametrize("name", ["scheme", "quick"])
-def test_a_study_reuses_every_run(cli, name):
-    code, output, errors = cli(*shlex.split(COMMANDS[name]), "--json")
+def test_a_study_reuses_every_run(cli):
+    code, output, errors = cli(*shlex.split(COMMANDS["quick"]), "--json")
     assert (code, "Training" in errors) == (0, False)
-    assert_keeps(json.loads(output), printed_then(name), but={"bytes_needed", "finding"})
+    assert_keeps(json.loads(output), printed_then("quick"), but={"bytes_needed", "finding"})
+
+
+def test_only_the_runs_of_the_automatic_warmups_old_rule_are_trained_again_and_none_is_lost(cli):
+    stored = {path: path.read_bytes() for path in Path("scheme/normlab-store/runs").iterdir()}
+    code, output, errors = cli(*shlex.split(COMMANDS["scheme"]), "--json")
+    now, then = (
+        [run for run in each["runs"] if run["factors"]["train.warmup"] != "auto"]
+        for each in (json.loads(output), printed_then("scheme"))
+    )
+    assert code == 0 and f"; {len(then)} already stored" in errors and 0 < len(then) < len(stored)
+    assert_keeps(now, then)
+    assert all(path.read_bytes() == content for path, content in stored.items())
 
 
 def test_a_fine_tune_with_the_released_settings_reuses_its_run(cli):

@@ -21,7 +21,8 @@ import os, pathlib, sys, time
 from normlab import Placement
 
 if trial := sys.modules.get("normlab.train.trial"):
-    trial.CHECKPOINT_SECONDS = float(os.environ.get("SAVE_EVERY", 1e9))
+    # From a file's name, since a variable or a file's content would give the runs other names.
+    trial.CHECKPOINT_SECONDS = float(os.listdir("save-every")[0])
 
 class HeldBack(Placement):
     def sublayer(self, x, f, norm):
@@ -37,7 +38,7 @@ RUN += [word for change in CHANGES for word in ("--set", change)]
 
 def set_up(folder):
     write_tiny_study(folder)
-    saved(HELD_BACK, folder / "held.py")
+    saved(HELD_BACK, folder / "held.py"), saved("", folder / "save-every/1e9")
 
 
 @pytest.fixture(scope="module")
@@ -57,12 +58,13 @@ def start():
             signal.signal(signal.SIGINT, signal.default_int_handler)
             resource.setrlimit(resource.RLIMIT_FSIZE, (file_size_limit, file_size_limit))
 
+        next(Path("save-every").iterdir()).rename(f"save-every/{save_every}")
         process = subprocess.Popen(
             [*RUN, "--jobs", str(jobs)],
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
-            env=os.environ | {"SAVE_EVERY": str(save_every), "PYTHONDONTWRITEBYTECODE": "1"},
+            env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},
             start_new_session=True,
             preexec_fn=as_in_a_terminal,
         )
