@@ -2,8 +2,8 @@
 
     python benchmarks/rescue.py [--fitted-only] [--again ARM ...]
 
-It scores the stored outcomes. With another --out it trains them anew, in about an hour on two
-cores, and goes on from where it was. `--again rescue` repeats one arm, after a change of the rules.
+It scores the stored outcomes, and trains any that are missing: with another --out, all of them, in
+over an hour on two cores. `--again rescue` repeats one arm, after a change of the rules.
 Those are fixed on the fitted families alone.
 """
 
