@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from normlab.api.requests import PathLike
+from normlab.api.requests import PathLike, flags
 from normlab.core.errors import InputError
 from normlab.core.paths import user_path
 from normlab.core.secrets import without_secrets
@@ -55,10 +55,9 @@ def check_command(
         raise InputError(f"--minutes cannot be {minutes!r}. Give a number above 0.")
     if steps is not None and not (isinstance(steps, int) and steps > 0):
         raise InputError(f"--steps cannot be {steps!r}. Give the updates in a whole run.")
-    switches = {"--quick": quick, "--no-search": not search, "--unguarded": unguarded}
-    flags = [flag for flag, is_on in switches.items() if is_on]
-    flags += [f"--minutes={minutes:g}"] * (minutes != 15) + [f"--steps={steps}"] * bool(steps)
-    shown = without_secrets(["normlab", "check", *flags, "--", *words])
+    options = flags(quick=bool(quick), no_search=not search, unguarded=bool(unguarded))
+    options += [f"--minutes={minutes:g}"] * (minutes != 15) + [f"--steps={steps}"] * bool(steps)
+    shown = without_secrets(["normlab", "check", *options, "--", *words])
     sandbox = Sandbox(words, unguarded)
     store = Store(user_path(out) if out else Path("normlab-runs", f"check-{_name(shown)}"))
     store.check_usable(store.probes_path)

@@ -72,7 +72,8 @@ class Gauge:
             replay = Replay(calls[0].module, is_alone=False)
             self.trouble = "Its batches have no two examples that differ, or are not finite."
             try:
-                for call in [*calls, *(_beside(calls[0], each) for each in self._earlier)]:
+                earlier = (replace(calls[0], args=c.args, kwargs=c.kwargs) for c in self._earlier)
+                for call in [*calls, *earlier]:
                     replay.offer(call)
                 return (replay.probe, replay.listen()) if replay.calls else None
             except Exception as error:  # a model that cannot be replayed can still be trained
@@ -114,8 +115,3 @@ class Gauge:
         own = (part for part in module.modules() if part in self._modules)
         weights = (w for part in own for w in part.parameters(recurse=False))
         return sum(max(1, w.numel()) for w in weights if w.requires_grad)
-
-
-def _beside(call: Call, earlier: Call) -> Call:
-    """The earlier inputs, for this call's module."""
-    return replace(call, args=earlier.args, kwargs=earlier.kwargs)

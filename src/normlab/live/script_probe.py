@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from normlab.core.paths import is_library
 from normlab.core.readings import ProbeRecord, Start, Step, finite
+from normlab.core.text import rounded
 from normlab.live import ranks
 from normlab.live.pilot import Help, Pilot
 from normlab.live.run import Run
@@ -91,7 +92,7 @@ class ScriptProbe(Pilot):
 
     def _take_step(self, step: Step) -> None:
         if not step.is_skipped:
-            self._record.losses.append(step.loss and finite(float(f"{step.loss:.4g}")))
+            self._record.losses.append(step.loss and finite(rounded(step.loss, 4)))
 
     def _end(self) -> None:
         if ScriptProbe._first is not self or ranks.rank():

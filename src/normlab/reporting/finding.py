@@ -9,6 +9,7 @@ from normlab.core.text import count, listing, rounded, sentence
 from normlab.probe.ramp import FALLBACKS
 from normlab.reporting.cells import CellRuns, Factors, share_done
 
+GO_ON = "The same command goes on from here, and --minutes gives it longer."
 HIGHER_RATES, LOWER_RATES = (1, 1.5, 2.5, 4), (0.2, 0.4, 0.7, 1)
 
 

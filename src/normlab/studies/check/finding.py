@@ -9,7 +9,14 @@ from normlab.core.spec import is_own
 from normlab.core.text import count, duration, listing, rate_text
 from normlab.probe.judging.thresholds import FEWEST_STEPS
 from normlab.reporting.cells import CellRuns, share_done
-from normlab.reporting.finding import Answer, caveats, fallback_sentences, fate, warmup_length
+from normlab.reporting.finding import (
+    GO_ON,
+    Answer,
+    caveats,
+    fallback_sentences,
+    fate,
+    warmup_length,
+)
 from normlab.studies.check.verdict import Need, overrun_sentence, rescued, suspicion
 from normlab.studies.ladder import RATE_STEP, highest_learning
 from normlab.studies.search import Look, blocking_faults
@@ -17,7 +24,6 @@ from normlab.studies.search import Look, blocking_faults
 Advice = Literal["keep", "shorten", "cannot-tell"]
 _SAFETY = 2  # times the shortest warmup that sufficed, which is near the edge
 _LONGER = 3  # times a warmup that failed; of a quarter of a trial, that still fits in it
-_GO_ON = "The same command goes on from here, and --minutes gives it longer."
 
 
 def rule_of_thumb(cell: CellRuns) -> int | None:
@@ -126,7 +132,7 @@ def _cut_short(need: Need) -> str:
     cause = "the trials stopped"
     if rules.out_of_time:
         cause = f"the budget of {duration(60 * rules.minutes)} ended"
-    return f"{cause} before the evidence was in. {_GO_ON}"
+    return f"{cause} before the evidence was in. {GO_ON}"
 
 
 def _evidence(need: Need) -> Iterator[str]:
@@ -212,7 +218,7 @@ def _start_evidence(looks: Sequence[Look]) -> str:
         failed = f"{len(look.failures)} of {seeds} failed"
         return f"the model {how} within {count(run.steps_trained, 'step')} ({failed})."
     if len(look.runs) < len(look.cell.record.runs):
-        return f"a run crashed or is unfinished. {_GO_ON}"
+        return f"a run crashed or is unfinished. {GO_ON}"
     if steps < FEWEST_STEPS:
         return f"{count(steps, 'step')} are too few to say. Raise train.steps to {FEWEST_STEPS}."
     said = f"after {steps:,} steps a seed has neither collapsed nor made use of its input"

@@ -27,14 +27,13 @@ from normlab.reporting.figure import (
     tooltip,
 )
 from normlab.reporting.files import write_report
-from normlab.reporting.finding import Answer
+from normlab.reporting.finding import GO_ON, Answer
 from normlab.reporting.line_layout import line_layers
 from normlab.reporting.results import Result
 from normlab.reporting.summary import Summary, Table
 from normlab.studies.script.verdict import ScriptRecord, Verdict, late_loss
 
 _POINTS_A_CURVE = 50
-_GO_ON = "The same command goes on from here, and --minutes gives it longer."
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -138,7 +137,7 @@ def _why_open(verdict: Verdict, budget: str) -> str:
     if fault := verdict.fault:
         return f"no rate can mend {fault['code']}. {fault['message']} {fault['remedy']}"
     if verdict.record.out_of_time:
-        return f"{budget} before the probes settled it. {_GO_ON}"
+        return f"{budget} before the probes settled it. {GO_ON}"
     if not verdict.tried:
         return f"its rate is zero, or its {count(verdict.probe_steps, 'step')} are too few to say."
     rates = [rate_text(each.rate) for each in verdict.tried]
