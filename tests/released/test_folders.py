@@ -38,7 +38,10 @@ def test_a_folder_reports_the_same_as_json_and_as_attributes(name):
 def test_a_finished_study_reuses_every_run(cli):
     code, output, errors = cli(*shlex.split(COMMANDS["why"]), "--json")
     assert (code, "Training" in errors, "replaces the report" in errors) == (0, False, False)
-    assert_keeps(json.loads(output), printed_then("why"), but={"bytes_needed", "finding"})
+    now, then = json.loads(output), printed_then("why")
+    # A change that fails without the step needs no arm with it.
+    assert {run["id"] for run in now["runs"]} < {run["id"] for run in then["runs"]}
+    assert_keeps(now, then, but={"finding", "runs", "cells", "remaining_penalty"})
 
 
 def test_a_finished_check_keeps_its_trials_and_gains_a_quick_look(cli):

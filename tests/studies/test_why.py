@@ -2,11 +2,14 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
-from helpers import simulated_why
+from helpers import MadeUpDriver, simulated_why
 
 from normlab.reporting.cells import gather
+from normlab.studies.design.grid import Study
+from normlab.studies.why.plan import Why
 from normlab.studies.why.report import why_finding, why_report
 from normlab.studies.why.verdict import Arms, Explanation, WhyRecord, judge_change, margin_for
 
@@ -66,6 +69,31 @@ def test_a_change_that_screens_as_well_as_the_step_is_named_though_three_beat_it
     _, _, finding = simulate(truth, noise=0.001, draw=random.Random(0))
     [advice] = [detail for detail in finding.details if "why.candidates" in detail]
     assert "not tried on fresh seeds: “qk_norm”." in advice
+
+
+def test_a_change_gets_no_more_runs_than_its_verdict_needs():
+    def perplexity_of(factors, seed):
+        without = {"pre": 72, "keel": 50, "rezero": 380 if seed % 2 else 49}.get(
+            factors.get("model.placement"), 380
+        )
+        return (50 if factors["train.warmup"] else without) * math.exp(draw.gauss(0, 0.003))
+
+    draw, study = random.Random(0), Study("made-up").changed({"train.warmup": 100})
+    study = replace(study, candidates=[{"model.placement": p} for p in ("pre", "keel", "rezero")])
+    study.candidates.append({"train.z_loss": 1e-4})
+    why = Why(study.changed({"model.placement": "post"}), "train.warmup", fresh_seeds=5)
+    driver = MadeUpDriver(why, perplexity_of)
+    result = Explanation(WhyRecord(**driver.study.why), gather(driver.study, driver.runs))
+    assert {
+        c.label: (c.effects.verdict, len(c.without_step.runs), len(c.with_step.runs))
+        for c in result.confirmed
+    } == {
+        "keel": ("replaces", 5, 5),
+        "pre-norm": ("reduces", 3, 3),
+        "rezero": ("inconclusive", 3, 0),
+        "z_loss 0.0001": ("no-effect", 5, 0),
+    }
+    assert {c.without_step.record.until for c in result.confirmed} == {"collapse"}
 
 
 def verdict(original, changed, noise=0.005, seeds=5):

@@ -39,7 +39,6 @@ class Cell:
     factors: dict[str, Value]
     spec: RunSpec
     until: Until = "end"
-    whole_seeds: Collection[int] = ()  # these train to the end all the same
 
 
 Seeded = tuple[Cell, Sequence[int]]  # a cell, and the seeds to run it with

@@ -250,7 +250,7 @@ class Planner:
             scored_tokens=data.scored_tokens,
             out=str(self.request.out.absolute()),
             device=self.request.device,
-            until="end" if seed in cell.whole_seeds else cell.until,
+            until=cell.until,
             inspects=self.request.inspects,
             **fields,
         )

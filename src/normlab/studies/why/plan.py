@@ -11,10 +11,16 @@ from normlab.core.spec import ARGS, BUILT_IN_KEYS, KEYS, RunSpec
 from normlab.core.text import count, duration, rounded
 from normlab.reporting.cells import CellRuns
 from normlab.studies.design.grid import Cell, Seeded, Study
-from normlab.studies.driver import Driver, Experiment
+from normlab.studies.driver import Driver, Experiment, Preview
 from normlab.studies.runner.session import Cost
 from normlab.studies.why.report import WhyResult, why_report
-from normlab.studies.why.verdict import CandidateRecord, Explanation, WhyRecord, largest_penalty
+from normlab.studies.why.verdict import (
+    FIRST_SEEDS,
+    CandidateRecord,
+    Explanation,
+    WhyRecord,
+    largest_penalty,
+)
 from normlab.train.settings import check_key, idle_keys, resolve
 
 FEWEST_FRESH_SEEDS = 5  # with fewer, corrected intervals are rarely inside the margin
@@ -70,12 +76,11 @@ class Why(Experiment[WhyResult]):
     def plan(self, driver: Driver) -> None:
         """Measure, screen and confirm. While results are pending, assume that all three follow."""
         self.seeded: list[Seeded] = []
-        first = self.study.seeds[:1]
+        idle, first = self._idle_keys(driver), self.study.seeds[:1]
+        targets = (driver.target(self._cell(recipe, False)) for recipe in self.recipes)
+        self.is_text = not any(target and target.task == "own" for target in targets)
         pairs = [(self._add(r, False, first), self._add(r, True, first)) for r in self.recipes]
         state = WhyRecord(step=self.step, on=self.on, off=self.off, recipes=pairs)
-        idle = self._idle_keys(driver)
-        targets = (driver.target(cell) for cell, _ in self.seeded)
-        self.is_text = not any(target and target.task == "own" for target in targets)
 
         driver.note(f"Measuring the penalty of removing {self.step}.")
         cells = driver.train(self.seeded, state)
@@ -89,7 +94,7 @@ class Why(Experiment[WhyResult]):
         recipe = self.recipes[state.explained]
         changes = self._changes(recipe, idle)
         state.candidates = [
-            CandidateRecord(change=change, without_step=self._screen(recipe | change))
+            CandidateRecord(change=change, without_step=self._add(recipe | change, False, first))
             for change in changes
         ]
         driver.note(f"Screening {count(len(changes), 'change')} to {cell_label(recipe)}.")
@@ -102,14 +107,28 @@ class Why(Experiment[WhyResult]):
         self._add_seeds(pairs[state.explained], self.fresh_seeds)
         for each in state.candidates:
             if each.change in (*ranking[:_CONFIRMED_BEST], PRE_NORM, CONTROL):
-                self._add_seeds([each.without_step], self.fresh_seeds)
-                each.with_step = self._add(recipe | each.change, True, self.fresh_seeds)
-        driver.note(f"Confirming the best on {count(len(self.fresh_seeds), 'fresh seed')}.")
-        driver.train(self.seeded, state, preview="now")
+                each.with_step = self._add(recipe | each.change, True, [])
+        driver.note(f"Confirming the best on up to {count(len(self.fresh_seeds), 'fresh seed')}.")
+        self._confirm(driver, state)
+
+    def _confirm(self, driver: Driver, state: WhyRecord) -> None:
+        """In two rounds of seeds. The arm without the step goes first, since it may settle all."""
+        arms = [(c.change, c.without_step, c.with_step) for c in state.candidates if c.with_step]
+        preview: Preview = "now"
+        for seeds in (self.fresh_seeds[:FIRST_SEEDS], self.fresh_seeds):
+            self._add_seeds([without_step for _, without_step, _ in arms], seeds)
+            cells = driver.train(self.seeded, state, preview)
+            judged = Explanation(state, cells).candidates
+            futile = [] if _pending(cells) else [c.change for c in judged if not c.may_help]
+            self._add_seeds([on for change, _, on in arms if change not in futile], seeds)
+            cells, preview = driver.train(self.seeded, state), ""
+            if not _pending(cells):
+                settled = [c.change for c in Explanation(state, cells).candidates if c.is_settled]
+                arms = [each for each in arms if each[0] not in settled]
 
     def _idle_keys(self, driver: Driver) -> set[str]:
         """The keys that a user's task ignores."""
-        cell = self.seeded[0][0]
+        cell = self._cell(self.recipes[0], False)
         idle = idle_keys(cell.spec, driver.target(cell))
         if cell.spec.model.target and self.step in idle:
             raise InputError(f"--step {self.step} has no effect: {idle[self.step]}.")
@@ -122,21 +141,16 @@ class Why(Experiment[WhyResult]):
         return self.study.cell(factors | {self.step: self.on if has_step else self.off})
 
     def _add(self, factors: Change, has_step: bool, seeds: Sequence[int]) -> int:
-        self.seeded.append((self._cell(factors, has_step), seeds))
-        return len(self.seeded) - 1
-
-    def _screen(self, factors: Change) -> int:
-        """Add one run without the step. On text it stops at a collapse, whose end is known."""
-        cell = self._cell(factors, False)
-        if self.is_text:
-            cell = replace(cell, until="collapse", whole_seeds=self.fresh_seeds)
-        self.seeded.append((cell, self.study.seeds[:1]))
+        """On text, a run without the step stops at a collapse, whose end is known."""
+        cell = self._cell(factors, has_step)
+        may_stop = self.is_text and not has_step
+        self.seeded.append((replace(cell, until="collapse") if may_stop else cell, seeds))
         return len(self.seeded) - 1
 
     def _add_seeds(self, indices: Sequence[int], seeds: Sequence[int]) -> None:
         for index in indices:
             cell, own = self.seeded[index]
-            self.seeded[index] = cell, [*own, *seeds]
+            self.seeded[index] = cell, [*dict.fromkeys([*own, *seeds])]
 
 
 def _pending(cells: Sequence[CellRuns]) -> bool:

@@ -142,7 +142,7 @@ def _ranking_table(plan: WhyRecord, explanation: Explanation) -> Table:
         "with the step; penalty left is that over its own with the step. A change replaces the "
         f"step if both are surely under {math.exp(explanation.margin):.3g}. Screened rows had one "
         f"run. The {LEVEL:.0%} intervals hold together, and come from "
-        f"{count(len(plan.fresh_seeds), 'fresh seed')}."
+        f"up to {count(len(plan.fresh_seeds), 'fresh seed')}."
     )
     return table_of("Changes, best first", rows, note)
 

@@ -10,11 +10,13 @@ from typing import Literal
 
 from normlab.core.labels import factor_label
 from normlab.core.records import Record, Value
-from normlab.reporting.cells import BySeed, CellRuns, Estimate, minus, over_seeds
+from normlab.reporting.cells import BySeed, CellRuns, Estimate, estimate, minus, over_seeds
 
 SMALLEST_PENALTY = math.log(1.05)
 PLAIN_PENALTY = math.log(1.5)  # so large that one seed is reason enough to go on
 WIDEST_MARGIN = math.log(1.10)
+FIRST_SEEDS = 3  # of the fresh ones; a change whose verdict they settle gets no more
+_EARLY_STRICTNESS = 10  # a verdict on fewer than all the seeds may err a tenth as often
 
 Verdict = Literal["replaces", "reduces", "no-effect", "harms", "inconclusive"]
 PenaltyVerdict = Literal["present", "absent", "fails-either-way", "inconclusive"]
@@ -69,6 +71,8 @@ class Candidate:
     removed: float | None  # share of the penalty; over 1 if the change beats the step
     without_step: CellRuns
     with_step: CellRuns | None  # only if it was confirmed on fresh seeds
+    may_help: bool = True  # False once its failures rule that out
+    is_settled: bool = False  # further seeds would not change its verdict
 
     @property
     def label(self) -> str:
@@ -102,8 +106,6 @@ def judge_change(original: Arms, changed: Arms, margin: float, comparisons: int)
             minus(changed.with_step, original.with_step),
         )
     )
-    if not (gap and remaining and reduction and gain and damage):
-        return Effects("inconclusive", gap, remaining)
 
     def is_real(effect: Estimate) -> bool:
         return effect.above(0) and effect.mean > margin
@@ -111,11 +113,16 @@ def judge_change(original: Arms, changed: Arms, margin: float, comparisons: int)
     def is_nil(effect: Estimate) -> bool:
         return effect.above(-margin) and effect.below(margin)
 
+    is_loss = gain is not None and gain.below(0) and gain.mean < -margin
+    if gain and changed.never_trains and not changed.with_step:
+        unchanged: Verdict = "no-effect" if is_nil(gain) else "inconclusive"
+        return Effects("harms" if is_loss else unchanged, gap)
+    if not (gap and remaining and reduction and gain and damage):
+        return Effects("inconclusive", gap, remaining)
     # A smaller penalty is not enough: ruining the arm with the step shrinks the penalty too.
     verdict: Verdict = "inconclusive"
     # Nor is a collapse in place of a divergence a gain.
     ruins = damage.mean > (reduction.mean + remaining.mean) / 2  # half of the penalty
-    is_loss = gain.below(0) and gain.mean < -margin
     if is_real(reduction) and is_real(gain) and not ruins and not changed.never_trains:
         verdict = "replaces" if remaining.below(margin) and gap.below(margin) else "reduces"
     elif is_loss or (is_real(damage) and (ruins or gain.below(margin))):
@@ -123,6 +130,15 @@ def judge_change(original: Arms, changed: Arms, margin: float, comparisons: int)
     elif is_nil(reduction):
         verdict = "no-effect"
     return Effects(verdict, gap, remaining)
+
+
+def is_erratic(original: Arms, changed: CellRuns, seeds: int, comparisons: int) -> bool:
+    """True if it helps in some seeds, and fails in so many that no others could show a gain."""
+    gains = [*minus(original.without_step, changed.scores).values()]
+    if changed.trains or changed.fails or max(gains, default=0) < WIDEST_MARGIN:
+        return False
+    at_best = estimate(gains + [max(gains)] * (seeds - len(gains)), comparisons)
+    return at_best is not None and not at_best.above(0)
 
 
 def largest_penalty(plan: WhyRecord, cells: Sequence[CellRuns]) -> int:
@@ -156,15 +172,29 @@ class Explanation:
         comparisons = sum(each.with_step is not None for each in plan.candidates)
 
         def judged(each: CandidateRecord) -> Candidate:
-            off, on = cells[each.without_step].on_seeds(plan.fresh_seeds), None
-            if each.with_step is not None and minus(off.scores, fresh_arms.penalties):
-                on, original = cells[each.with_step], fresh_arms
-                changed = Arms(off.scores, on.scores, off.fails)
-                effects = judge_change(original, changed, self.margin, comparisons)
-            else:
-                off, original = cells[each.without_step].on_seeds(earlier_seeds), early_arms
+            off = cells[each.without_step].on_seeds(plan.fresh_seeds)
+            if each.with_step is None or not minus(off.scores, fresh_arms.penalties):
+                off = cells[each.without_step].on_seeds(earlier_seeds)
                 effects = Effects("inconclusive", off.gap_to(early[1]))
-            return Candidate(each.change, effects, _share_removed(original, off.scores), off, on)
+                removed = _share_removed(early_arms, off.scores)
+                return Candidate(each.change, effects, removed, off, None)
+            on, seeds = cells[each.with_step], len(plan.fresh_seeds)
+            is_early = len(off.scores) < seeds
+            changed = Arms(off.scores, on.scores, off.fails and not is_early)
+            strictness = comparisons * (_EARLY_STRICTNESS if is_early else 1)
+            effects = judge_change(fresh_arms, changed, self.margin, strictness)
+            erratic = is_erratic(fresh_arms, off, seeds, comparisons)
+            cannot_replace = effects.gap is not None and effects.gap.mean > 2 * self.margin
+            is_clear = effects.verdict != "inconclusive" and cannot_replace
+            return Candidate(
+                each.change,
+                effects,
+                _share_removed(fresh_arms, off.scores),
+                off,
+                on,
+                may_help=not (erratic or off.fails),
+                is_settled=erratic or is_clear,
+            )
 
         self.candidates = sorted(map(judged, plan.candidates), key=_rank)
         self.confirmed = [each for each in self.candidates if each.with_step]
