@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test quick lint install
+.PHONY: play demo test quick lint install
 
-demo test quick lint install:
+play demo test quick lint install:
 	$(PYTHON) bootstrap.py $@

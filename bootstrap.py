@@ -1,6 +1,6 @@
 """Set up .venv, and run the demo or the tests in it. It needs only Python.
 
-python bootstrap.py demo | test | quick | lint | install
+python bootstrap.py play | demo | test | quick | lint | install
 """
 
 # Nothing here needs a recent Python, so that an old one gets a message and no syntax error.
@@ -30,6 +30,7 @@ COMMANDS = {
     "demo": (".", [["-m", "normlab", "run", "--open"]]),
     "install": (".", []),
     "lint": (".[dev]", LINT),
+    "play": (".", [["-m", "normlab", "play"]]),
     "quick": (".[dev]", [[*PYTEST, "-m", "not slow"]]),
     "test": (".[dev]", [*LINT, PYTEST]),
 }

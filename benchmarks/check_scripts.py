@@ -7,7 +7,6 @@ With another --out it trains all anew, in about 40 minutes on two cores.
 """
 
 import argparse
-import json
 import logging
 import multiprocessing
 import sys
@@ -20,6 +19,7 @@ from pathlib import Path
 import numpy as np
 import script_cases
 import torch
+from raw_store import Stored
 from rescue_cases import outcome
 from script_cases import FAMILIES, FITTED, HELD_OUT, SCRIPTS, train
 from watch_runs import prepare_process
@@ -32,22 +32,10 @@ SEEDS = (0, 1, 2)  # the probes, the grid and the rivals have the first
 TRAINED, AIM = 0.5, 0.95  # of the grid's best gain
 
 
-class Stored:
+class ScriptRuns(Stored):
     def __init__(self, name, folder):
-        self.name, self.path = name, folder / f"{name}.json"
-        self.found = json.loads(self.path.read_text()) if self.path.exists() else {}
-
-    def once(self, key, work):
-        if key not in self.found:
-            self.found[key] = work()
-            lines = (
-                f'"{key}": {json.dumps(each, separators=(",", ":"))}'
-                for key, each in self.found.items()
-            )
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self.path.with_suffix(".partial").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-            self.path.with_suffix(".partial").replace(self.path)
-        return self.found[key]
+        super().__init__(folder / f"{name}.json")
+        self.name = name
 
     def gain(self, lr, warmup, seed):
         key = f"run {lr:g} {warmup} {seed}"
@@ -66,8 +54,8 @@ class Stored:
 
 def checked(stored):
     record = ScriptRecord(command=[], probes=[stored.probe(None, None)])
-    while rate := (verdict := Verdict(record)).next_rate:
-        record.probes.append(stored.probe(rate, verdict.probe_steps))
+    while probe := (verdict := Verdict(record)).next_probe:
+        record.probes.append(stored.probe(*probe))
     return verdict
 
 
@@ -91,7 +79,7 @@ def score(name, options):
     prepare_process()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    script, stored = SCRIPTS[name], Stored(name, options.out)
+    script, stored = SCRIPTS[name], ScriptRuns(name, options.out)
     verdict, tenth = checked(stored), script.steps // 10
     probes = " ".join(f"{t.rate:g}:{t.start[0]}{t.loss:.3g}" for t in verdict.tried)
     grid = {(lr, w): stored.gain(lr, w, 0) for lr in script.grid for w in (tenth, 3 * tenth)}

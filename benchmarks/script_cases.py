@@ -1,4 +1,4 @@
-"""Twelve training scripts for `normlab check -- COMMAND`. This file is each of them:
+"""Eighteen training scripts for `normlab check -- COMMAND`. This file is each of them:
 
 python benchmarks/script_cases.py NAME [--lr RATE] [--warmup STEPS] [--seed N]
 
@@ -16,7 +16,7 @@ import rescue_cases
 import torch
 from torch import nn
 
-FAMILIES = rescue_cases.FAMILIES
+FAMILIES = rescue_cases.FAMILIES | {"E5 fine-tune": rescue_cases.fine_tune("intfloat/e5-small-v2")}
 
 
 def adamw(model, lr):
@@ -134,14 +134,20 @@ FITTED = {
     "classifier": Script("BERT classifier", trainer, adamw, 5e-5, 0, _LOW),
     "muon": Script("pre-norm language model", plain, muon, 0.02, 50, (*_HIGH[1:], 0.3)),
     "minilm": Script("MiniLM fine-tune", trainer, adamw, 2e-5, 0, _TUNING, 500),
-}
-HELD_OUT = {
     "gpt-1": Script("GPT-1", trainer, adamw, 2e-2, 0, _LOW),
     "llama": Script("Llama", plain, muon, 3e-3, 100, _HIGH),
     "cnn": Script("CNN", lightning, sgd, 1e-2, 0, _SGD),
     "flow": Script("flow matching", plain, adamw, 1e-4, 200, (1e-3, *_HIGH[:3])),
     "vit": Script("ViT", lightning, unfused, 1e-3, 100, _LOW),
     "ms-marco": Script("MS MARCO fine-tune", plain, adamw, 1e-3, 0, _TUNING, 500),
+}
+HELD_OUT = {
+    "opt": Script("OPT", trainer, adamw, 1e-4, 0, (1e-3, *_HIGH[:3])),
+    "neox": Script("GPT-NeoX", plain, muon, 0.2, 20, _HIGH),
+    "gru": Script("GRU classifier", lightning, sgd, 1e-2, 0, _SGD),
+    "denoiser": Script("post-norm denoiser", plain, adamw, 5e-2, 0, (1e-3, *_HIGH[:3])),
+    "adam-cnn": Script("CNN under Adam", lightning, unfused, 1e-4, 100, (1e-3, *_HIGH[:3])),
+    "e5": Script("E5 fine-tune", trainer, adamw, 2e-5, 50, _TUNING, 500),
 }
 SCRIPTS = FITTED | HELD_OUT
 

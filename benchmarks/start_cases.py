@@ -1,4 +1,4 @@
-"""The cases of start_accuracy.py, fixed before any was run. No rule was fitted to them."""
+"""The cases of start_accuracy.py. The look's rule is fitted to FITTED, and never to HELD_OUT."""
 
 import functools
 import math
@@ -76,11 +76,10 @@ def translator(kind, **fields):
     return build
 
 
-def deit():
-    shape = {"image_size": SIDE, "patch_size": 4, "num_channels": 1, "num_hidden_layers": 4}
-    fields = shape | {"num_labels": ANGLES, "intermediate_size": 2 * WIDTH}
-    fields["architectures"] = ["DeiTForImageClassification"]
-    return lambda: vision(hub_model("ImageClassification", "deit", **fields))
+def pictures(kind, depth, **fields):
+    fields |= {"image_size": SIDE, "patch_size": 4, "num_channels": 1, "num_hidden_layers": depth}
+    fields |= {"num_labels": ANGLES, "intermediate_size": 2 * WIDTH}
+    return lambda: vision(hub_model("ImageClassification", kind, **fields))
 
 
 class SeriesModel(nn.Module):
@@ -131,7 +130,7 @@ NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 SIDES = {"layers": 2, "attention_heads": 2, "ffn_dim": 2 * WIDTH}
 MARIAN = {f"{side}_{k}": v for side in ("encoder", "decoder") for k, v in SIDES.items()}
 
-FAMILIES = {
+FITTED = {
     "ELECTRA decoder": decoder(
         True, (1e-3, 4e-3, 1.2e-2, 3e-2), "electra", 5, is_decoder=True, **MLP, **NO_DROPOUT
     ),
@@ -154,7 +153,11 @@ FAMILIES = {
     "GPT-NeoX": decoder(False, (3e-3, 0.1, 1.0), "gpt_neox", 4, **MLP),
     "BLOOM": decoder(False, (1e-2, 0.5, 2.0), "bloom", 3),
     "OLMo 2": decoder(False, (3e-3, 0.3), "olmo2", 3, **MLP),
-    "DeiT": Family(False, (1e-3, 3e-2, 0.2, 1.0), deit()),
+    "DeiT": Family(
+        False,
+        (1e-3, 3e-2, 0.2, 1.0),
+        pictures("deit", 4, architectures=["DeiTForImageClassification"]),
+    ),
     "ALBERT classifier": Family(
         True, (3e-4, 4e-3, 1e-2, 3e-2), classifier("albert", embedding_size=32, num_hidden_layers=4)
     ),
@@ -179,12 +182,42 @@ FAMILIES = {
         (1e-3, 8e-3, 2e-2),
         lambda: language(hub_model("CausalLM", "roberta", is_decoder=True, **MLP, **NO_DROPOUT)),
     ),
+    "BERT, 12 blocks": decoder(
+        True, (1e-3, 2e-3, 3e-3, 5e-3), "bert", 12, is_decoder=True, **MLP, **NO_DROPOUT
+    ),
     "E5 fine-tune": fine_tune("intfloat/e5-small-v2", (6e-5, 1e-3, 3e-3)),
     "MS MARCO fine-tune": fine_tune(
         "cross-encoder/ms-marco-MiniLM-L6-v2", (5e-5, 3e-4, 1.2e-3, 4e-3)
     ),
     "DistilBERT fine-tune": fine_tune("distilbert/distilbert-base-uncased", (5e-5, 2e-3)),
 }
+GROUPED = MLP | {"num_key_value_heads": 1, "head_dim": 32}
+TROCR = {"decoder_attention_heads": 2, "decoder_ffn_dim": 2 * WIDTH, "dropout": 0.0}
+HELD_OUT = {
+    "ERNIE decoder": decoder(
+        True, (7e-4, 2e-3, 6e-3, 2e-2), "ernie", 6, is_decoder=True, **MLP, **NO_DROPOUT
+    ),
+    "TrOCR decoder": decoder(True, (5e-4, 2e-3, 8e-3), "trocr", 8, **TROCR),
+    "Data2Vec decoder": decoder(
+        True, (1e-3, 5e-3, 2.5e-2), "data2vec-text", 3, is_decoder=True, **MLP
+    ),
+    "Qwen3": decoder(False, (4e-3, 0.1, 2.0), "qwen3", 3, **GROUPED),
+    "Phi": decoder(False, (2e-3, 6e-2, 1.5), "phi", 3, **MLP),
+    "GPT-2": decoder(False, (5e-3, 0.2, 3.0), "gpt2", 3, n_inner=2 * WIDTH),
+    "ViT": Family(False, (7e-4, 1e-2, 0.5), pictures("vit", 3)),
+    "DistilBERT classifier": Family(
+        True,
+        (4e-4, 2e-3, 8e-3, 3e-2),
+        classifier("distilbert", num_hidden_layers=3, hidden_dim=2 * WIDTH),
+    ),
+    "RoFormer classifier": Family(
+        True, (6e-4, 4e-3, 2e-2), classifier("roformer", num_hidden_layers=4, embedding_size=WIDTH)
+    ),
+    "BART, reversal": Family(True, (1e-3, 6e-3, 3e-2), translator("bart", dropout=0.0, **MARIAN)),
+    "Forecast, 3 blocks": Family(True, (1e-3, 8e-3, 6e-2), forecast(3, is_pre=False)),
+    "Rare spikes, 8 blocks": Family(True, (2e-4, 1.5e-3, 1e-2), rare_spikes(8)),
+}
+FAMILIES = FITTED | HELD_OUT
 
 
 def task(family):

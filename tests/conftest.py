@@ -64,7 +64,8 @@ def corpus(tmp_path_factory):
 def no_figure_files(monkeypatch):
     """Drawing SVG and PNG files takes seconds, and most tests are about something else."""
     monkeypatch.setattr("normlab.reporting.figure.Figure.to_svg", lambda _: "<svg/>")
-    monkeypatch.setattr("normlab.reporting.files.svg_to_png", lambda _: b"")
+    monkeypatch.setattr("normlab.reporting.painter.svg_to_png", lambda _: b"")
+    monkeypatch.setattr("normlab.reporting.files._PANELS_A_PAINTER", 10**6)
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ def _start_server():
     _CONTEXT.set_forkserver_preload([__name__, "normlab.studies.runner.handlers", "torch._dynamo"])
     folders = Path(__file__).parent, Path(pool.__file__).parents[3]  # the normlab under test
     here = {"PYTHONPATH": os.pathsep.join(map(str, folders)), "PYTHONSAFEPATH": "1"}
-    with mock.patch.dict(os.environ, pool._environment("cpu") | here):
+    with mock.patch.dict(os.environ, pool.worker_environment("cpu") | here):
         forkserver.ensure_running()
 
 

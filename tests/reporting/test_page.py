@@ -281,7 +281,7 @@ def test_an_inspected_model_gets_the_same_diagram_and_charts(visit, cli):
 def test_the_cached_chart_script_is_used_only_if_it_is_whole(monkeypatch, damage):
     monkeypatch.setenv("NORMLAB_CACHE", "cache")
     monkeypatch.setattr("vl_convert.javascript_bundle", lambda _: "first")
-    uncached = report_page._vega_script.__wrapped__
+    uncached = report_page.vega_script.__wrapped__
     assert uncached() == "first"
     damage(path := next(Path("cache").iterdir()))
     expected = "second" if path.read_text() == "{" else "first"

@@ -67,6 +67,18 @@ def run(
     return _train(partial(normlab.run, study), training, output)
 
 
+def play(*, port: int | None = None, no_open: bool = False) -> None:
+    """See the lesson live in a browser, with your hand on the controls.
+
+    Args:
+        port: Where to listen on 127.0.0.1; by default 8765, or a free one if that is in use.
+        no_open: Print the address, and open no browser.
+    """
+    from normlab.play.server import serve
+
+    serve(port, not no_open, partial(print, flush=True))
+
+
 def why(
     study: str = "warmup",
     /,
@@ -302,4 +314,4 @@ def _train(work: Callable[..., Any], training: Training | None, output: Output |
     return int(any(run["status"] == "failed" for run in runs))
 
 
-ALL: list[Callable[..., int | None]] = [run, watch, inspect, check, why, report, list_, new]
+ALL: list[Callable[..., int | None]] = [play, run, watch, inspect, check, why, report, list_, new]

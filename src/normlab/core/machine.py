@@ -1,4 +1,4 @@
-"""How many cores and how much memory this process may use."""
+"""The cores and memory that this process may use, and the environment of its workers."""
 
 import math
 import os
@@ -7,6 +7,21 @@ from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+_ONE_THREAD = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
+# Else glibc hands each step's tensors back to the system, above all as Dask's nanny sets it up.
+_KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**28), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+
+
+def worker_environment(device: str = "cpu") -> dict[str, str]:
+    environment = os.environ | dict.fromkeys(_ONE_THREAD, "1") | _KEEP_FREED_MEMORY
+    if device == "cpu":  # else a model that picks its own device would take a GPU
+        environment["CUDA_VISIBLE_DEVICES"] = "-1"
+    # This process may have found normlab through a change to sys.path.
+    home = Path(__file__).parents[2]
+    if home.name not in ("site-packages", "dist-packages"):
+        paths = [str(home), environment.get("PYTHONPATH", "")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    return environment
 
 
 def usable_cores(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:

@@ -61,7 +61,10 @@ class Snapshot:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            vars(self)[name] = [*map(finite, value)] if isinstance(value, list) else finite(value)
+            if not isinstance(value, list):
+                vars(self)[name] = finite(value)
+            elif not math.isfinite(sum(filter(None, value))):  # a large study has millions
+                vars(self)[name] = [*map(finite, value)]
 
 
 MEASURES = tuple(each.name for each in fields(Snapshot) if each.name not in ("step", "head"))

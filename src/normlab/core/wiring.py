@@ -30,3 +30,9 @@ class Wiring:
     formula: str
     stretches: tuple[Residual, ...]
     before: tuple[Operation, ...] = ()  # on the stream, before the first branch
+
+    @property
+    def has_norm_on_road(self) -> bool | None:
+        """Whether a norm sits on the residual path. None if the block has no diagram."""
+        road = (op for each in self.stretches for op in (*self.before, *each.skip, *each.after))
+        return any(op.kind == "norm" for op in road) if self.stretches else None

@@ -6,6 +6,7 @@ The main road is the residual path, and each sublayer is a side road.
 import math
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 from html import escape
 
 from normlab.core.labels import factor_label, key_label
@@ -22,6 +23,7 @@ from normlab.reporting.figure import (
     Spec,
     category,
     layer,
+    log_axis,
     quantity,
     short,
 )
@@ -33,7 +35,13 @@ _FORMULA_COLUMNS = 40
 _ROAD, _SIDE_ROAD = "#39424e", "#8a94a0"
 _FILLS = {"norm": "#F5C242", "layer": "#CFE6F7", "scale": "#FFFFFF", "other": "#E4E4E4"}
 _MOST_RUNS, _MOST_BLOCKS, _MOST_SEEDS = 120, 24, 5
-_DECADES = 12  # that a bar spans
+_DECADES = 12  # that a bar spans; road.js has the same
+ROADS_READING = (
+    "The input enters at block 1, at the bottom. Blue shows how much of it is left after each "
+    "block, going up. Orange shows the gradient, the correction that comes down from the "
+    "output to each block. Yellow bands are norms on the main road. Bars are logarithmic: a "
+    "full one is a trillion times an empty one, and 3e-9 means 3 billionths."
+)
 
 
 def wiring_figure(wirings: Sequence[Wiring]) -> Figure:
@@ -58,7 +66,8 @@ class _Drawing:
         self.svg = (
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
             f'viewBox="0 0 {_WIDTH} {height}" font-family="{FONT}" role="img" '
-            f'aria-label="{description}"><rect width="100%" height="100%" fill="white"/>'
+            f'aria-label="{description}">'
+            '<rect class="paper" width="100%" height="100%" fill="white"/>'
             f"{''.join(self._roads + self._boxes)}</svg>"
         )
 
@@ -75,7 +84,9 @@ class _Drawing:
             self._line(line, 'font-size="13" fill="#555555"')
 
     def _line(self, text: str, style: str) -> None:
-        self._boxes.append(f'<text x="14" y="{self._y}" {style}>{_text(text)}</text>')
+        self._boxes.append(
+            f'<text class="heading" x="14" y="{self._y}" {style}>{_text(text)}</text>'
+        )
         self._y += 21
 
     def _road(self, wiring: Wiring) -> None:
@@ -85,10 +96,10 @@ class _Drawing:
             self._residual(residual)
         end = self._y + 4
         self._roads += [
-            f'<path d="M{_MAIN_X} {top}V{end}" stroke="{_ROAD}" stroke-width="20"/>',
+            f'<path class="main" d="M{_MAIN_X} {top}V{end}" stroke="{_ROAD}" stroke-width="20"/>',
             f'<path d="M{_MAIN_X} {top + 4}V{end}" stroke="white" stroke-width="2" '
             'stroke-dasharray="9 8"/>',
-            f'<path d="M{_MAIN_X - 20} {end - 1}h40l-20 20z" fill="{_ROAD}"/>',
+            f'<path class="arrow" d="M{_MAIN_X - 20} {end - 1}h40l-20 20z" fill="{_ROAD}"/>',
         ]
         self._y = end + 20
 
@@ -154,32 +165,24 @@ def roads_figure(
         "side": side,
         "start": start["levels"],
         "step": step,
-        "decades": _DECADES,
         "runs": runs,
     }
-    reading = (
-        "The input enters at block 1, at the bottom. Blue shows how much of it is left after each "
-        "block, going up. Orange shows the gradient, the correction that comes down from the "
-        "output to each block. Yellow bands are norms on the main road. Bars are logarithmic: a "
-        "full one is a trillion times an empty one, and 3e-9 means 3 billionths."
-    )
+    reading = ROADS_READING
     if len(shown) < len(cells):
         reading += f" Shown: {len(shown)} of the {len(cells)} cells."
     fixed = [n for n in range(len(keys) + 1) if n != side]
     beside = [run for run in runs if all(run["levels"][n] == start["levels"][n] for n in fixed)]
     panels = [_still(run, step, name) for name in ("signal", "gradient") for run in beside[:2]]
     title = "What is left of the input, block by block"
-    return Figure("roads", title, reading, panels, controls=controls)
+    figure = Figure("roads", title, reading, panels)
+    return replace(figure, controls=controls | {"sheet": figure.sheet()})
 
 
 def has_norm_on_road(cell: CellRuns, wirings: Sequence[Wiring]) -> bool | None:
     """Whether a norm sits on the main road. None if the blocks differ, or have no diagram."""
     label = factor_label(PLACEMENT, cell.spec.model.placement)
     own = [wiring for wiring in wirings if wiring.title == label and not cell.record.target]
-    roads = ([(*w.before, *each.skip, *each.after) for each in w.stretches] for w in own)
-    answers = {
-        any(op.kind == "norm" for part in road for op in part) if road else None for road in roads
-    }
+    answers = {wiring.has_norm_on_road for wiring in own}
     return answers.pop() if len(answers) == 1 else None
 
 
@@ -217,10 +220,10 @@ def _still(run: Spec, step: int, measure: str) -> Spec:
     scale = {"type": "log", "domain": [floor, 1 if is_signal else 100], "clamp": True}
     name = "share of the input left" if is_signal else "gradient"
     encoding = {
-        "x": quantity("value", name, scale=scale, axis={"format": "~e", "tickCount": 6}),
+        "x": quantity("value", name, scale=scale, axis=log_axis(tickCount=6)),
         "x2": {"field": "floor"},
         "y": category("block", "block", sort="descending"),
     }
     bars = layer("bar", encoding, color=BLUE if is_signal else ORANGE)
-    title = f"{run['label']}, step {run['steps'][moment]:,}"
+    title = f"{run['label']}, {run['levels'][-1]}, step {run['steps'][moment]:,}"
     return {"title": title, "height": 190, "data": {"values": rows}, **bars}

@@ -3,16 +3,22 @@
 Panels are Vega-Lite specifications, written as plain data.
 """
 
-import re
+import functools
+import subprocess
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from normlab.core.text import printable, rounded, terse
+from normlab.core.errors import NormlabError
+from normlab.core.text import bytes_text, printable, rounded, terse
+from normlab.reporting.painter import svg_of, svg_size
 
 Spec = dict[str, Any]
 # A key in any part of a specification. Its function gives the keys that differ in a PDF.
 IN_PRINT = "in print"
+# The key of a layer that is there only for the pointer to find. Files leave it out.
+FOR_HOVER = "for hover"
 
 # Okabe and Ito's colour-blind-safe palette, without the yellow that a projector washes out.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
@@ -80,12 +86,14 @@ class Figure:
         title = _CONFIG["title"] | {"limit": {"expr": "width"}}
         config = _CONFIG | {"title": title, "background": None}
         panels = [] if self.controls else self.panels
-        return [_cleaned(panel | fit, without="legend") | {"config": config} for panel in panels]
+        return [_cleaned(panel | fit, on_page=True) | {"config": config} for panel in panels]
 
     def to_svg(self) -> str:
-        if self.drawings:
-            return tiled(self.drawings, min(4, len(self.drawings)))
-        return svg_of(self.sheet())
+        require_chart_library()
+        return svg_of(self.for_painter())
+
+    def for_painter(self) -> Spec | str:
+        return tiled(self.drawings, min(4, len(self.drawings))) if self.drawings else self.sheet()
 
     def sheet(self, for_print: bool = False) -> Spec:
         """All panels in one specification."""
@@ -103,22 +111,30 @@ class Figure:
         return _cleaned(sheet, for_print=for_print)
 
 
-def svg_of(sheet: Spec) -> str:
-    import vl_convert
-
-    return vl_convert.vegalite_to_svg(sheet, allowed_base_urls=[])
+class DrawingError(NormlabError):
+    """The chart library cannot run here."""
 
 
-def svg_to_png(svg: str) -> bytes:
-    import vl_convert
+def require_chart_library() -> None:
+    if reason := _why_it_cannot_run():
+        raise DrawingError(reason)
 
-    return vl_convert.svg_to_png(svg, scale=1.5)
 
+@functools.cache
+def _why_it_cannot_run() -> str:
+    """Its JavaScript engine ends the whole process if it cannot reserve its address space."""
+    if sys.platform == "win32":
+        return ""
+    import resource
 
-def svg_size(svg: str) -> tuple[float, float]:
-    found = re.search(r'viewBox="0 0 ([\d.]+) ([\d.]+)"', svg)
-    assert found
-    return float(found[1]), float(found[2])
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    trial = [sys.executable, "-P", "-c", "import vl_convert; vl_convert.vega_to_svg({})"]
+    if limit == resource.RLIM_INFINITY or not subprocess.run(trial, capture_output=True).returncode:
+        return ""
+    return (
+        f"The chart library cannot start under `ulimit -v` of {bytes_text(limit)}, so no chart "
+        "was drawn. Run `normlab report` on the folder where there is no such limit."
+    )
 
 
 def tiled(drawings: Sequence[str], columns: int) -> str:
@@ -152,6 +168,13 @@ def block_axis() -> Spec:
     return quantity("block", "block", axis=axis, scale=scale)
 
 
+def log_axis(**options: Any) -> Spec:
+    """Labels such as 0.01, 300 and 1e10."""
+    is_plain = "datum.value >= 1e-3 && datum.value < 1e5"
+    text = f"{is_plain} ? format(datum.value, '~r') : replace(format(datum.value, '~e'), '+', '')"
+    return {"labelExpr": f"datum.label ? ({text}) : ''", "labelOverlap": True, **options}
+
+
 def tooltip(**titles: str) -> list[Spec]:
     return [{"field": name, "title": title} for name, title in titles.items()]
 
@@ -161,13 +184,14 @@ def short(value: float | None) -> float | None:
     return None if value is None else rounded(value, 4)
 
 
-def _cleaned(spec: Spec, without: str = "", for_print: bool = False) -> Spec:
+def _cleaned(spec: Spec, on_page: bool = False, for_print: bool = False) -> Spec:
     def clean(item: Any) -> Any:
         if isinstance(item, dict):
-            pairs = (item | item.get(IN_PRINT, dict)() if for_print else item).items()
-            return {k: None if k == without else clean(v) for k, v in pairs if k != IN_PRINT}
+            own = item | item.get(IN_PRINT, dict)() if for_print else item
+            kept = {k: clean(v) for k, v in own.items() if k not in (IN_PRINT, FOR_HOVER)}
+            return kept | {"legend": None} if on_page and "legend" in kept else kept
         if isinstance(item, list | tuple):
-            return [clean(value) for value in item]
+            return [clean(v) for v in item if on_page or type(v) is not dict or FOR_HOVER not in v]
         return printable(item) if isinstance(item, str) else item
 
     cleaned: Spec = clean(spec)

@@ -1,15 +1,21 @@
 """The files of a report: results.json, the tables as CSV, the figures and those for a paper."""
 
+import base64
 import json
-from collections.abc import Callable, Collection, Sequence
+import subprocess
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from normlab.core.machine import usable_cores
 from normlab.core.store.folder import PAGE, Store
 from normlab.core.store.outputs import write_outputs
 from normlab.core.text import count
+from normlab.reporting import painter
 from normlab.reporting.cells import CellRuns
-from normlab.reporting.figure import Figure, svg_to_png
+from normlab.reporting.figure import DrawingError, Figure, require_chart_library
 from normlab.reporting.frames import to_csv
 from normlab.reporting.page import render_page
 from normlab.reporting.paper import FOLDER, paper_files
@@ -17,6 +23,7 @@ from normlab.reporting.results import Result
 
 ResultT = TypeVar("ResultT", bound=Result)
 CSV_FILES = {"runs": "results.csv", "curves": "curves.csv", "blocks": "blocks.csv"}
+_PANELS_A_PAINTER = 40  # fewer are drawn before another process has started
 
 
 def write_report(
@@ -33,14 +40,43 @@ def write_report(
     frames = (name for name in result._frames if exports or name == "runs")
     texts |= {CSV_FILES[name]: to_csv(result.frame(name)) for name in frames}
     files = {name: text.encode(errors="replace") for name, text in texts.items()}
-    for figure in figures if exports else ():
-        svg = figure.to_svg()
-        files[f"figures/{figure.name}.svg"] = svg.encode()
-        files[f"figures/{figure.name}.png"] = svg_to_png(svg)
-    files[PAGE] = render_page(result._summary, figures, cells, [*files]).encode(errors="replace")
+    summary = result._summary
+    try:
+        for figure, svg, png in _painted(figures) if exports else ():
+            files |= {f"figures/{figure.name}.svg": svg.encode(), f"figures/{figure.name}.png": png}
+        page = render_page(summary, figures, cells, [*files])
+    except DrawingError as error:
+        warn(str(error))
+        summary = replace(summary, notes=[*dict.fromkeys([*summary.notes, str(error)])])
+        page = render_page(summary, [each for each in figures if each.drawings], cells, [*files])
+    files[PAGE] = page.encode(errors="replace")
     for warning in write_outputs(store, files, lambda name: not name.startswith(FOLDER)):
         warn(warning)
     return replace(result, report_path=store.out / PAGE, _figures=figures)
+
+
+def _painted(figures: Sequence[Figure]) -> Iterator[tuple[Figure, str, bytes]]:
+    """Each with its SVG and its PNG. Many panels are shared out among processes."""
+    require_chart_library()
+    painters = min(usable_cores(), sum(len(each.panels) for each in figures) // _PANELS_A_PAINTER)
+    if painters < 2:
+        for figure in figures:
+            yield figure, (svg := figure.to_svg()), painter.svg_to_png(svg)
+        return
+
+    def paint(share: Sequence[Figure]) -> list[tuple[Figure, str, bytes]]:
+        sheets = json.dumps([figure.for_painter() for figure in share]).encode()
+        command = [sys.executable, "-P", painter.__file__]
+        done = subprocess.run(command, input=sheets, capture_output=True)
+        if done.returncode:
+            said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise DrawingError(f"The chart library failed with code {done.returncode}. {said}")
+        drawn = zip(share, json.loads(done.stdout), strict=True)
+        return [(figure, svg, base64.b64decode(png)) for figure, (svg, png) in drawn]
+
+    with ThreadPoolExecutor(painters) as pool:
+        for share in pool.map(paint, [figures[first::painters] for first in range(painters)]):
+            yield from share
 
 
 def write_paper(

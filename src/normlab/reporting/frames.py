@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,16 +20,36 @@ Runs = Sequence[tuple[CellRuns, RunRecord]]
 _BLOCK_COLUMNS = ("step", "block", *MEASURES)
 _CURVE_COLUMNS = ("step", "rate", "train_loss", "validation_loss")
 _MEASURED = ("loss", "perplexity", "bits_per_byte", "grad_ratio", "initial_loss", "steps_trained")
-_RUN_COLUMNS = ("seed", "status", *_MEASURED, "resumed_from_step", "seconds", "id", "error")
-_LATER_RUN_COLUMNS = ("parameters", "signal", "stopped_early", "warmup_steps")  # keep their order
+_RUN_COLUMNS = (
+    "seed",
+    "status",
+    *_MEASURED,
+    "resumed_from_step",
+    "seconds",
+    "id",
+    "error",
+    "parameters",
+    "signal",
+    "stopped_early",
+    "warmup_steps",
+)
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def study_frames(runs: Runs) -> Frames:
+    def curves(_: CellRuns, run: RunRecord) -> Frame:
+        return as_frame(_curve_rows(run), _CURVE_COLUMNS)
+
+    def blocks(_: CellRuns, run: RunRecord) -> Frame:
+        return block_frame(run.snapshots)
+
+    def results(cell: CellRuns, run: RunRecord) -> Frame:
+        return as_frame([run_fields(cell, run)], _RUN_COLUMNS)
+
     return {
-        "runs": partial(_with_factors, runs, _run_rows, _RUN_COLUMNS + _LATER_RUN_COLUMNS),
-        "curves": partial(_with_factors, runs, _curve_rows, ("seed", *_CURVE_COLUMNS, "id")),
-        "blocks": partial(_with_factors, runs, _run_block_rows, ("seed", *_BLOCK_COLUMNS, "id")),
+        "runs": partial(_with_factors, runs, results, _RUN_COLUMNS),
+        "curves": partial(_with_factors, runs, curves, ("seed", *_CURVE_COLUMNS, "id")),
+        "blocks": partial(_with_factors, runs, blocks, ("seed", *_BLOCK_COLUMNS, "id")),
     }
 
 
@@ -49,52 +69,48 @@ def as_frame(rows: Iterable[Row], columns: Sequence[str]) -> Frame:
 
 
 def block_frame(snapshots: Iterable[Snapshot]) -> Frame:
-    return as_frame(_block_rows(snapshots), _BLOCK_COLUMNS)
-
-
-def _block_rows(snapshots: Iterable[Snapshot]) -> Iterator[Row]:
+    frame: Frame = {name: [] for name in _BLOCK_COLUMNS}
     for snapshot in snapshots:
         measured = {name: getattr(snapshot, name) for name in MEASURES}
-        for index in range(max(map(len, measured.values()))):
-            values = {name: own[index] for name, own in measured.items() if index < len(own)}
-            yield {"step": snapshot.step, "block": index + 1, **values}
+        blocks = max(map(len, measured.values()))
+        frame["step"] += [snapshot.step] * blocks
+        frame["block"] += range(1, blocks + 1)
+        for name, values in measured.items():
+            frame[name] += values + [None] * (blocks - len(values))
+    return frame
 
 
 def to_csv(frame: Frame) -> str:
     text = io.StringIO()
     table = csv.writer(text)
     table.writerow(frame)
-    table.writerows(map(_inert, row) for row in zip(*frame.values(), strict=True))
+    table.writerows(zip(*map(_inert, frame.values()), strict=True))
     return text.getvalue()
 
 
 def _with_factors(
-    runs: Runs, rows_of: Callable[[CellRuns, RunRecord], Iterable[Row]], columns: Sequence[str]
+    runs: Runs, frame_of: Callable[[CellRuns, RunRecord], Frame], columns: Sequence[str]
 ) -> Frame:
     keys = varied_keys(cell for cell, _ in runs)
-    rows = (
-        cell.factors | {"seed": run.seed, "id": run.id} | row
-        for cell, run in runs
-        for row in rows_of(cell, run)
-    )
-    frame = as_frame(rows, [*keys, *columns])
+    frame: Frame = {name: [] for name in (*keys, *columns)}
+    for cell, run in runs:
+        own, shared = frame_of(cell, run), cell.factors | {"seed": run.seed, "id": run.id}
+        rows = len(next(iter(own.values())))
+        for name, column in frame.items():
+            column += own[name] if name in own else [shared.get(name)] * rows
     return frame | {key: _of_one_type(frame[key]) for key in keys}
 
 
 def _of_one_type(levels: list[Any]) -> list[Any]:
     """The levels in one type, since polars refuses a column such as [0, "auto"]."""
-    kinds = {type(level) for level in levels if level is not None}
+    kinds = set(map(type, levels)) - {type(None)}
     if len(kinds) < 2:
         return levels
     convert: Callable[[Any], Any] = float if kinds == {int, float} else value_label
     return [None if level is None else convert(level) for level in levels]
 
 
-def _run_rows(cell: CellRuns, run: RunRecord) -> Iterator[Row]:
-    yield run_fields(cell, run)
-
-
-def _curve_rows(_cell: CellRuns, run: RunRecord) -> list[Row]:
+def _curve_rows(run: RunRecord) -> list[Row]:
     rows: dict[int, Row] = {p.step: {"rate": p.rate, "train_loss": p.loss} for p in run.curve}
     for step, loss in run.validation_losses.items():
         rows.setdefault(step, {})["validation_loss"] = loss
@@ -103,13 +119,12 @@ def _curve_rows(_cell: CellRuns, run: RunRecord) -> list[Row]:
     return [{"step": step, **rows[step]} for step in sorted(rows)]
 
 
-def _run_block_rows(_cell: CellRuns, run: RunRecord) -> Iterator[Row]:
-    return _block_rows(run.snapshots)
-
-
-def _inert(value: Any) -> Any:
-    """A CSV value that no spreadsheet runs as a formula: an apostrophe goes before such text."""
-    if not isinstance(value, str):
-        return value
-    text = printable(value)
-    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) or text[:1] == "\t" else text
+def _inert(column: list[Any]) -> list[Any]:
+    """Values that no spreadsheet runs as a formula: an apostrophe goes before such text."""
+    if str not in set(map(type, column)):
+        return column
+    texts = {value: printable(value) for value in set(column) if isinstance(value, str)}
+    for value, text in texts.items():
+        if text.lstrip().startswith(_FORMULA_STARTS) or text[:1] == "\t":
+            texts[value] = f"'{text}"
+    return [texts.get(value, value) for value in column]

@@ -12,13 +12,18 @@ from normlab.reporting.line_layout import MOST_PANELS
 from normlab.reporting.measures import CAPTIONS, left_out
 
 _MOST_BLOCKS = 48
+_ZERO = 1e-20  # stands for it in a logarithm
 
 
 def depth_figures(cells: Sequence[CellRuns]) -> list[Figure]:
     """One for each measure that could be taken: a user's model may have no stack of blocks."""
     snapshots = {cell.label: [s for run in cell.runs for s in run.snapshots] for cell in cells}
-    figures = (heatmap(measure, snapshots, " Seeds are averaged.") for measure in CAPTIONS)
+    figures = (heatmap(measure, snapshots, _remark(measure)) for measure in CAPTIONS)
     return [figure for figure in figures if figure]
+
+
+def _remark(measure: str) -> str:
+    return f" Each tile is the {'geometric ' * bool(CAPTIONS[measure].decades)}mean of the seeds."
 
 
 def heatmap(
@@ -80,6 +85,14 @@ def _means(snapshots: Sequence[Snapshot], measure: str) -> list[Spec]:
             if value is not None:
                 values.setdefault((snapshot.step, block), []).append(value)
     return [
-        {"step": step, "block": block, "value": short(statistics.fmean(seeds))}
+        {"step": step, "block": block, "value": short(_mean(seeds, measure))}
         for (step, block), seeds in values.items()
     ]
+
+
+def _mean(seeds: Sequence[float], measure: str) -> float:
+    """On a logarithmic scale, an arithmetic mean would show only the largest seed."""
+    is_log = CAPTIONS[measure].decades and min(seeds) >= 0 and max(seeds) > 0
+    if not is_log or len(seeds) == 1:
+        return statistics.fmean(seeds)
+    return math.exp(statistics.fmean([math.log(max(value, _ZERO)) for value in seeds]))

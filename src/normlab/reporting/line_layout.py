@@ -11,6 +11,7 @@ from normlab.core.spec import PLACEMENT, TARGET, WARMUP
 from normlab.reporting.cells import CellRuns, varied_keys
 from normlab.reporting.figure import (
     DASHES,
+    FOR_HOVER,
     GREY,
     IN_PRINT,
     PALETTE,
@@ -119,6 +120,7 @@ def _bands(drawn: Spec, rows: Sequence[Spec], x: str, y: Spec) -> Spec:
     strokes = {"color": colour | legend, "strokeDash": line["encoding"]["strokeDash"] | legend}
     fill = {"field": "ink", "type": "nominal", "scale": None}  # a scale would join the legend
     band = {"y": y | {"field": "low"}, "y2": {"field": "high"}, "fill": fill}
+    band["detail"] = {"field": "series"}  # two cells may share an ink
     return {
         "data": {"values": summaries},
         "encoding": {axis: drawn["encoding"][axis] for axis in "xy"},
@@ -161,7 +163,8 @@ def line_layers(
     points: Spec = {"size": 40, "opacity": 1} if dots else _HOVER_ONLY
     strokes = {"strokeDash": dash, "detail": {"field": split}}
     curves = layer("line", strokes, strokeWidth=1.8, opacity=0.85, clip=True)
-    both = [curves, layer("circle", {"tooltip": tips}, clip=not dots, **points)]
+    circles = layer("circle", {"tooltip": tips}, clip=not dots, **points)
+    both = [curves, circles if dots else circles | {FOR_HOVER: True}]
     return {"data": {"values": rows}, "encoding": {"x": x, "y": y, "color": colour}, "layer": both}
 
 

@@ -7,7 +7,17 @@ from collections.abc import Iterator, Sequence
 from normlab.core.records import CurvePoint, RunRecord
 from normlab.core.spec import WARMUP
 from normlab.reporting.cells import CellRuns, grouped, varied_keys
-from normlab.reporting.figure import GREY, Figure, Spec, block_axis, layer, quantity, short, tooltip
+from normlab.reporting.figure import (
+    GREY,
+    Figure,
+    Spec,
+    block_axis,
+    layer,
+    log_axis,
+    quantity,
+    short,
+    tooltip,
+)
 from normlab.reporting.line_layout import MOST_SEEDS, Layout, early_step_axis
 from normlab.reporting.measures import CAPTIONS, left_out
 
@@ -35,6 +45,8 @@ def loss_figure(cells: Sequence[CellRuns], compared: str | None = None) -> Figur
         else "The grey line is the validation loss before any update."
     )
     reading = f"Each line is one seed's training loss, smoothed; lower is better. {reading}"
+    if all(cell.in_nats for cell in layout.cells):
+        reading += " Perplexity is e to the power of the loss: 4 is 55, and 6 is 403."
     y = _loss_axis(layout.cells, [loss for curve in curves for *_, loss in _smoothed(curve, most)])
     figure = Figure("loss", "Loss during training", reading)
     tips = tooltip(steps="steps", loss="mean loss")
@@ -57,7 +69,7 @@ def validation_figure(cells: Sequence[CellRuns], by_rate: bool = False) -> Figur
     losses = [p.loss for c in drawn for run in c.runs for p in run.validation if p.loss is not None]
     y = _loss_axis(drawn, losses)
     y["title"] = f"validation {y['title']}"
-    log = {"scale": {"type": "log", "nice": False}, "axis": {"format": "~g"}}
+    log = {"scale": {"type": "log", "nice": False}, "axis": log_axis()}
     x = quantity("rate", "learning rate", **log) if by_rate else _step_axis()
     reading = "Each line is one seed's loss on the held-out data, with dropout off."
     reading += " The rate rises throughout, so it stands in for the step." * by_rate
@@ -132,7 +144,7 @@ def balance_figure(cells: Sequence[CellRuns]) -> Figure | None:
     ratios = [0.5, 2.0, *(row["ratio"] for row in rows)]
     scale = {"type": "log", "domain": [min(ratios), max(ratios)], "nice": True}
     x = early_step_axis(max(row["step"] for row in rows))
-    y = quantity("ratio", "last ÷ first", scale=scale, axis={"format": "~g", "tickCount": 6})
+    y = quantity("ratio", "last ÷ first", scale=scale, axis=log_axis(tickCount=6))
     reading = (
         "The last block's gradient over the first block's, on a logarithmic scale. At 1, both are "
         "told equally much. Each line is one seed, and early steps are stretched."
@@ -178,7 +190,7 @@ def _loss_axis(cells: Sequence[CellRuns], losses: Sequence[float]) -> Spec:
     low, high = min([*losses, *levels]), max(levels)
     if low > 0 and not any(cell.in_nats for cell in cells):
         scale = {"type": "log", "domain": [low / 1.2, high * 3], "nice": False}
-        return quantity("loss", "loss", scale=scale, axis={"format": "~g", "labelOverlap": True})
+        return quantity("loss", "loss", scale=scale, axis=log_axis())
     span = (high - low) or 1.0
     title = "loss (nats per token)" if all(cell.data for cell in cells) else "loss"
     return quantity(
@@ -193,6 +205,11 @@ def _step_axis() -> Spec:
 
 def _baselines(cell: CellRuns, y: Spec) -> Spec:
     rows = [{"name": name, "loss": short(level)} for name, level in _levels(cell).items()]
+    return baseline_layers(rows, y)
+
+
+def baseline_layers(rows: list[Spec], y: Spec) -> Spec:
+    """A grey line at each row's `loss`, with its `name`."""
     name = {"text": {"field": "name"}}
     label = layer("text", name, align="left", x="width", dx=4, color=GREY, fontSize=12)
     return {

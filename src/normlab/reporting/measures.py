@@ -27,7 +27,7 @@ CAPTIONS = {
         "Likeness between tokens",
         "mean cosine",
         "How alike the tokens of a sequence look after each block: 0 is unrelated, 1 identical. A "
-        "model that stays at 1 has lost track of its input.",
+        "model that trains can come near 1 too, so go by the signal to see whether it is lost.",
         decades=0,
     ),
     "gradient": Caption(

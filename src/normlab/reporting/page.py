@@ -20,7 +20,7 @@ from normlab.core.paths import command_line
 from normlab.core.store.files import read_document, write_document
 from normlab.core.text import count, number, printable
 from normlab.reporting.cells import CellRuns
-from normlab.reporting.figure import VIRIDIS, Figure
+from normlab.reporting.figure import VIRIDIS, Figure, require_chart_library
 from normlab.reporting.summary import FigureName, Summary, Table
 from normlab.version import __version__
 
@@ -33,7 +33,7 @@ def render_page(
     """The whole page. It links to `files`, which lie beside it."""
     told = [part for chapter in summary.chapters for part in chapter.parts]
     sampled = [(cell, run) for cell in cells for run in cell.runs[:1] if run.prompt or run.sample]
-    template = _templates().get_template("page.html")
+    template = templates().get_template("page.html")
     return template.render(
         summary=summary,
         figures={figure.name: figure for figure in figures},
@@ -41,7 +41,7 @@ def render_page(
         other_tables=[table for table in summary.tables if table not in told],
         charts={figure.name: figure.for_page() for figure in figures if figure.panels},
         files=files,
-        vega=Markup(_vega_script()) if any(figure.panels for figure in figures) else "",
+        vega=Markup(vega_script()) if any(figure.panels for figure in figures) else "",
         ramp=", ".join(VIRIDIS),
         samples=sampled[:_MOST_SAMPLES],
         samples_left_out=max(0, len(sampled) - _MOST_SAMPLES),
@@ -60,12 +60,12 @@ def render_fragment(summary: Summary, figures: Sequence[Figure], page: Path | No
     link = page and (
         quote(os.path.relpath(page).replace(os.sep, "/")) if is_near else page.resolve().as_uri()
     )
-    template = _templates().get_template("fragment.html")
+    template = templates().get_template("fragment.html")
     return template.render(summary=summary, images=images, link=link, page=str(page))
 
 
 @functools.cache
-def _templates() -> jinja2.Environment:
+def templates() -> jinja2.Environment:
     def finalize(value: Any) -> Any:
         return printable(value) if type(value) is str else value
 
@@ -80,7 +80,7 @@ def _templates() -> jinja2.Environment:
 
 
 @functools.cache
-def _vega_script() -> str:
+def vega_script() -> str:
     """The charts' library. It is cached, since bundling it takes seconds."""
     folder = os.environ.get("NORMLAB_CACHE") or user_cache_path("normlab")
     path = Path(folder, f"vega-{version('vl-convert-python')}.json")
@@ -88,6 +88,7 @@ def _vega_script() -> str:
         return str(read_document(path))
     import vl_convert
 
+    require_chart_library()
     bundle = vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;")
     script = bundle.replace("</script", "<\\/script")
     with contextlib.suppress(StorageError):

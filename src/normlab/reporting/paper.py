@@ -6,7 +6,8 @@ import textwrap
 from collections.abc import Collection, Iterator, Sequence
 
 from normlab.core.text import printable
-from normlab.reporting.figure import Figure, Spec, svg_of, svg_size, tiled
+from normlab.reporting.figure import Figure, Spec, require_chart_library, tiled
+from normlab.reporting.painter import svg_of, svg_size
 from normlab.reporting.summary import Table
 
 FORMATS = ("pdf", "tex")
@@ -41,6 +42,7 @@ def paper_files(
 def to_pdf(figure: Figure) -> bytes:
     import vl_convert
 
+    require_chart_library()
     svg = tiled(figure.drawings, 2) if figure.drawings else _in_a_column(figure)
     width, height = svg_size(svg)
     scale = _COLUMN_POINTS / width

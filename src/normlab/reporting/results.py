@@ -16,9 +16,10 @@ from normlab.core.paths import command_line, user_path
 from normlab.core.records import COLLAPSE_MARGIN, StudyRecord, perplexity
 from normlab.core.store.files import replacing
 from normlab.reporting.cells import CellRuns, Estimate
-from normlab.reporting.figure import Figure, Spec, svg_to_png
+from normlab.reporting.figure import Figure, Spec
 from normlab.reporting.frames import Frame, Frames, run_fields, study_frames
 from normlab.reporting.page import render_fragment
+from normlab.reporting.painter import svg_to_png
 from normlab.reporting.paper import to_pdf
 from normlab.reporting.summary import Summary
 from normlab.reporting.terminal import show_summary

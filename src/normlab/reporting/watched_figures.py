@@ -15,6 +15,7 @@ from normlab.reporting.figure import (
     Line,
     Spec,
     layer,
+    log_axis,
     quantity,
     short,
     tooltip,
@@ -24,7 +25,7 @@ from normlab.reporting.line_layout import early_step_axis, line_layers
 from normlab.reporting.measures import CAPTIONS
 
 Measure = Callable[[Reading], float | None]
-_LOG = {"scale": {"type": "log"}, "axis": {"format": "~g", "tickCount": 6}}
+_LOG = {"scale": {"type": "log"}, "axis": log_axis(tickCount=6)}
 _EARLY_STEPS = 256
 _MOST_STACKS = 3
 

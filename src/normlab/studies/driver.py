@@ -1,6 +1,7 @@
 """What every kind of study implements, and how its plan is carried out, costed and reported."""
 
 import contextlib
+import gc
 import importlib
 import math
 import time
@@ -227,6 +228,16 @@ def publish(
     store: Store, study: StudyRecord, warn: Callable[[str], None], exports: bool = True
 ) -> StudyResult:
     """Write a study's report from the store alone. Without `exports`, it has no figure files."""
+    gc.disable()  # a large study has millions of objects, which each collection would go through
+    try:
+        return _published(store, study, warn, exports)
+    finally:
+        gc.enable()
+
+
+def _published(
+    store: Store, study: StudyRecord, warn: Callable[[str], None], exports: bool
+) -> StudyResult:
     runs, damage = read_runs(store, study)
     cells = gather(study, runs)
     notes = [*_shortfalls(cells), *damage, *study.notes]

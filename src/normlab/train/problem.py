@@ -66,8 +66,8 @@ class Problem(ABC):
             finally:
                 self.optimizer.set_mode(training=True)
 
-    def sample(self) -> tuple[str, str]:
-        """A prompt and the model's continuation of it, if it writes text."""
+    def sample(self, length: int = 64) -> tuple[str, str]:
+        """A prompt and the model's next `length` tokens, if it writes text."""
         return "", ""
 
     def predictions(self) -> list[Prediction]:

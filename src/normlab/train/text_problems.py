@@ -31,7 +31,6 @@ from normlab.train.optimizer import FlatAdamW, Optimizer, standard_optimizer
 from normlab.train.problem import FEW_BATCHES, Problem
 
 _PROMPT_TOKENS = 8
-_SAMPLE_TOKENS = 64
 _LEAST_SPREAD = 0.01  # nats; predictions this alike cannot gain the margin from the input
 _UNSCORED = -100  # cross_entropy's ignore_index
 
@@ -104,14 +103,14 @@ class NextToken(Problem):
     def _inputs_and_targets(self, batch: Tensor) -> tuple[Tensor, Tensor]:
         return batch[:, :-1], batch[:, 1:]
 
-    def sample(self) -> tuple[str, str]:
+    def sample(self, length: int = 64) -> tuple[str, str]:
         # The validation text may begin in mid-word, so the prompt begins at its next line.
         decode, vocab = self.corpus.decode, self.corpus.record.vocab
         pieces = (decode([token]) for token in self.scored[:100].tolist()[:-_PROMPT_TOKENS])
         start = next((index + 1 for index, piece in enumerate(pieces) if "\n" in piece), 0)
         tokens = prompt = self.scored[start : start + _PROMPT_TOKENS]
         generator = torch.Generator().manual_seed(random_seed(self.seed, "sample"))
-        for _ in range(_SAMPLE_TOKENS):
+        for _ in range(length):
             chances = _next_probabilities(self.model, tokens[-self.spec.model.context :], vocab)
             if not chances.isfinite().all():
                 break

@@ -108,14 +108,14 @@ class Trial:
             history.validation.append(
                 history.curve[-1].model_copy(update={"loss": finite(score.loss)})
             )
-        return record(self._judge(history).outcome(score), score)
+        return record(self.judge(history).outcome(score), score)
 
     def _validates_at(self, step: int) -> bool:
         every = self.spec.validate_every
         return bool(every) and step % every == 0 and step < self.last_step and not self.is_look
 
     def _early_outcome(self, history: History) -> tuple[Status, Score] | None:
-        judge, is_last = self._judge(history), history.step == self.last_step
+        judge, is_last = self.judge(history), history.step == self.last_step
         if not self.is_look:
             is_lost = judge.status == "collapsed" and judge.is_signal_gone
             may_stop = _TIME_TO_RECOVER * self.last_step <= history.step < self.last_step
@@ -134,7 +134,7 @@ class Trial:
             return status, score
         return ("plateau", score) if is_last else None
 
-    def _judge(self, history: History) -> TrialJudge:
+    def judge(self, history: History) -> TrialJudge:
         weights, ends = self.problem.model.parameters(), self._probe.stack_ends
         is_16_bit = any(w.is_floating_point() and w.element_size() < 4 for w in weights)
         return TrialJudge(history.initial_loss, history.snapshots, history.curve, ends, is_16_bit)
@@ -207,7 +207,7 @@ class Trial:
     def _record(self, run_id: str, history: History, status: Status, score: Score) -> RunRecord:
         has_sample, problem = self.spec.steps > 0 and not self.is_look, self.problem
         gradient, ramp = history.snapshots[0].gradient or [None], history.ramp
-        judge = self._judge(history)
+        judge = self.judge(history)
         prompt, sample = problem.sample() if has_sample else ("", "")
         return RunRecord(
             id=run_id,

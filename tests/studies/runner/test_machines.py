@@ -59,7 +59,7 @@ def test_a_loaders_spawned_processes_get_the_users_classes():
 def test_a_cpu_worker_sees_no_gpu_and_none_of_the_nannys_settings(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", "65536")
-    on_cpu, on_gpu = map(pool._environment, ("cpu", "cuda"))
+    on_cpu, on_gpu = map(pool.worker_environment, ("cpu", "cuda"))
     assert (on_cpu["CUDA_VISIBLE_DEVICES"], on_gpu["CUDA_VISIBLE_DEVICES"]) == ("-1", "0")
     assert int(on_cpu["MALLOC_TRIM_THRESHOLD_"]) > 1e8
 

@@ -1,36 +1,26 @@
 // The blocks on their main roads, with a control for the step and for each varied key.
 const FRAME = 550; // milliseconds
 const MOST_BUTTONS = 4;
-
-function make(tag, properties, ...children) {
-  const element = Object.assign(document.createElement(tag), properties);
-  element.append(...children);
-  return element;
-}
-
-function written(value, isShare) {
-  if (value === null) return "n/a";
-  if (value < (isShare ? 1e-4 : 1e-3) || value >= 1e4) return value ? value.toExponential(0) : "0";
-  return isShare ? `${+(100 * value).toPrecision(2)}%` : `${+value.toPrecision(2)}`;
-}
+// After Back, a browser would put the old choices into the controls, and not redraw.
+const UNREMEMBERED = { autocomplete: "off" };
 
 function chooser(name, levels, chosen, choose) {
   if (levels.length > MOST_BUTTONS || name.startsWith("seed") || name.endsWith("side")) {
     const options = levels.map((level) => new Option(level, level, false, level === chosen));
-    const select = make("select", { onchange: () => choose(select.value) }, ...options);
+    const select = make("select", { ...UNREMEMBERED, onchange: () => choose(select.value) }, ...options);
     select.ariaLabel = name;
     return select;
   }
   const group = crypto.getRandomValues(new Uint32Array(1))[0];
   const buttons = levels.map((level) => {
-    const state = { type: "radio", name: group, checked: level === chosen };
+    const state = { ...UNREMEMBERED, type: "radio", name: group, checked: level === chosen };
     return make("label", {}, make("input", { ...state, onchange: () => choose(level) }), level);
   });
   return make("fieldset", { ariaLabel: name }, ...buttons);
 }
 
 function drawRoads(place) {
-  const { keys, side, start, step, decades, runs } = JSON.parse(place.textContent);
+  const { keys, side, start, step, runs, sheet } = JSON.parse(place.textContent);
   const steps = [...new Set(runs.flatMap((run) => run.steps))].sort((a, b) => a - b);
   const chosen = [...start];
   const levels = side === null ? [] : keys[side].levels;
@@ -40,50 +30,49 @@ function drawRoads(place) {
   const other = others.find(isStored) ?? others[0];
   const sides = levels.filter((level) => level === other || level === start[side]);
   const columns = (sides.length ? sides : [null]).map(() => make("div", { className: "road" }));
-  const slider = make("input", { type: "range", max: steps.length - 1, ariaLabel: "Training step" });
+  const slider = make("input", { ...UNREMEMBERED, type: "range", max: steps.length - 1, ariaLabel: "Training step" });
   const shownStep = make("output", {});
   const play = make("button", { type: "button" }, "Play");
-  let timer;
+  let timer, shown;
 
-  function measure(name, value) {
-    const top = name === "signal" ? 0 : 1; // the power of ten that fills a bar
-    const share = value ? Math.min(1, Math.max(0, 1 + (Math.log10(value) - top) / decades)) : 0;
-    const bar = make("i", {});
-    bar.style.width = `${100 * share}%`;
-    const text = make("b", {}, written(value, name === "signal"));
-    const cell = make("span", { className: name, title: `${name} ${value}` }, bar, text);
-    cell.dataset.value = value;
-    return cell;
-  }
-
-  function row(className, ...cells) {
-    const parts = cells.map((cell) => (cell.nodeType ? cell : make("span", {}, cell)));
-    return make("div", { className }, ...parts);
-  }
-
-  function road(run, now) {
-    const moment = run.steps.findLastIndex((own) => own <= now);
+  function road({ run, moment }, now) {
     const lag = run.steps[moment] === now ? "" : `, at step ${run.steps[moment]}`;
-    const blocks = run.blocks.map((block, n) =>
-      row(
-        run.hasRoadNorm ? "block normed" : "block",
-        measure("signal", run.signal[moment][n]),
-        make("em", {}, block),
-        measure("gradient", run.gradient[moment][n]),
-      ),
-    );
     const title = make("h4", {}, run.label, make("small", {}, `in the end: ${run.status}${lag}`));
-    return [title, row("ends", "input left ↑", "", "↓ gradient"), ...blocks, row("ends", "", "input", "")];
+    return [title, ...roadRows(run.blocks, run.signal[moment], run.gradient[moment], run.hasRoadNorm)];
   }
 
   function draw() {
     const now = steps[slider.value];
     shownStep.value = slider.ariaValueText = `step ${now}`;
-    columns.forEach((column, n) => {
+    shown = columns.flatMap((column, n) => {
       const wanted = side === null ? chosen : chosen.with(side, sides[n]);
       const run = runs.find((each) => each.levels.every((level, k) => level === wanted[k]));
-      column.replaceChildren(...(run ? road(run, now) : [make("p", {}, "No such run is stored.")]));
+      const own = run && { run, moment: run.steps.findLastIndex((each) => each <= now) };
+      column.replaceChildren(...(own ? road(own, now) : [make("p", {}, "No such run is stored.")]));
+      return own ?? [];
     });
+  }
+
+  // The figure's file, with the runs and the step that the controls have chosen.
+  async function save(link, kind) {
+    const floor = 10 ** -DECADES;
+    const concat = Object.entries({ signal: sheet.concat[0], gradient: sheet.concat.at(-1) }).flatMap(
+      ([name, panel]) =>
+        shown.map(({ run, moment }) => {
+          const rows = run.blocks.map((block, n) => ({ block, value: run[name][moment][n], floor }));
+          const values = rows.filter((row) => row.value !== null);
+          for (const row of values) row.value = Math.max(row.value, floor);
+          const title = `${run.label}, ${run.levels.at(-1)}, step ${run.steps[moment]}`;
+          return { ...panel, title, data: { values } };
+        }),
+    );
+    const { view } = await vegaEmbed(make("div", {}), { ...sheet, concat }, { actions: false });
+    make("a", { href: await view.toImageURL(kind, 1.5), download: link.href.split("/").at(-1) }).click();
+    view.finalize();
+  }
+
+  for (const link of place.closest("figure").querySelectorAll(".files a")) {
+    link.onclick = (event) => (event.preventDefault(), save(link, link.text.toLowerCase()));
   }
 
   function stop() {

@@ -26,6 +26,7 @@ from normlab.reporting.figure import (
     Spec,
     category,
     layer,
+    log_axis,
     quantity,
     short,
     tooltip,
@@ -309,7 +310,7 @@ def best_figure(sweeps: Sequence[RateSweep]) -> Figure | None:
     ]
     measure = shown[0].best.measure
     scale = {"type": "log", "nice": False, "padding": 10}
-    x = quantity("value", f"validation {measure}", scale=scale, axis={"format": "~g"})
+    x = quantity("value", f"validation {measure}", scale=scale, axis=log_axis())
     y = category("recipe", None, sort=None, axis={"grid": True})
     tips = tooltip(recipe="recipe", seed="seed", rate="rate", value=measure)
     marks = [

@@ -13,7 +13,16 @@ from normlab.core.readings import Snapshot
 from normlab.core.records import Prediction, RunRecord
 from normlab.core.spec import PLACEMENT, WARMUP
 from normlab.core.store.folder import Store
-from normlab.core.text import count, first_few, number, percent, quoted, rounded, sentence
+from normlab.core.text import (
+    count,
+    first_few,
+    number,
+    percent,
+    quoted,
+    rate_text,
+    rounded,
+    sentence,
+)
 from normlab.core.wiring import Wiring
 from normlab.reporting.cells import CellRuns, varied_keys
 from normlab.reporting.diagram import has_norm_on_road
@@ -39,14 +48,23 @@ class Failure:
 
     @property
     def lost(self) -> Snapshot | None:
-        """The first snapshot from which the signal stays faint. The run is known to have failed."""
-        lost = None
-        for each in self.run.snapshots:
-            lost = (lost or each) if each.head is not None and each.head < _FAINT else None
-        return lost
+        return _lost_for_good(self.run)
 
     def partner(self, remedy: CellRuns) -> RunRecord:
         return next((run for run in remedy.runs if run.seed == self.run.seed), remedy.runs[0])
+
+
+def _last_signals(run: RunRecord) -> list[tuple[float, int]]:
+    """After the last block, which is what the figures and blocks.csv show, with each step."""
+    ends = ((each.signal[-1], each.step) for each in run.snapshots if each.signal)
+    return [(signal, step) for signal, step in ends if signal is not None]
+
+
+def _lost_for_good(run: RunRecord) -> Snapshot | None:
+    """The first snapshot from which the last block's signal stays faint."""
+    healthy = [step for signal, step in _last_signals(run) if signal >= _FAINT]
+    faint = {step for _, step in _last_signals(run) if step > max(healthy, default=-1)}
+    return next((each for each in run.snapshots if each.step in faint), None)
 
 
 def first_failure(cells: Sequence[CellRuns]) -> Failure | None:
@@ -82,7 +100,8 @@ def story(
         *chapters,
         Chapter("What the failed model does", _behaviour(failure)),
         Chapter("Why it fails", why),
-        Chapter("What fixes it", [_remedies(failure), FigureName("schedule")]),
+        Chapter("What fixes it", [*_remedies(failure), FigureName("schedule")]),
+        Chapter("Where this holds", [_window(failure.cell)]),
     ]
 
 
@@ -95,11 +114,12 @@ def _setting(cells: Sequence[CellRuns], unigram: float) -> list[str]:
     runs = sum(len(cell.runs) for cell in cells)
     return [
         f"We trained {count(runs, 'small language model')} to guess the next token (a word, or a "
-        "piece of one) of a text. Each passes its input up through a stack of blocks, along what "
-        "we call its main road. A norm rescales numbers to a standard size. Post-norm puts it on "
-        "the main road, and pre-norm beside it. With warmup, training begins with very small "
-        "steps, and slowly takes larger ones.",
-        "The score is perplexity: roughly, how many tokens the model is torn between. Knowing "
+        "piece of one) of a text. Each is a transformer: it passes its input up through a stack "
+        "of blocks, along what we call its main road. A norm rescales numbers to a standard size. "
+        "Post-norm puts it on the main road, and pre-norm beside it. With warmup, training begins "
+        "with very small steps, and slowly takes larger ones.",
+        "The score is perplexity: roughly, how many tokens the model is torn between. The charts "
+        "show its logarithm, the loss. Knowing "
         f"only how common each token is gives {number(unigram)}. A run that stays there, and has "
         "stopped reading its input, has collapsed. Each seed is another random start.",
     ]
@@ -114,7 +134,7 @@ def _behaviour(failure: Failure) -> Parts:
     rows = [[name, *(_guesses(each.tokens[:3]) for each in made)] for name, made in shown if made]
     headers = ["Model", *(f"After {quoted(each.prompt.lstrip())}" for each in own)]
     table = Table("The likeliest next tokens", headers, rows, alarming=frozenset([0]))
-    said = f"We gave “{label}” {len(own)} different prompts. " + (
+    said = f"We gave seed {failure.run.seed} of “{label}” {len(own)} different prompts. " + (
         "It ignores what it reads: it made the same guesses, with the same odds, after each."
         if _are_alike(own)
         else "Its guesses differ, so it still reads its input, though it has learned little."
@@ -143,9 +163,10 @@ def _roads(failure: Failure, wirings: Sequence[Wiring]) -> list[str]:
         ]
     said = [
         "We measure the signal: the share of what a block passes on that still depends on the "
-        f"input. At step {lost.step:,} in “{label}”, {percent(lost.signal[0] or 0)} is left after "
-        f"block 1, and after block {len(lost.signal)} only {_small(lost.signal[-1] or 0)}. "
-        "It never comes back."
+        f"input. At step {lost.step:,} in seed {failure.run.seed} of “{label}”, "
+        f"{percent(lost.signal[0] or 0)} is left after block 1, and after block "
+        f"{len(lost.signal)} only {_small(lost.signal[-1] or 0)}. In this seed it does not come "
+        f"back.{_other_seeds(failure)}"
     ]
     if is_on_road := has_norm_on_road(failure.cell, wirings):
         said.append(
@@ -156,15 +177,26 @@ def _roads(failure: Failure, wirings: Sequence[Wiring]) -> list[str]:
             "so the lower blocks cannot learn their way out."
         )
     for remedy in failure.remedies[:2]:
-        heads = [(s.head, s.step) for s in failure.partner(remedy).snapshots if s.head is not None]
-        if heads and (low := min(heads))[0] < heads[-1][0] / 3:
+        signals = _last_signals(run := failure.partner(remedy))
+        if signals and (low := min(signals))[0] < signals[-1][0] / 3:
             said.append(
-                f"“{sentence(remedy.label)}” dips too, to {_small(low[0])} at step {low[1]:,}, "
-                f"and recovers to {percent(heads[-1][0])}."
+                f"Seed {run.seed} of “{remedy.label}” dips too, to {_small(low[0])} at step "
+                f"{low[1]:,}, and recovers to {percent(signals[-1][0])}."
             )
             if is_on_road and has_norm_on_road(remedy, wirings) is False:
                 said[-1] += " Its main road is clear, so the input is drowned out but never shrunk."
     return said
+
+
+def _other_seeds(failure: Failure) -> str:
+    said = [
+        f"seed {run.seed} loses it for good at step {lost.step:,}"
+        if (lost := _lost_for_good(run))
+        else f"seed {run.seed} ends with {percent(signals[-1][0])}"
+        for run in failure.cell.runs
+        if run is not failure.run and (signals := _last_signals(run))
+    ]
+    return f" {sentence(first_few(said, 4))}." * bool(said)
 
 
 def _balance(failure: Failure) -> list[str]:
@@ -175,7 +207,8 @@ def _balance(failure: Failure) -> list[str]:
     said = (
         "A model learns from its gradient: the correction that travels back down the blocks. A "
         "classic account blames gradients that are unequal from the start. In "
-        f"“{failure.cell.label}”, the last block's starts at {number(start)} times the first's"
+        f"seed {failure.run.seed} of “{failure.cell.label}”, the last block's starts at "
+        f"{number(start)} times the first's"
     )
     if not 1 / _BALANCED < start < _BALANCED:
         return [f"{said}, so here it is unequal before any training."]
@@ -195,18 +228,36 @@ def _about(value: float) -> str:
     return f"{rounded(value, 2):,.0f}" if value < 1e17 else f"{value:.0e}"
 
 
-def _remedies(failure: Failure) -> str:
+def _remedies(failure: Failure) -> list[str]:
     said = [
         f"Change one thing, to “{remedy.label}”, and it {fate(remedy)}: perplexity "
         f"{remedy.loss_text} in place of {failure.cell.loss_text}."
         for remedy in sorted(failure.remedies, key=lambda cell: cell.mean_score)[:_MOST_REMEDIES]
     ]
-    if {WARMUP, PLACEMENT} <= {_differences(failure.cell, each)[0] for each in failure.remedies}:
+    changed = {_differences(failure.cell, each)[0] for each in failure.remedies}
+    if WARMUP in changed and failure.lost:
+        said.append(
+            "Warmup helps because the danger is at the start. Large first updates make every "
+            "block add its large numbers at once. With small ones those numbers grow slowly, and "
+            "the model learns to use its input before they can crowd it out."
+        )
+    if {WARMUP, PLACEMENT} <= changed:
         said.append(
             "Either is enough, so warmup was making up for where the norm sits. When a recipe has "
             "a step that nobody can explain, ask which other choice it makes up for."
         )
-    return " ".join(said) or "No single change here makes it train in every seed. Try a lower rate."
+    return said or ["No single change here makes it train in every seed. Try a lower rate."]
+
+
+def _window(cell: CellRuns) -> str:
+    model, train = cell.spec.model, cell.spec.train
+    size = "this model" if model.target else count(model.depth, "block")
+    return (
+        f"This failure was seen with {size}, at a learning rate of {rate_text(train.lr)}, on this "
+        "text. Such a result holds only within a window of rates and depths. With a lower rate or "
+        "fewer blocks, a model may train without any help; at a far higher rate, none does. "
+        "`normlab play` lets you move both, and maps the window."
+    )
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import os
 import queue
 import signal
 import subprocess
@@ -13,17 +12,14 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from normlab.core.errors import InputError, OutOfTimeError
+from normlab.core.machine import worker_environment
 from normlab.studies.runner.job import Job, Message
 from normlab.studies.runner.resources import check_fits, workers_on_accelerators, workers_on_cpu
 
 _SECONDS_TO_EXIT = 5.0
-_ONE_THREAD = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
-# Else glibc hands each step's tensors back to the system, above all as Dask's nanny sets it up.
-_KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**28), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 _Inbox = queue.SimpleQueue[tuple["_Worker", Message | None]]
 
@@ -57,7 +53,7 @@ class _Worker:
         # -P keeps a user's random.py or torch.py in the working folder from being imported.
         command = [sys.executable, "-P", "-m", "normlab.studies.runner.worker"]
         pipes: dict[str, Any] = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-        self.process = subprocess.Popen(command, env=_environment(job.device), **pipes)
+        self.process = subprocess.Popen(command, env=worker_environment(job.device), **pipes)
         self.slot, self.bundle, self.has_trained = slot, _user_model(job), False
         self.job: Job | None = None
         self._stderr_tail: deque[bytes] = deque(maxlen=1)
@@ -193,15 +189,3 @@ class LocalPool(Pool):
 def _user_model(job: Job) -> str | None:
     """A user's model may change global state, so a process runs only one."""
     return None if job.model.kind == "built-in" else job.model.bundle
-
-
-def _environment(device: str) -> dict[str, str]:
-    environment = os.environ | dict.fromkeys(_ONE_THREAD, "1") | _KEEP_FREED_MEMORY
-    if device == "cpu":  # else a model that picks its own device would take a GPU
-        environment["CUDA_VISIBLE_DEVICES"] = "-1"
-    # The driver may have found normlab through a change to sys.path.
-    home = Path(__file__).parents[3]
-    if home.name not in ("site-packages", "dist-packages"):
-        paths = [str(home), environment.get("PYTHONPATH", "")]
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    return environment

@@ -45,8 +45,8 @@ class ScriptCheck:
         try:
             if not record.probes:
                 self._probe(None, None)
-            while rate := (verdict := Verdict(record)).next_rate:
-                self._probe(rate, verdict)
+            while probe := Verdict(record).next_probe:
+                self._probe(*probe)
             record.is_over = True
         except OutOfTimeError:
             record.out_of_time = True
@@ -66,11 +66,11 @@ class ScriptCheck:
                     "The command, its code or its environment has changed, so it starts anew."
                 )
 
-    def _probe(self, rate: float | None, verdict: Verdict | None) -> None:
+    def _probe(self, rate: float | None, steps: int | None) -> None:
         record, name = self.record, "As written" if rate is None else f"At {rate_text(rate)}"
         # The first probe sets the length of all, so that they fit the budget.
-        seconds = 1e9 if verdict else 60 * record.minutes / (PROBES_A_RUN + 2)
-        plan = {"peak": rate, "steps": verdict and verdict.probe_steps, "seconds": seconds}
+        seconds = 1e9 if steps else 60 * record.minutes / (PROBES_A_RUN + 2)
+        plan = {"peak": rate, "steps": steps, "seconds": seconds}
         next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
 
         def on_news(probe: ProbeRecord) -> None:
@@ -82,10 +82,10 @@ class ScriptCheck:
         probe = self._sandbox.probe(plan | {"run": record.run_steps}, self._deadline, on_news)
         if probe.trouble:
             raise InputError(f"This command's rate cannot be set: {probe.trouble}.")
-        record.probes.append(replace(probe, code=[]) if verdict else probe)
+        record.probes.append(replace(probe, code=[]) if steps else probe)
         self._save()
         loss = f", loss {number(late_loss(probe))}" * (probe.start != "collapses")
-        left = self._left(probe) if Verdict(record).next_rate else ""
+        left = self._left(probe) if Verdict(record).next_probe else ""
         self._note(
             f"[{len(record.probes)}] {name}: {probe.start} by step {probe.steps:,}{loss}{left}"
         )

@@ -22,6 +22,7 @@ from normlab.reporting.figure import (
     Line,
     Spec,
     layer,
+    log_axis,
     quantity,
     short,
     tooltip,
@@ -237,7 +238,7 @@ def _by_rate(verdict: Verdict) -> Figure | None:
     named = {"recommended": verdict.recommended_rate, "as written": verdict.first.own_peak}
     marks = [{"rate": rate, "name": name} for name, rate in named.items() if rate]
     log = {"type": "log", "nice": False, "padding": 40}
-    x = quantity("rate", "peak learning rate", scale=log, axis={"format": "~g"})
+    x = quantity("rate", "peak learning rate", scale=log, axis=log_axis())
     y = quantity("loss", "loss", scale={"zero": False})
     inks = {"learns": BLUE, "unclear": GREY, "fails": VERMILION}
     scale = {"domain": [*inks], "range": [*inks.values()]}

@@ -15,6 +15,9 @@ _WIDE_STRIDE = 10.0  # between rates, while none has learned
 _POOR = 0.5  # of the best probe's progress; a higher rate with less has begun to fail
 _MARGIN = 1.5  # under the highest rate that learned, since another seed's edge is elsewhere
 _UNDER_EDGE = 4.0  # the best rate of a whole run lay 3 to 10 times under the lowest that failed
+_STEEP = 0.7  # of the best probe's gain; if the next lower has less, more rate would still help
+_UNDER_PLATEAU_EDGE = 6.0  # where a longer probe goes if none has left its plateau
+_LONGER = 3  # times the others' steps
 _MOST_PROBES = 12
 _LONGEST_WARMUP = 2000
 
@@ -44,6 +47,7 @@ class Tried(NamedTuple):
     start: Start
     is_slow: bool
     loss: float
+    gain: float
 
 
 def late_loss(probe: ProbeRecord) -> float:
@@ -61,19 +65,28 @@ class Verdict:
         self.run_steps = first.steps if first.has_ended else hint
         self.probe_steps = min(first.planned, self.run_steps or first.planned)
         self.spent = sum(probe.steps for probe in record.probes)
-        self.tried = _tried(scaled)
+        self.longer = next((each for each in scaled if each.planned > self.probe_steps), None)
+        self.tried = _tried([each for each in scaled if each is not self.longer])
         self.highest = ladder.highest_learning(self.tried)
         learning = [t for t in self.tried if t.start == "learns" and t.rate <= (self.highest or 0)]
         self.best = min(learning, key=lambda each: each.loss, default=None)
 
     @property
-    def next_rate(self) -> float | None:
-        """None once the answer is in, or the probes have cost as much as one run."""
-        first, tried = self.first, self.tried
-        affordable = max(self.run_steps or math.inf, 5 * self.probe_steps)
-        is_spent = self.spent + self.probe_steps > affordable or len(tried) >= _MOST_PROBES
-        if is_spent or not first.own_peak or self.fault or self.probe_steps < limit.FEWEST_STEPS:
+    def next_probe(self) -> tuple[float, int] | None:
+        """Its rate and steps. None once the answer is in, or the probes have cost one run."""
+        steps, first = self.probe_steps, self.first
+        left = int(max(self.run_steps or _MOST_PROBES * steps, 5 * steps)) - self.spent
+        is_spent = left < steps or len(self.tried) >= _MOST_PROBES or self.longer
+        if is_spent or not first.own_peak or self.fault or steps < limit.FEWEST_STEPS:
             return None
+        if rate := self._next_rate():
+            return rate, steps
+        steps = min(left, _LONGER * steps, self.run_steps or left)
+        is_wanted = self.record.search and not self.record.quick and steps >= 2 * self.probe_steps
+        return (rate, steps) if is_wanted and (rate := self._rate_for_longer()) else None
+
+    def _next_rate(self) -> float | None:
+        first, tried = self.first, self.tried
         if not self.record.search:  # only the margin of the script's own rate
             is_due = not tried and first.start == "learns"
             return rounded(2 * first.own_peak, 2) if is_due else None
@@ -82,6 +95,35 @@ class Verdict:
         if self.best and not self.record.quick and (rate := ladder.around(self.best.rate, tried)):
             return rate
         return ladder.toward_edge(tried, _WIDE_STRIDE)
+
+    def _rate_for_longer(self) -> float | None:
+        """Where short probes mislead: their warmup sets the edge, or a plateau outlasts them."""
+        if math.isinf(self._edge):
+            return None
+        if self.best:
+            return self._edge if self._is_cut_off else None
+        is_slow = any(each.is_slow for each in self.tried)
+        return rounded(self._edge / _UNDER_PLATEAU_EDGE, 2) if is_slow else None
+
+    @property
+    def _edge(self) -> float:
+        """The lowest rate that failed, over those that learned or were only slow."""
+        higher = (each for each in self.tried if each.rate > (self.highest or 0))
+        return min((each.rate for each in higher if not each.is_slow), default=math.inf)
+
+    @property
+    def _is_cut_off(self) -> bool:
+        """True if the probes still gained steeply with the rate where they began to fail."""
+        best = self.best
+        lower = [each for each in self.tried if best and each.rate < best.rate]
+        is_last = best and best.rate == self.highest and lower
+        return bool(best and is_last and lower[-1].gain < _STEEP * best.gain)
+
+    @property
+    def _proven_by_longer(self) -> float | None:
+        longer, least = self.longer, self.best.gain if self.best else 0.0
+        has_learned = longer and longer.start == "learns" and (longer.gain or 0) >= least
+        return longer.peak if longer and has_learned else None
 
     @property
     def fault(self) -> dict[str, Any] | None:
@@ -101,21 +143,24 @@ class Verdict:
 
     @property
     def highest_safe_rate(self) -> float | None:
-        return rounded(self.highest / _MARGIN, 2) if self.highest and self.record.search else None
+        highest = self._proven_by_longer or self.highest
+        return rounded(highest / _MARGIN, 2) if highest and self.record.search else None
 
     @property
     def recommended_rate(self) -> float | None:
         best, safe = self.best, self.highest_safe_rate
-        if not best or not safe or self.record.quick or ladder.around(best.rate, self.tried):
+        if not safe or self.record.quick or (best and ladder.around(best.rate, self.tried)):
             return None
-        failing = (each.rate for each in self.tried if each.rate > (self.highest or 0))
-        edge = min(failing, default=math.inf)
-        return min(safe, rounded(min(_lowest_point(self.tried, best), edge / _UNDER_EDGE), 2))
+        if not best or self._is_cut_off:
+            return safe
+        lowest = _lowest_point(self.tried, best)
+        return min(safe, rounded(min(lowest, self._edge / _UNDER_EDGE), 2))
 
     @property
     def warmup(self) -> int:
-        """Twice a probe's, or a tenth of the run if that is more."""
+        """Twice a short probe's, a longer probe's own, or a tenth of the run: whichever is most."""
         steps = max(self.probe_steps, min(_LONGEST_WARMUP, (self.run_steps or 0) / 10))
+        steps = max(steps, self.longer.planned / 2 if self.longer else 0)
         return int(rounded(min(steps, (self.run_steps or math.inf) / 2), 2))
 
 
@@ -128,7 +173,7 @@ def _tried(probes: Sequence[ProbeRecord]) -> list[Tried]:
             start = "collapses"
         best = max(best, gain * (start == "learns"))
         is_slow = start == "unclear" and not best and probe.update < limit.SLOW_UPDATE
-        tried.append(Tried(probe.peak or 0.0, start, is_slow, loss))
+        tried.append(Tried(probe.peak or 0.0, start, is_slow, loss, gain))
     return tried
 
 

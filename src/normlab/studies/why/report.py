@@ -12,7 +12,16 @@ from normlab.core.spec import WARMUP
 from normlab.core.text import count, listing
 from normlab.reporting.cells import LEVEL, CellRuns
 from normlab.reporting.diagram import wiring_figure
-from normlab.reporting.figure import BLUE, GREY, Figure, category, layer, quantity, tooltip
+from normlab.reporting.figure import (
+    BLUE,
+    GREY,
+    Figure,
+    category,
+    layer,
+    log_axis,
+    quantity,
+    tooltip,
+)
 from normlab.reporting.finding import (
     HIGHER_RATES,
     LOWER_RATES,
@@ -159,7 +168,7 @@ def _ranking_figure(explanation: Explanation) -> Figure:
     ends = [1.0, penalty, *(row["gap"] for row in rows)]
     scale: dict[str, Any] = {"type": "log", "domain": [min(ends) / 1.35, max(ends) * 1.35]}
     scale |= {"nice": False, "clamp": True}
-    axis = {"format": "~g", "labelOverlap": True, "grid": False}
+    axis = log_axis(grid=False)
     x = quantity("gap", f"{explanation.with_step.measure} ratio", scale=scale, axis=axis)
     marks = [{"gap": 1, "name": "with the step"}, {"gap": penalty, "name": "without it"}]
     dashes = layer("rule", color=GREY, strokeDash=[4, 3])

@@ -1,0 +1,1 @@
+"""The lesson, live: a page with two runs, and the server and workers behind it."""
