@@ -46,11 +46,13 @@ def takes_made_up_inputs(model):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("set", choices=["fitted", "held_out"], nargs="?", default="held_out")
+    parser.add_argument(
+        "set", choices=["fitted", "held_out", "unseen"], nargs="?", default="unseen"
+    )
     parser.add_argument("--only", default="", help="a part of the models' names")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    paths = sorted(Path(__file__).parent.glob(f"inspect_cases/*_{options.set}*.py"))
+    paths = sorted(Path(__file__).parent.glob(f"inspect_cases/*{options.set}*.py"))
     files = [importlib.import_module(f"inspect_cases.{path.stem}") for path in paths]
     tally = Counter()
     for case in (case for file in files for case in file.CASES if options.only in case.name):

@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -66,6 +67,18 @@ def no_figure_files(monkeypatch):
     monkeypatch.setattr("normlab.reporting.figure.Figure.to_svg", lambda _: "<svg/>")
     monkeypatch.setattr("normlab.reporting.painter.svg_to_png", lambda _: b"")
     monkeypatch.setattr("normlab.reporting.files._PANELS_A_PAINTER", 10**6)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
+    path = next(filter(None, map(shutil.which, names)), None)
+    if path is None and not os.environ.get("CI"):
+        pytest.skip("Install Chromium, or name it in CHROMIUM, to test the page.")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
 
 
 @pytest.fixture

@@ -2,7 +2,10 @@
 
 import csv
 import re
+import shutil
 import statistics
+import subprocess
+import sys
 from pathlib import Path
 
 import pyarrow
@@ -12,10 +15,12 @@ from helpers import TWO_BY_TWO, made_up_cells, the_usual_result, write_tiny_stud
 import normlab
 from normlab import InputError
 from normlab.model.placements.built_in import BUILT_IN
-from normlab.reporting.figure import svg_of, svg_size
+from normlab.reporting.heatmaps import depth_figures
 from normlab.reporting.lines import loss_figure
+from normlab.reporting.painter import svg_of, svg_size
 from normlab.reporting.paper import _in_a_column, to_tex
 from normlab.reporting.summary import Table
+from normlab.studies.grid.story import first_failure, story
 
 pytestmark = pytest.mark.slow
 
@@ -117,3 +122,46 @@ def test_a_band_spans_every_seed_though_the_page_draws_five():
 )
 def test_users_text_stays_text_in_latex(text, escaped):
     assert to_tex(Table(text, [text], [[text]], text)).count(escaped) == 4
+
+
+def one_seed_escapes():
+    return made_up_cells(
+        TWO_BY_TWO, lambda p, w, seed: 385 if (p, w, seed) == ("post", 0, 0) else 60, 2
+    )
+
+
+def test_each_cell_has_a_band_of_its_own_where_two_share_a_colour():
+    svg = _in_a_column(loss_figure(made_up_cells(TWO_BY_TWO, the_usual_result)))
+    assert svg.count('aria-roledescription="area mark"') == 4
+
+
+def test_a_heatmap_does_not_hide_a_lost_seed_behind_a_healthy_one():
+    panel = depth_figures(one_seed_escapes())[0].panels[2]
+    last = next(row for row in panel["data"]["values"] if (row["step"], row["block"]) == (800, 2))
+    assert last["value"] == pytest.approx((1e-12 / 2 * 0.9 / 3) ** 0.5, rel=1e-3)
+
+
+def test_the_story_says_which_seed_it_tells_of_and_how_the_others_end():
+    cells = one_seed_escapes()
+    chapters = story(cells, first_failure(cells), [], [])
+    told = " ".join(part for each in chapters for part in each.parts if isinstance(part, str))
+    assert "At step 800 in seed 0 of “post-norm, no warmup”" in told
+    assert "Seed 1 ends with 30%" in told and "window of rates and depths" in told
+
+
+def test_many_panels_drawn_by_other_processes_are_the_same_files(result, monkeypatch):
+    folder = result.report_path.parent
+    before = {path: path.read_bytes() for path in folder.glob("figures/*.png")}
+    monkeypatch.setattr("normlab.reporting.files._PANELS_A_PAINTER", 1)
+    monkeypatch.setattr("normlab.reporting.files.usable_cores", lambda: 2)
+    normlab.report(folder, progress=False)
+    assert before and before == {path: path.read_bytes() for path in folder.glob("figures/*.png")}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="ulimit -v")
+def test_under_a_limit_on_the_address_space_the_results_are_written_and_the_cause_named(result):
+    shutil.copytree(result.report_path.parent, "out", ignore=shutil.ignore_patterns("results.*"))
+    command = f"ulimit -c 0 -v 16000000; {sys.executable} -m normlab report out"
+    done = subprocess.run(["bash", "-c", command], capture_output=True, text=True)
+    assert done.returncode == 0 and Path("out/results.json").exists()
+    assert "ulimit -v" in done.stderr and "ulimit -v" in Path("out/report.html").read_text()

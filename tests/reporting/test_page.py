@@ -1,16 +1,15 @@
 import contextlib
 import csv
 import io
-import os
 import random
-import shutil
 import time
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 from helpers import ROOT, TWO_BY_TWO, made_up_cells, made_up_study, simulated_why, the_usual_result
-from playwright.sync_api import expect, sync_playwright
+from pages import BROKEN_WORDS, CUT_OFF, HOSTILE, LOWEST_CONTRAST
+from playwright.sync_api import expect
 from watched import fresh, train
 
 import normlab
@@ -24,27 +23,6 @@ from normlab.studies.driver import experiment_named, output_names, publish
 
 pytestmark = pytest.mark.slow
 
-HOSTILE = '=1+1</script><img src="http://127.0.0.1:9/x" onerror="alert(1)">\x1b[2J & \'é\''
-CUT_OFF = """() => [...document.querySelectorAll(".chart text, td, .block b, .legend > *")]
-    .filter((each) => {
-        const box = each.getBoundingClientRect();
-        const frame = each.closest("svg, main").getBoundingClientRect();
-        return box.width && getComputedStyle(each).opacity > 0
-            && (box.right > frame.right + 2 || box.left < frame.left - 2);
-    }).map((each) => each.textContent)"""
-# Of each text on the page's own background, by the formula of WCAG 2.
-LOWEST_CONTRAST = """() => {
-    const light = (colour) => {
-        const [r, g, b] = colour.match(/[\\d.]+/g).map((v) => ((v / 255 + 0.055) / 1.055) ** 2.4);
-        return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
-    };
-    const paper = light(getComputedStyle(document.body).backgroundColor);
-    const texts = [...document.querySelectorAll(".chart text, p, td, th, a, .block b")];
-    return Math.min(...texts.map((each) => {
-        const ink = light(getComputedStyle(each)[each.tagName === "text" ? "fill" : "color"]);
-        return Math.max(ink, paper) / Math.min(ink, paper);
-    }));
-}"""
 RATES = {"train.lr": [0.001, 0.003, 0.01]}
 
 
@@ -53,16 +31,6 @@ def published(study, runs, exports=False):
     for run in runs.values():
         store.write_run(run)
     return publish(store, study, pytest.fail, exports)._summary
-
-
-@pytest.fixture(scope="module")
-def browser():
-    names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
-    path = next(filter(None, map(shutil.which, names)), None)
-    if path is None and not os.environ.get("CI"):
-        pytest.skip("Install Chromium, or name it in CHROMIUM, to test the page.")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
 
 
 @pytest.fixture
@@ -75,13 +43,20 @@ def visit(browser):
         page.set_viewport_size({"width": width, "height": 900})
         for event in ("console", "pageerror", "dialog"):
             page.on(event, lambda happening: trouble.append(str(happening)))
-        page.on("request", lambda request: request.url == address or trouble.append(request.url))
+        page.on(
+            "request",
+            lambda request: (
+                request.url == address
+                or request.url.startswith(("data:", "blob:"))
+                or trouble.append(request.url)
+            ),
+        )
         page.emulate_media(**media)
         page.goto(address)
         page.wait_for_selector("body[data-drawn]", timeout=120_000)
         assert page.locator(".chart > svg").count() == page.locator(".chart").count()
         assert page.evaluate("document.documentElement.scrollWidth") <= width
-        assert page.evaluate(CUT_OFF) == []
+        assert page.evaluate(CUT_OFF) == page.evaluate(BROKEN_WORDS) == []
         return page
 
     yield visit
@@ -94,6 +69,7 @@ def test_the_page_opens_with_the_finding_and_every_chart_has_a_reading_and_toolt
     page = visit()
     assert page.inner_text(".headline") == summary.finding.headline
     titles = ["What happened", "What the failed model does", "Why it fails", "What fixes it"]
+    titles.append("Where this holds")
     assert page.locator(".chapter > h2").all_inner_texts() == [
         f"{number}. {title}" for number, title in enumerate(titles, start=1)
     ]
@@ -129,6 +105,46 @@ def test_each_point_gives_its_own_series_and_value_where_lines_lie_close(visit, 
         loss = runs[cell.runs[0]].curve[1].loss
         facts = [f"cell: {cell_label(cell.factors)}", "seed: 0", "steps: 2 to 400"]
         assert page.inner_text("#tip").splitlines() == [*facts, f"mean loss: {loss:.4g}"]
+
+
+def test_the_pointer_marks_the_nearest_point_and_its_tip_does_not_outlast_a_turn(visit):
+    published(*made_up_study(TWO_BY_TWO, the_usual_result))
+    page = visit(width=800)
+    for chart in page.locator(".chart").all():
+        chart.scroll_into_view_if_needed()
+        page.wait_for_timeout(50)  # a scroll hides the tip
+        chart.hover(position={"x": chart.bounding_box()["width"] - 9, "y": 9})
+        assert page.locator("#tip").is_visible() and page.locator("#ring").bounding_box()
+    page.set_viewport_size({"width": 360, "height": 800})
+    expect(page.locator("#tip")).to_be_hidden()
+
+
+def test_the_roads_export_what_they_show_and_agree_with_their_controls_after_back(visit):
+    published(*made_up_study(TWO_BY_TWO, the_usual_result), exports=True)
+    page = visit()
+    page.get_by_role("combobox", name="seed").select_option("seed 2")
+    page.get_by_role("slider").press("ArrowLeft")
+    with page.expect_download() as download:
+        page.locator("#roads .files a").first.click()
+    assert "post-norm, no warmup, seed 2, step 400" in download.value.path().read_text()
+    page.goto("about:blank")
+    page.go_back()
+    page.wait_for_selector("body[data-drawn]")
+    shown = float(page.locator(".road .signal").first.get_attribute("data-value"))
+    seed = int(page.get_by_role("combobox", name="seed").input_value().split()[1])
+    assert shown in [pytest.approx(left / (2 + seed), rel=1e-3) for left in (1e-3, 0.9)]
+
+
+def test_axes_and_diagrams_can_be_read_in_the_dark(visit):
+    study, runs = made_up_study(TWO_BY_TWO, the_usual_result)
+    published(study, runs)
+    page = visit(color_scheme="dark")
+    labels = page.locator("#balance .role-axis-label text").all_text_contents()
+    assert "1e10" in labels or "1e12" in labels
+    assert max(map(len, labels)) <= 5
+    assert (
+        page.locator("#placements .paper").first.evaluate("e => getComputedStyle(e).fill") == "none"
+    )
 
 
 def test_the_key_picks_out_one_line(visit):

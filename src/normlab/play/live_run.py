@@ -148,7 +148,9 @@ class LiveRun:
         if not score or not score.baseline:
             return "plateau", "It is too early to tell."
         ours, blind = number(math.exp(score.loss)), number(math.exp(score.baseline))
-        facts = f"on text that it has not seen, its perplexity is {ours}. Guessing gives {blind}."
+        facts = (
+            f"on text that it has not seen, its perplexity is {ours}. Not reading gives {blind}."
+        )
         if outcome == "trained":
             return "learning", f"It reads its input: {facts}"
         if self._loss < score.baseline - 1 and not judge.is_signal_weak:

@@ -9,20 +9,25 @@ from normlab.studies.script.verdict import ScriptRecord, Verdict
 RUN = 1600
 
 
-def checked(own, best=3e-3, edge=2e-2, **options):
+def checked(own, best=3e-3, edge=2e-2, longer_edge=None, plateau=0, **options):
     """A made-up script, whose loss is a parabola in the rate's logarithm, up to a cliff."""
+    usual_edge = edge
 
-    def probe(peak):
-        rate = peak or own
-        gain = max(0.0, 0.8 - 0.04 * math.log(rate / best) ** 2) * (rate < edge)
+    def probe(peak, planned=200):
+        rate, edge = peak or own, usual_edge if planned == 200 else longer_edge or usual_edge
+        gain = (
+            max(0.0, 0.8 - 0.04 * math.log(rate / best) ** 2) * (rate < edge) * (planned > plateau)
+        )
         start = "collapses" if rate >= edge else "learns" if gain > 0.04 else "unclear"
-        steps = 20 if start == "collapses" else 200
+        steps = 20 if start == "collapses" else planned
         seen = {"losses": [1 - gain] * steps, "gain": gain, "update": rate, "own_peak": own}
-        return ProbeRecord(peak=peak, planned=200, steps=steps, start=start, run_steps=RUN, **seen)
+        return ProbeRecord(
+            peak=peak, planned=planned, steps=steps, start=start, run_steps=RUN, **seen
+        )
 
     record = ScriptRecord(command=[], probes=[probe(None)], **options)
-    while rate := Verdict(record).next_rate:
-        record.probes.append(probe(rate))
+    while wanted := Verdict(record).next_probe:
+        record.probes.append(probe(*wanted))
     return Verdict(record)
 
 
@@ -59,3 +64,15 @@ def test_a_quick_check_finds_the_edge_and_recommends_nothing():
 def test_a_best_rate_with_no_worse_one_above_it_is_no_recommendation():
     verdict = checked(1e-12, best=1.0, edge=10.0)
     assert verdict.recommended_rate is None and verdict.spent <= RUN
+
+
+def test_a_longer_probe_gets_past_an_edge_that_only_a_short_warmup_sets():
+    short, longer = (checked(1e-3, best=0.1, edge=4e-3, longer_edge=e) for e in (None, 0.1))
+    assert short.recommended_rate < 3e-3 < longer.recommended_rate
+    assert longer.warmup >= longer.longer.planned / 2 and longer.spent <= RUN
+
+
+def test_a_longer_probe_outlasts_a_plateau():
+    verdict = checked(3e-2, plateau=300)
+    assert 1e-3 < verdict.recommended_rate < 6e-3 and verdict.spent <= RUN
+    assert checked(3e-2, plateau=RUN).recommended_rate is None

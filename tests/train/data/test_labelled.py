@@ -1,14 +1,16 @@
 """A table of texts and labels, as people save one."""
 
+import io
 import json
 import statistics
 
+import openpyxl
 import pytest
 from helpers import saved
 
 from normlab import InputError
 from normlab.core.spec import DataSpec
-from normlab.train.data.reading import read_labelled
+from normlab.train.data.labelled import read_labelled
 
 ROWS = [(f"Review {n}, of a café", ["bad", "good"][n >= 50]) for n in range(100)]
 
@@ -85,3 +87,55 @@ def test_rows_without_a_label_are_left_out_and_counted():
 def test_a_table_that_cannot_be_used_is_refused_with_the_cause(content, keys, message):
     with pytest.raises(InputError, match=message):
         read(content, **keys)
+
+
+RATED = [(f"Review {n}", 1 + n % 41 / 10) for n in range(400)]
+
+
+@pytest.mark.parametrize("gap", ["NA", "None", "-", "?", "#DIV/0!", "<NA>", "n.a.", "—", "\\N"])
+def test_a_quantity_with_gaps_is_the_quantity_without_those_rows(gap):
+    gappy = [(text, gap if n % 20 == 0 else stars) for n, (text, stars) in enumerate(RATED)]
+    found, notes = read(table(gappy))
+    assert found == read(table([row for row in gappy if row[1] != gap]))[0]
+    assert found.classes == 0 and "left out 20" in notes
+
+
+@pytest.mark.parametrize("form", ["${}", "{}%", "{} €"])
+def test_a_quantity_may_have_its_unit(form):
+    assert read(table([(t, form.format(y)) for t, y in RATED]))[0] == read(table(RATED))[0]
+
+
+def test_a_stray_word_among_numbers_is_named_and_none_among_words_is_a_class():
+    with pytest.raises(InputError, match="line 3: the label 'tbd' is no number"):
+        read(table([RATED[0], ("Odd", "tbd"), *RATED[1:]]))
+    degrees = [(text, ["none", "mild", "-"][n % 3]) for n, (text, _) in enumerate(RATED)]
+    assert read(table(degrees))[0].classes == 3
+
+
+def test_no_held_out_text_is_trained_on():
+    found, _ = read(table(ROWS * 4 + [(f" {text.upper()}", label) for text, label in ROWS]))
+    train, held_out = ({t.lower() for t, _ in rows} for rows in (found.train, found.validation))
+    assert (len(train), len(held_out), train & held_out) == (68, 32, set())
+    other = saved(table([*ROWS[:9], ("New", "good")]), "other.csv")
+    found, notes = read(table(), validation=str(other))
+    assert found.validation == [("New", 1)] and "left out 9 that training has too" in notes
+
+
+def workbook(**sheets):
+    book = openpyxl.Workbook()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(content := io.BytesIO())
+    return content.getvalue()
+
+
+def test_a_workbook_is_read_as_its_table_would_be():
+    rows = [["My survey"], [], ["Review", "Stars"], *RATED, ["Broken", "#DIV/0!"]]
+    found, notes = read(workbook(about=[["Made in May"]], data=rows), "reviews.xlsx")
+    assert found == read(table(RATED))[0] and "reading the sheet 'data'" in notes
+    with pytest.raises(InputError, match="several sheets that could be the table: may, june"):
+        read(workbook(may=rows, june=rows), "reviews.xlsx")
+    with pytest.raises(InputError, match="damaged"):
+        read(workbook(may=rows)[:-99], "reviews.xlsx")

@@ -123,7 +123,7 @@ def test_two_columns_of_prose_need_a_choice():
         ("a.jsonl", '[\n{"text": "a"}\n]\n', "one JSON list, end its name with .json"),
         ("a.jsonl", LINES[:-9], "line 3: not valid JSON.*truncated"),
         ("a.jsonl", LINES + "[1]\n", "line 4: expected an object"),
-        ("a.jsonl", LINES + '{"body": 7}\n', "line 4: 'body' holds int"),
+        ("a.jsonl", LINES + '{"body": [7, 8]}\n', "line 4: 'body' holds list"),
         ("a.jsonl", LINES + '{"body": "\\ud83d"}\n', "line 4: .*surrogate"),
         ("a.json", '[{"text": "a"}, {"te', "not valid JSON, or is truncated"),
         (
@@ -202,3 +202,23 @@ def test_the_second_row_of_a_header_is_no_text(second):
 def test_a_first_row_with_a_gap_is_no_header():
     content = table([["stars", "review"], ["", "Not rated"], *enumerate(ROWS)])
     assert read(saved(content, "a.csv"))[0] == f"Not rated\n\n{JOINED}"
+
+
+ASKED = "What is six times seven, please?"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [{"role": "user", "content": [ASKED]}, {"role": "bot", "content": "0"}]},
+        {"messages": [{"role": "user", "content": ASKED}, {"role": "bot", "content": 0}]},
+        {"messages": [{"content": {"parts": [ASKED]}}, {"content": [{"text": 0}, {"image": "x"}]}]},
+        {"contents": [{"role": "user", "parts": [ASKED]}, {"role": "model", "parts": [0]}]},
+        {"conversation": [[ASKED, "0"]]},
+        {"prompt": ASKED, "completion": 0},
+        {"prompt": ASKED, "completion": "0", "id": 17},
+        {"instruction": ASKED, "input": "", "output": "0"},
+    ],
+)
+def test_all_that_a_chat_or_an_instruction_says_is_read(row):
+    assert read(saved(json.dumps(row) + "\n", "a.jsonl"))[0] == f"{ASKED}\n0"

@@ -21,8 +21,8 @@ from normlab.studies.design.grid import Cell, Study
 from normlab.studies.runner.job import Job
 from normlab.studies.runner.pool import LocalPool, Pool
 from normlab.studies.runner.resources import check_fits
+from normlab.train.data.labelled import LabelledTable, read_labelled
 from normlab.train.data.prepare import prepare
-from normlab.train.data.reading import LabelledTable, read_labelled
 from normlab.train.settings import changed_settings, used_settings
 from normlab.train.user_models.bundle import Bundle, most_positions, resolve_target, write_bundle
 from normlab.train.user_models.importing import UserCode

@@ -1,19 +1,12 @@
-"""Reads a built-in corpus, a file or a folder: into one cleaned text, or into labelled rows."""
+"""Reads a built-in corpus, a file or a folder into one cleaned text."""
 
-import math
 import os
-import random
-import re
-import statistics
 import unicodedata
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from normlab.core.errors import InputError, suggest
 from normlab.core.paths import user_path
-from normlab.core.records import Record
 from normlab.core.spec import DataSpec
 from normlab.core.store.folder import STORE_NAME
 from normlab.train.data.decoding import NoTextError, TextFile, clean, clean_chunks, identify
@@ -23,12 +16,14 @@ from normlab.train.data.tables import (
     json_lines_rows,
     json_rows,
     parquet_rows,
+    sheet_of,
     texts_and_labels,
 )
 from normlab.train.data.tokenizing import Spool
 
 _COMPRESSED = (".gz", ".bz2", ".xz")
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 _OUTPUTS = (STORE_NAME, "report.html", "results.json", "results.csv", "figures")
 _NOTES_SHOWN = 20
 CORPORA = {
@@ -41,16 +36,6 @@ SHAKESPEARE_URL = (
     "6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e/data/tinyshakespeare/input.txt"
 )
 SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
-_MOST_ROWS, _MOST_HELD_OUT = 50_000, 512  # a trial sees no more
-_FEWEST_ROWS, _FEWEST_HELD_OUT = 64, 32
-_FEWEST_OF_A_CLASS = 4
-_LONGEST_TEXT = 8000  # characters
-_MOST_NUMBERED_CLASSES = 20  # more whole numbers than this are a quantity, unless they count from 0
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?")
-_THOUSANDS_OR_DECIMAL = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-_NO_LABEL = ("", "nan", "n/a", "#n/a", "null")
-
-_Labelled = list[tuple[str, str | float]]
 
 
 def read_text(source: str, spec: DataSpec, spool: Spool, notes: list[str]) -> None:
@@ -81,7 +66,7 @@ def locate(source: str) -> Path:
 
 
 def _read_file(path: Path, spec: DataSpec, spool: Spool, notes: list[str]) -> None:
-    content = _rows_or_text(path, spec, spec.field, notes)
+    content = rows_or_text(path, spec, spec.field, notes)
     if isinstance(content, TextFile):
         chunks = clean_chunks(content)
         if spec.field:
@@ -97,13 +82,15 @@ def _read_file(path: Path, spec: DataSpec, spool: Spool, notes: list[str]) -> No
         raise NoTextError(path, "is empty: it has only white space")
 
 
-def _rows_or_text(
+def rows_or_text(
     path: Path, spec: DataSpec, column: str, notes: list[str]
 ) -> Iterator[Row] | TextFile:
     """A table's rows, or else the file as text. The name of a `column` helps to find a header."""
     suffix = (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
     if suffix == ".parquet":
         return parquet_rows(path)
+    if suffix in _WORKBOOKS:
+        return delimited_rows(sheet_of(path, column, notes), ",", column, notes)
     file = identify(path, spec.encoding)
     if file.note:
         notes.append(file.note)
@@ -205,108 +192,3 @@ def fetch_shakespeare() -> Path:
             f"pass a file with --data FILE. The text is at {SHAKESPEARE_URL}"
         ) from error
     return Path(path)
-
-
-class LabelledTable(Record):
-    """A label is the index of its class or, where there are none, a standardized number."""
-
-    train: list[tuple[str, float]]
-    validation: list[tuple[str, float]]
-    classes: int
-
-
-def read_labelled(spec: DataSpec, notes: list[str]) -> LabelledTable:
-    train = _sample(spec.source, spec, notes)
-    if len(train) < _FEWEST_ROWS:
-        raise InputError(
-            f"{spec.source} has only {len(train)} labelled rows. Give at least {_FEWEST_ROWS}."
-        )
-    if spec.validation:
-        held_out = _sample(spec.validation, spec, notes)[:_MOST_HELD_OUT]
-    else:
-        cut = min(_MOST_HELD_OUT, max(_FEWEST_HELD_OUT, len(train) // 10))
-        held_out, train = train[:cut], train[cut:]
-    labels = [label for _, label in train + held_out]
-    values, classes = _encoded(labels, spec)
-    kind = f"{classes:,} classes" if classes else "a number, by its squared error"
-    notes.append(
-        f"{spec.source}: predicting {spec.label!r} ({kind}) from {len(train):,} rows, and "
-        f"validating on {len(held_out):,}."
-    )
-    rarest, times = Counter(labels).most_common()[-1]
-    if classes and times < _FEWEST_OF_A_CLASS:
-        notes.append(
-            f"{spec.source}: the class {rarest!r} has only {times} of these rows. If it is a typo, "
-            "mend it."
-        )
-    rows = [(text, values[label]) for text, label in train + held_out]
-    return LabelledTable(train=rows[: len(train)], validation=rows[len(train) :], classes=classes)
-
-
-def _sample(source: str, spec: DataSpec, notes: list[str]) -> _Labelled:
-    """In a fixed random order, since tables often come sorted by their label."""
-    is_file = source not in CORPORA and (path := locate(source)).is_file()
-    rows = _rows_or_text(path, spec, spec.label, notes) if is_file else None
-    if rows is None or isinstance(rows, TextFile):
-        raise InputError(
-            f"--label needs a table, and {source} is none. Give --data a CSV, TSV, JSON Lines or "
-            "Parquet file."
-        )
-    kept: _Labelled = []
-    unlabelled, seen, draw = [], 0, random.Random(0)
-    commas: dict[bool, str] = {}  # the first number with a comma, by whether that is ambiguous
-    for place, text, written in texts_and_labels(path, rows, spec.field, spec.label, notes):
-        if (label := _label(written, f"{path}, {place}")) is None:
-            unlabelled.append(place)
-            continue
-        if isinstance(label, float) and "," in (number := str(written).strip()):
-            commas.setdefault(bool(_THOUSANDS_OR_DECIMAL.fullmatch(number)), f"{place}: {number}")
-        seen += 1
-        if (slot := len(kept) if seen <= _MOST_ROWS else draw.randrange(seen)) < _MOST_ROWS:
-            kept[slot : slot + 1] = [(text.strip()[:_LONGEST_TEXT], label)]  # reservoir sampling
-    if commas.keys() == {True}:
-        raise InputError(
-            f"{path}, {commas[True]} could have a decimal comma or a thousands separator. Write "
-            "the labels without commas."
-        )
-    if not kept:
-        raise InputError(f"{path} has no row with a label in {spec.label!r}.")
-    if unlabelled:
-        notes.append(
-            f"{path}: left out {len(unlabelled):,} with no label, first at {unlabelled[0]}."
-        )
-    draw.shuffle(kept)
-    return kept
-
-
-def _label(written: Any, place: str) -> str | float | None:
-    """The same for 1, "1" and "1.0", and for "Good." and " good"."""
-    if isinstance(written, list | dict):
-        raise InputError(f"{place}: the label is a {type(written).__name__}. Give each row one.")
-    word = "" if written is None else unicodedata.normalize("NFKC", str(written)).strip().casefold()
-    if _NUMBER.fullmatch(word) and math.isfinite(number := float(word.replace(",", "."))):
-        return number
-    return None if word in _NO_LABEL else word.removesuffix(".") or word
-
-
-def _encoded(labels: Sequence[str | float], spec: DataSpec) -> tuple[dict[str | float, float], int]:
-    distinct = sorted(set(labels), key=lambda label: (isinstance(label, str), label))
-    numbers = [label for label in labels if isinstance(label, float)]
-    if len(distinct) < 2:
-        raise InputError(
-            f"{spec.source}: every row has the same {spec.label!r}. Name another column."
-        )
-    if len(numbers) == len(labels):
-        are_indices = max(numbers) <= len(distinct) <= len(labels) / 2 and min(numbers) >= 0
-        are_few = len(distinct) <= _MOST_NUMBERED_CLASSES
-        if not (all(number.is_integer() for number in numbers) and (are_few or are_indices)):
-            mean, spread = statistics.fmean(numbers), statistics.pstdev(numbers)
-            return {number: (number - mean) / spread for number in numbers}, 0
-    if len(distinct) > len(labels) / 2:
-        words = [label for label in distinct if isinstance(label, str)]
-        raise InputError(
-            f"{spec.source}: {spec.label!r} has {len(distinct):,} different values in "
-            f"{len(labels):,} rows, such as {words[0][:40]!r}, so it holds neither classes nor "
-            "numbers alone. Name another column, or mend those rows."
-        )
-    return {label: index for index, label in enumerate(distinct)}, len(distinct)

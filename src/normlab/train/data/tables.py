@@ -1,6 +1,8 @@
-"""The rows of JSON, Parquet, CSV and TSV files, and the column that holds their text."""
+"""The rows of JSON, Parquet, CSV and spreadsheet files, and the column that holds their text."""
 
+import contextlib
 import csv
+import io
 import itertools
 import json
 import re
@@ -8,11 +10,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from normlab.core.errors import InputError
 from normlab.core.text import count
-from normlab.train.data.decoding import NoTextError, TextFile, clean
+from normlab.train.data.decoding import NoTextError, TextFile, clean, open_bytes
 
 # A row and where it is, such as "line 7".
 Row = tuple[str, Mapping[str, Any]]
@@ -25,6 +27,7 @@ _USUAL_SHAPES = (
     ("messages",),
     ("conversations",),
     ("conversation",),
+    ("contents",),
     ("instruction", "input", "context", "output"),
     ("instruction", "input", "context", "response"),
     ("prompt", "completion"),
@@ -84,14 +87,12 @@ def texts_and_labels(
 
 def _text(path: Path, place: str, row: Mapping[str, Any], column: str) -> str:
     value = _cell(row, column)
-    if isinstance(value, list) and all(isinstance(line, str) for line in value):
-        return "\n".join(value)
-    if value is not None and not isinstance(value, str):
+    if (text := "" if value is None else _said(value)) is None:
         raise InputError(
             f"{path}, {place}: {column!r} holds {type(value).__name__}, not text. "
             "Fix the row, or set data.field to another column."
         )
-    return value or ""
+    return text
 
 
 def _cell(row: Mapping[str, Any], column: str) -> Any:
@@ -116,13 +117,14 @@ def _match(names: Iterable[str], wanted: str) -> str | None:
 
 def _guessed(path: Path, names: list[str], sample: list[Row]) -> list[str]:
     strings = {
-        name: [v for _, row in sample if isinstance(v := row.get(name), str) and v.strip()]
+        name: [v for _, row in sample if (v := _said(row.get(name)) or "").strip()]
         for name in names
     }
     wordy = [n for n in names if 2 * sum(not _is_number(v) for v in strings[n]) > len(strings[n])]
+    filled = [n for n in names if any(_said(row.get(n)) for _, row in sample)]
     for shape in _USUAL_SHAPES:
-        if _match(wordy, shape[0]) and _match(wordy, shape[-1]):
-            return [column for name in shape if (column := _match(wordy, name))]
+        if _match(wordy, shape[0]) and _match(filled, shape[-1]):  # an answer may be a number
+            return [column for name in shape if (column := _match(filled, name))]
     # Failing prose, short phrases will do. Identifiers will not, unless there is nothing else.
     phrases = [n for n in wordy if len(names) == 1 or any(map(_has_words, strings[n]))]
     fitting = [name for name in wordy if _is_prose(strings[name])] or phrases
@@ -225,12 +227,61 @@ def _conversation(turns: Any) -> str | None:
     """What the turns of a chat say, one to a line; None for any other value."""
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         return None
-    if turns and not any(key in turn for turn in turns for key in _SAID):
+    return _said(turns) if not turns or any(k in turn for turn in turns for k in _SAID) else None
+
+
+def _said(value: Any) -> str | None:
+    """The text of a string, a number, a turn or a list of them. None for anything else."""
+    if isinstance(value, str | int | float):
+        return value if isinstance(value, str) else json.dumps(value)
+    if isinstance(value, dict):  # a picture or a call of a tool says nothing
+        return next(filter(None, (_said(value.get(key)) for key in _SAID)), None)
+    if not isinstance(value, list):
         return None
-    said = (next(filter(None, map(turn.get, _SAID)), "") for turn in turns)
-    # A turn may have parts, such as text and pictures; a call of a tool says nothing.
-    texts = (each if isinstance(each, str) else _conversation(each) for each in said)
-    return "\n".join(filter(None, texts))
+    is_vector = len(value) > 1 and all(isinstance(each, int | float) for each in value)
+    texts = [*filter(None, map(_said, value))]
+    return None if is_vector else "\n".join(texts)
+
+
+@dataclass(frozen=True)
+class _Sheet(TextFile):
+    """A worksheet as CSV, so that its header is found as in such a file."""
+
+    content: str = ""
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[TextIO]:
+        yield io.StringIO(self.content)
+
+
+def sheet_of(path: Path, column: str, notes: list[str]) -> TextFile:
+    """A workbook's only sheet with cells, or the only one that has this column."""
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        with open_bytes(path) as file:
+            book = CalamineWorkbook.from_filelike(io.BytesIO(file.read()))
+        sheets = {
+            name: [[*map(_as_shown, row)] for row in rows]
+            for name in book.sheet_names
+            if (rows := book.get_sheet_by_name(name).to_python(skip_empty_area=False))
+        }
+    except CalamineError as error:
+        reason = f"is damaged, locked by a password, or no workbook ({error})"
+        raise NoTextError(path, reason, "Save it again.") from error
+    wanted = column or "text"
+    fitting = [n for n in sheets if any(_match(row, wanted) for row in sheets[n][:10])] or [*sheets]
+    if len(fitting) > 1:
+        reason = f"has several sheets that could be the table: {', '.join(fitting)}"
+        raise NoTextError(path, reason, "Save one of them in a file of its own.")
+    if len(sheets) > 1:
+        notes.append(f"{path}: reading the sheet {fitting[0]!r}.")
+    csv.writer(text := io.StringIO()).writerows(sheets[fitting[0]] if fitting else [])
+    return _Sheet(path, "utf-8", content=text.getvalue())
+
+
+def _as_shown(cell: Any) -> str:
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
 
 
 @dataclass(frozen=True)

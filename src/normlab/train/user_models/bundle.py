@@ -29,7 +29,7 @@ from normlab.core.records import Record
 from normlab.core.store.files import digest, writing
 from normlab.core.task import is_built
 from normlab.train.data.decoding import identify
-from normlab.train.data.reading import LabelledTable
+from normlab.train.data.labelled import LabelledTable
 
 LARGEST_CONFIG = 10_000_000  # characters; one with 21,000 class names has 2 million
 DEEPEST_NESTING = 32

@@ -16,7 +16,7 @@ from normlab.core.spec import RunSpec
 from normlab.core.task import Task
 from normlab.probe.blocks import find_blocks
 from normlab.train.data.corpus import Corpus
-from normlab.train.data.reading import LabelledTable
+from normlab.train.data.labelled import LabelledTable
 from normlab.train.device import seed_streams
 from normlab.train.problem import Problem
 from normlab.train.text_problems import MaskedToken, NextToken

@@ -1,0 +1,194 @@
+"""Reads a table of texts with labels, and holds some of its texts out."""
+
+import math
+import random
+import re
+import statistics
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from normlab.core.errors import InputError
+from normlab.core.records import Record
+from normlab.core.spec import DataSpec
+from normlab.train.data.decoding import TextFile
+from normlab.train.data.reading import CORPORA, locate, rows_or_text
+from normlab.train.data.tables import texts_and_labels
+
+_MOST_ROWS, _MOST_HELD_OUT = 50_000, 512  # a trial sees no more
+_FEWEST_ROWS, _FEWEST_HELD_OUT = 64, 32
+_FEWEST_OF_A_CLASS = 4
+_LONGEST_TEXT = 8000  # characters
+_MOST_NUMBERED_CLASSES = 20  # more whole numbers than this are a quantity, unless they count from 0
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?")
+_THOUSANDS_OR_DECIMAL = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_UNITS = re.compile(r"^[$€£¥]\s*|\s*[%$€£¥]$")
+# The marks of pandas, R, SQL and spreadsheets for a missing value.
+_NO_LABEL = re.compile(r"|nan|n/a|#n/a|null|<na>|<null>|\\n|#[\w/]+[!?]")
+# Among numbers these mean the same. Among words each may be a class.
+_NO_NUMBER = re.compile(r"n\.?a|none|nil|nat|missing|unknown|[-+]?inf|\W+")
+
+_Labelled = list[tuple[str, str | float]]
+
+
+class LabelledTable(Record):
+    """A label is the index of its class or, where there are none, a standardized number."""
+
+    train: list[tuple[str, float]]
+    validation: list[tuple[str, float]]
+    classes: int
+
+
+def read_labelled(spec: DataSpec, notes: list[str]) -> LabelledTable:
+    train = _sample(spec.source, spec, notes)
+    if len(train) < _FEWEST_ROWS:
+        raise InputError(
+            f"{spec.source} has only {len(train)} labelled rows. Give at least {_FEWEST_ROWS}."
+        )
+    if spec.validation:
+        held_out = _unseen(_sample(spec.validation, spec, notes), train, spec.validation, notes)
+    else:
+        train, held_out = _split_by_text(train, spec.source)
+    labels = [label for _, label in train + held_out]
+    values, classes = _encoded(labels, spec)
+    kind = f"{classes:,} classes" if classes else "a number, by its squared error"
+    notes.append(
+        f"{spec.source}: predicting {spec.label!r} ({kind}) from {len(train):,} rows, and "
+        f"validating on {len(held_out):,}."
+    )
+    rarest, times = Counter(labels).most_common()[-1]
+    if classes and times < _FEWEST_OF_A_CLASS:
+        notes.append(
+            f"{spec.source}: the class {rarest!r} has only {times} of these rows. If it is a typo, "
+            "mend it."
+        )
+    rows = [(text, values[label]) for text, label in train + held_out]
+    return LabelledTable(train=rows[: len(train)], validation=rows[len(train) :], classes=classes)
+
+
+def _key(text: str) -> str:
+    return " ".join(text.casefold().split())
+
+
+def _split_by_text(rows: _Labelled, source: str) -> tuple[_Labelled, _Labelled]:
+    """All rows with one text go to one side, or a model could pass by learning them by heart."""
+    sizes = Counter(_key(text) for text, _ in rows)
+    if len(sizes) < _FEWEST_ROWS:
+        raise InputError(
+            f"{source} has only {len(sizes)} different texts. Give at least {_FEWEST_ROWS}."
+        )
+    wanted = min(_MOST_HELD_OUT, max(_FEWEST_HELD_OUT, len(sizes) // 10))
+    chosen = set(list(sizes)[:wanted])
+    held_out = [row for row in rows if _key(row[0]) in chosen]
+    return [row for row in rows if _key(row[0]) not in chosen], held_out[:_MOST_HELD_OUT]
+
+
+def _unseen(rows: _Labelled, train: _Labelled, source: str, notes: list[str]) -> _Labelled:
+    seen = {_key(text) for text, _ in train}
+    if not (unseen := [row for row in rows if _key(row[0]) not in seen]):
+        raise InputError(f"Every text of {source} is in the training table too. Give other rows.")
+    if len(unseen) < len(rows):
+        notes.append(f"{source}: left out {len(rows) - len(unseen):,} that training has too.")
+    return unseen[:_MOST_HELD_OUT]
+
+
+def _sample(source: str, spec: DataSpec, notes: list[str]) -> _Labelled:
+    """In a fixed random order, since tables often come sorted by their label."""
+    is_file = source not in CORPORA and (path := locate(source)).is_file()
+    rows = rows_or_text(path, spec, spec.label, notes) if is_file else None
+    if rows is None or isinstance(rows, TextFile):
+        raise InputError(
+            f"--label needs a table, and {source} is none. Give --data a CSV, TSV, Excel, JSON "
+            "Lines or Parquet file."
+        )
+    kept: _Labelled = []
+    unlabelled, seen, draw = [], 0, random.Random(0)
+    words: dict[str, str] = {}  # each label that is no number, with its first place
+    commas: dict[bool, str] = {}  # the first number with a comma, by whether that is ambiguous
+    for place, text, written in texts_and_labels(path, rows, spec.field, spec.label, notes):
+        if (label := _label(written, f"{path}, {place}")) is None:
+            unlabelled.append(place)
+            continue
+        if isinstance(label, float) and "," in (number := str(written).strip()):
+            commas.setdefault(
+                bool(_THOUSANDS_OR_DECIMAL.fullmatch(_UNITS.sub("", number))), f"{place}: {number}"
+            )
+        if isinstance(label, str) and len(words) < _MOST_ROWS:
+            words.setdefault(label, place)
+        seen += 1
+        if (slot := len(kept) if seen <= _MOST_ROWS else draw.randrange(seen)) < _MOST_ROWS:
+            kept[slot : slot + 1] = [(text.strip()[:_LONGEST_TEXT], label)]  # reservoir sampling
+    if commas.keys() == {True}:
+        raise InputError(
+            f"{path}, {commas[True]} could have a decimal comma or a thousands separator. Write "
+            "the labels without commas."
+        )
+    if not kept:
+        raise InputError(f"{path} has no row with a label in {spec.label!r}.")
+    if unlabelled:
+        notes.append(
+            f"{path}: left out {len(unlabelled):,} with no label, first at {unlabelled[0]}."
+        )
+    kept = _without_gaps(kept, words, str(path), notes)
+    draw.shuffle(kept)
+    return kept
+
+
+def _without_gaps(rows: _Labelled, words: dict[str, str], path: str, notes: list[str]) -> _Labelled:
+    """In a column of numbers, a word marks a gap; or is a mistake, unless they are classes."""
+    numbers = [label for _, label in rows if isinstance(label, float)]
+    gaps = [word for word in words if _NO_NUMBER.fullmatch(word)]
+    others = [word for word in words if word not in gaps]
+    if len(set(numbers)) < 2 or len(numbers) < sum(label in others[:99] for _, label in rows):
+        return rows
+    if others and _is_quantity(numbers):
+        raise InputError(
+            f"{path}, {words[others[0]]}: the label {others[0][:40]!r} is no number, though most "
+            "are. Mend it, or leave its cell empty."
+        )
+    kept = [row for row in rows if row[1] not in gaps]
+    if gaps:
+        notes.append(
+            f"{path}: left out {len(rows) - len(kept):,} with no number, such as {gaps[0]!r} at "
+            f"{words[gaps[0]]}."
+        )
+    return kept
+
+
+def _is_quantity(numbers: Sequence[float]) -> bool:
+    distinct = len(set(numbers))
+    are_indices = max(numbers) <= distinct <= len(numbers) / 2 and min(numbers) >= 0
+    are_few = distinct <= _MOST_NUMBERED_CLASSES
+    return not (all(number.is_integer() for number in numbers) and (are_few or are_indices))
+
+
+def _label(written: Any, place: str) -> str | float | None:
+    """The same for 1, "1" and "1.0", and for "Good." and " good"."""
+    if isinstance(written, list | dict):
+        raise InputError(f"{place}: the label is a {type(written).__name__}. Give each row one.")
+    word = "" if written is None else unicodedata.normalize("NFKC", str(written)).strip().casefold()
+    digits = _UNITS.sub("", word).replace("−", "-")
+    if _NUMBER.fullmatch(digits) and math.isfinite(number := float(digits.replace(",", "."))):
+        return number
+    return None if _NO_LABEL.fullmatch(word) else word.removesuffix(".") or word
+
+
+def _encoded(labels: Sequence[str | float], spec: DataSpec) -> tuple[dict[str | float, float], int]:
+    distinct = sorted(set(labels), key=lambda label: (isinstance(label, str), label))
+    numbers = [label for label in labels if isinstance(label, float)]
+    if len(distinct) < 2:
+        raise InputError(
+            f"{spec.source}: every row has the same {spec.label!r}. Name another column."
+        )
+    if len(numbers) == len(labels) and _is_quantity(numbers):
+        mean, spread = statistics.fmean(numbers), statistics.pstdev(numbers)
+        return {number: (number - mean) / spread for number in numbers}, 0
+    if len(distinct) > len(labels) / 2:
+        words = [label for label in distinct if isinstance(label, str)]
+        raise InputError(
+            f"{spec.source}: {spec.label!r} has {len(distinct):,} different values in "
+            f"{len(labels):,} rows, such as {words[0][:40]!r}, so it holds neither classes nor "
+            "numbers alone. Name another column, or mend those rows."
+        )
+    return {label: index for index, label in enumerate(distinct)}, len(distinct)

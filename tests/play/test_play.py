@@ -1,0 +1,244 @@
+"""`normlab play` as a student has it: the real command, in a real browser."""
+
+import contextlib
+import http.client
+import json
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from pages import BROKEN_WORDS, CUT_OFF, HOSTILE, LOWEST_CONTRAST
+from playwright.sync_api import expect
+
+import normlab
+
+pytestmark = pytest.mark.slow
+expect.set_options(timeout=90_000)
+SMALL = "left.depth=1&right.depth=1"
+PAUSED = f"guide=2&{SMALL}"
+
+
+@contextlib.contextmanager
+def playing(folder):
+    command = [sys.executable, "-m", "normlab", "play", "--no-open", "--port", "0"]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            port = int(re.search(r"127\.0\.0\.1:(\d+)/", process.stdout.readline())[1])
+            yield SimpleNamespace(process=process, port=port, folder=folder)
+        finally:
+            process.terminate()
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with playing(tmp_path_factory.mktemp("play")) as running:
+        yield running
+
+
+@pytest.fixture
+def visit(browser, server):
+    """Open the page. The test fails on any error, dialog, or request to another place."""
+    trouble, context = [], browser.new_context()
+
+    def visit(settings="", port=server.port, width=1280, **media):
+        page, home = context.new_page(), f"http://127.0.0.1:{port}/"
+        page.news = []
+        page.set_viewport_size({"width": width, "height": 900})
+        page.emulate_media(**media)
+        for event in ("console", "pageerror", "dialog"):
+            page.on(event, lambda happening: trouble.append(str(happening)))
+        page.on("request", lambda each: each.url.startswith(home) or trouble.append(each.url))
+        page.on(
+            "websocket",
+            lambda line: line.on("framereceived", lambda text: page.news.append(json.loads(text))),
+        )
+        page.goto(f"{home}#{settings}")
+        page.wait_for_selector("body[data-drawn]", timeout=90_000)
+        return page
+
+    yield visit
+    context.close()
+    assert trouble == []
+
+
+def verdict(page, side):
+    return page.locator(".verdict").nth(side)
+
+
+def losses(page, side):
+    """Of that side's last run, by step."""
+    points = [each for each in page.news if each["kind"] == "point" and each["side"] == side]
+    return {each["step"]: each["loss"] for each in points if each["run"] == points[-1]["run"]}
+
+
+def is_idle(server):
+    def spent():
+        return sum(each.cpu_times().user for each in psutil.Process(server.process.pid).children())
+
+    before = spent()
+    time.sleep(1)
+    return spent() - before < 0.05
+
+
+def test_the_default_pair_parts_and_a_rescue_brings_the_collapsed_run_back(visit):
+    page = visit()
+    expect(page.locator("#pair")).to_have_text("The left learns, and the right has collapsed.")
+    expect(verdict(page, 1)).to_contain_text("no longer depends on the input")
+    expect(page.locator("#map .window")).to_have_count(1)
+    assert [road.locator(".normed").count() for road in page.locator(".road").all()] == [0, 12]
+    assert page.locator(".sample mark").count() == 2
+    page.get_by_label("Rescue the right run").press("Enter")
+    expect(page.locator("#pair")).to_have_text("Each learns.")
+    assert "right.warmup=auto" in page.url
+    assert page.locator("#loss .mark-line path").count() == 3  # one is undone
+
+
+def test_a_rate_dragged_too_high_is_rescued_to_where_the_run_was_learning(visit):
+    page = visit("left.depth=1&right.depth=2")
+    expect(verdict(page, 1).locator("strong")).to_have_text("learning")
+    page.locator(".side [name=rate]").last.press("End")
+    expect(page.get_by_label("Rescue the right run")).to_have_attribute("aria-disabled", "false")
+    page.get_by_label("Rescue the right run").click()
+    expect(verdict(page, 1)).to_contain_text("still learning, and goes on at a rate of 4e-3")
+    expect(verdict(page, 1)).to_contain_text("learning step 400 of 400")
+    assert "right.rate=0.004" in page.url
+
+
+def test_a_kept_study_has_the_curves_that_were_seen_and_its_command_repeats_it(
+    visit, server, monkeypatch, cli
+):
+    page = visit(f"{SMALL}&seed=3")
+    page.get_by_text("Use your own text").click()
+    page.get_by_label("Your text").fill("Too short.")
+    page.click("#read")
+    expect(page.locator("#text-news")).to_contain_text("That text has 10 characters")
+    page.get_by_label("Your text").fill("".join(f"{HOSTILE} {n**3}\n" for n in range(200)))
+    page.click("#read")
+    expect(page.locator("#text-news")).to_contain_text("Both read your")
+    page.click("#pause"), page.click("#step"), page.click("#pause")  # these change nothing
+    page.click("#keep")
+    expect(page.get_by_role("link", name="Open its report")).to_be_visible()
+    for side in (0, 1):
+        expect(verdict(page, side)).to_contain_text("step 400 of 400")
+    assert page.locator("img").count() == 0
+    link = page.get_by_role("link", name="Open its report").get_attribute("href")
+    assert (
+        "Kept from normlab play" in page.request.get(f"http://127.0.0.1:{server.port}{link}").text()
+    )
+    monkeypatch.chdir(server.folder)
+    words = shlex.split(page.inner_text("#kept pre"))
+    code, _, errors = cli(*words[1:])
+    assert (code, "Training" in errors) == (0, False)
+    curves = normlab.report(words[-1], progress=False).frame("curves")
+    for side, placement in enumerate(("pre", "post")):
+        rows = zip(*map(curves.get, ("model.placement", "step", "train_loss")), strict=True)
+        kept = {step: loss for name, step, loss in rows if name == placement and step}
+        seen = losses(page, side)
+        pairs = {n: (seen[n - 1] + seen[n]) / 2 if n > 16 else seen[n] for n in kept}
+        assert kept == pairs and len(kept) > 200
+
+
+def test_after_quick_changes_only_the_last_counts_and_a_reload_keeps_it(visit):
+    page = visit(PAUSED)
+    for name in ("sandwich", "keel", "rezero", "post", "deepnorm"):
+        page.locator("[name=placement]").first.select_option(name)
+        page.locator("[name=depth]").first.press("ArrowRight")
+    for _ in range(3):
+        page.click("#step")
+    expect(verdict(page, 0)).to_contain_text("step 3 of 400")
+    assert page.locator(".road").first.locator(".block").count() == 12
+    before, address = losses(page, 0), page.url
+    page.news.clear()
+    page.reload()
+    expect(page.locator(".road").first.locator(".block")).to_have_count(12)
+    assert page.locator("[name=placement]").first.input_value() == "deepnorm"
+    page.click("#step")
+    expect(verdict(page, 0)).to_contain_text("step 1 of 400")
+    assert (losses(page, 0), page.url) == ({1: before[1]}, address)
+
+
+def test_two_tabs_are_apart_a_third_is_refused_and_a_closed_one_stops_its_runs(visit, server):
+    paused, running = visit(PAUSED), visit("left.depth=24&right.depth=24")
+    expect(verdict(running, 0)).to_contain_text(re.compile(r"step [1-9]"))
+    third = visit(PAUSED)
+    expect(third.locator("#trouble")).to_contain_text("4 runs are open in other tabs")
+    assert "step 0 of 400" in verdict(paused, 0).inner_text()
+    running.close()
+    third.reload()
+    expect(third.locator(".road .block")).to_have_count(2)
+    assert any(is_idle(server) for _ in range(8))
+
+
+@pytest.mark.parametrize(
+    ("setting", "refusal"),
+    [
+        ("left.depth=4000", "The depth cannot be “4000”: it should be less than or equal to 24"),
+        ("left.rate=fast", "The rate cannot be “fast”"),
+        ("left.placement=evil.py:<img>", "The placement cannot be “evil.py:<img>”: choose from"),
+    ],
+)
+def test_an_address_out_of_bounds_is_refused_with_the_cause(visit, setting, refusal):
+    page = visit(f"guide=2&right.depth=1&{setting}")
+    expect(verdict(page, 0)).to_contain_text(refusal)
+    expect(page.locator(".road .block")).to_have_count(1)
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_the_guide_can_be_followed_on_a_phone_by_keyboard(visit, scheme):
+    page = visit(PAUSED, width=360, color_scheme=scheme)
+    expect(page.locator(".road .block")).to_have_count(2)
+    assert page.evaluate(CUT_OFF) == page.evaluate(BROKEN_WORDS) == []
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert page.evaluate(LOWEST_CONTRAST) >= 4.5
+    for key in ["Tab"] * 6 + ["Enter"] * 3:
+        page.keyboard.press(key)
+    assert page.inner_text("#lesson h2").startswith("5.") and "right.depth=4" in page.url
+    page.get_by_label("2 blocks at 1e-3", exact=False).first.press("Enter")
+    assert "right.depth=2" in page.url and "right.rate=0.001" in page.url
+    assert page.evaluate("document.activeElement.ariaCurrent") == "true"
+
+
+@pytest.mark.parametrize(
+    ("path", "headers", "status"),
+    [
+        ("/", {}, 200),
+        ("/", {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}, 200),  # a link
+        ("/", {"Host": "school.example"}, 403),
+        ("/", {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "iframe"}, 403),
+        ("/runs", {"Origin": "http://school.example"}, 403),
+        ("/runs", {"Origin": "null"}, 403),
+        ("/kept/99/report.html", {}, 404),
+        ("/kept/0/../../../pyproject.toml", {}, 404),
+    ],
+)
+def test_only_its_own_page_is_answered(server, path, headers, status):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)) as line:
+        line.request("GET", path, headers=headers)
+        assert line.getresponse().status == status
+    listening = psutil.Process(server.process.pid).net_connections()
+    assert {each.laddr.ip for each in listening} == {"127.0.0.1"}
+
+
+def test_a_port_in_use_is_named(server, cli):
+    code, _, errors = cli("play", "--no-open", "--port", server.port)
+    assert code == 2 and f"Cannot listen on port {server.port}" in errors
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_server_leaves_no_process_and_its_page_says_so(visit, ending):
+    with playing(Path.cwd()) as own:
+        page = visit(port=own.port)
+        expect(verdict(page, 0)).to_contain_text(re.compile(r"step [1-9]"))
+        workers = psutil.Process(own.process.pid).children(recursive=True)
+        own.process.send_signal(ending)
+        assert own.process.wait(30) == (0 if ending == signal.SIGINT else -ending)
+    expect(page.locator("#trouble")).to_contain_text("has lost its server")
+    left = psutil.wait_procs(workers, timeout=10)[1]
+    assert len(workers) == 2 and all(each.status() == psutil.STATUS_ZOMBIE for each in left)
