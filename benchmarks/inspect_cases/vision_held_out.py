@@ -154,6 +154,7 @@ CASES = [
         VIT | {"depth": 3, "mlp_dim": 2, "jumbo_cls_k": 2, "jumbo_ff_mult": 1 / 32},
         "pre",
         3,
+        "norm-mixes-positions",  # the jumbo token is two to attention, and one to its norm
     ),
     # Two blocks on each of two streams. A norm follows the fine stream's attention sum.
     vit(

@@ -46,8 +46,9 @@ _MOVES = _names(
     "alias as_strided cat clamp clamp_max clamp_min clone col2im constant_pad_nd copy flip gather "
     "im2col index index_add index_copy index_fill index_put index_select lift_fresh masked_fill "
     "masked_scatter masked_select nan_to_num native_dropout pixel_shuffle pixel_unshuffle repeat "
-    "repeat_interleave roll scatter scatter_add select_scatter slice_scatter squeeze stack t "
-    "to_copy transpose tril triu unsafe_index unsafe_split unsafe_view unsqueeze where"
+    "repeat_interleave roll scatter scatter_add scatter_reduce select_scatter slice_scatter "
+    "squeeze stack t to_copy transpose tril triu unsafe_index unsafe_split unsafe_view "
+    "unsqueeze where"
 )
 _POINTWISE = _names(
     "celu complex elu gelu glu hardsigmoid hardswish hardtanh leaky_relu log_sigmoid_forward mish "

@@ -82,7 +82,7 @@ def find_joins(nodes: Sequence[Node]) -> list[Join]:
 def stream_before(node: Node, joins: Joins) -> list[Node]:
     """The residual stream from `node` back to, and including, the previous addition or layer."""
     path = [node]
-    while (last := path[-1]) not in joins:
+    while (last := path[-1]) not in joins and last.name != "im2col":  # which makes new tokens
         if step := step_back(last):
             path.append(step[0])
         elif last.role in (Role.NORM, Role.POINTWISE, Role.MOVE) and (
@@ -213,9 +213,18 @@ def _on_residual_streams(joins: dict[Node, Join]) -> list[Join]:
     for join in reversed(joins.values()):
         if join not in dropped:
             inner = [joins[node] for node in join.branch_nodes if node in joins]
+            inner = [each for each in inner if not _is_another_stream(each, join, joins)]
             join.inner.extend(inner)
             dropped |= {join} if _is_stack(inner, join, joins) else set(inner)
     return [join for join in joins.values() if join not in dropped]
+
+
+def _is_another_stream(inner: Join, outer: Join, joins: Joins) -> bool:
+    """True if attention only reads it, as its context: it began elsewhere, and has its own road."""
+    road = stream_before(inner.fork, joins)
+    while road[-1] in joins:
+        road = stream_before(joins[road[-1]].fork, joins)
+    return not road[-1].comes_from(outer.fork) and inner.node.size != outer.node.size
 
 
 def _is_stack(inner: list[Join], outer: Join, joins: Joins) -> bool:

@@ -68,7 +68,7 @@ def _norm_ending_at(node: Node, verdicts: _Verdicts) -> Norm | None:
     if piece is None or not any(each.role in _MAY_TAKE_STATISTICS for each in piece.nodes):
         return None
     norm = _as_norm(piece, verdicts)
-    if norm and norm.kind == "rmsnorm" and (longer := _with_centring(piece)):
+    if norm and norm.kind == "rmsnorm" and (longer := with_centring(piece)):
         centred = _as_norm(longer, verdicts)
         norm = centred if centred and centred.kind == "layernorm" else norm
     return norm
@@ -101,7 +101,7 @@ def piece_ending_at(last: Node) -> Piece | None:
     return Piece(frontier.pop(), nodes[::-1]) if last.size > 1 else None
 
 
-def _with_centring(piece: Piece) -> Piece | None:
+def with_centring(piece: Piece) -> Piece | None:
     """A LayerNorm that first subtracts the mean looks like an RMSNorm of what is left."""
     moves: list[Node] = []
     node = piece.entry

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from normlab.probe.internals import tree_map_only
 from normlab.probe.tensors import tensors_in
 
 _MINOR_OUTPUT = 1e-6  # reaches a second head's parameters without bending the profile
+Change = Callable[[Tensor], Tensor]
 
 
 class ForwardError(InputError):
@@ -68,18 +69,11 @@ def _drops_in_place(module: nn.Module) -> bool:
 
 def _trace(model: nn.Module, inputs: Any, differentiate: bool, dropping: bool) -> Trace:
     with borrowed(model) as lent, warnings.catch_warnings(action="ignore"):
-        if any(nn.parameter.is_lazy(t) for t in (*lent.parameters(), *lent.buffers())):
-            _run_on_copies(lent, inputs)
+        _settle_lazy_weights(lent, inputs)
         for module in filter(_drops_in_place, lent.modules()):
             module.training = dropping
         tracer, had_graph = Tracer(lent), bool(_kept_with_graph(lent))
-        on_meta = any(parameter.is_meta for parameter in lent.parameters())
-        copy = functools.partial(tracer.copy_input, on_meta=on_meta)
-        arguments = tree_map_only(Tensor, copy, as_arguments(inputs))
-        given = [*tensors_in(arguments)]  # also those inside the user's own classes
-        input_nodes = [*map(tracer.mark_input, given)]
-        with tracer.recording():
-            result = run_model(lent, *arguments)
+        given, input_nodes, result = _recorded(tracer, lent, inputs)
         outputs = {tensor: tracer.node_of(tensor) for tensor in tensors_in(result)}
         parameters = dict(lent.named_parameters()) | tracer.unregistered
         graph = _Autograd([tensor for tensor in outputs if tensor.requires_grad], tracer.nodes)
@@ -88,7 +82,7 @@ def _trace(model: nn.Module, inputs: Any, differentiate: bool, dropping: bool) -
         # A graph from before this pass is the user's, and a second pass would free it.
         kept = [*map(tracer.node_of, _kept_with_graph(lent))] if not had_graph else []
     may_fail_later = differentiate and kept and not backward.error and not tracer.changes_state
-    if may_fail_later and (error := _second_step_error(model, inputs)):
+    if may_fail_later and (error := second_step_error(model, inputs)):
         backward = replace(backward, error=error, culprit=kept[0])
     ends = [*outputs.values()] or [node for node in tracer.nodes if node.live][-1:]
     needed = upstream(ends, lambda node: node.inputs)
@@ -111,6 +105,57 @@ def _trace(model: nn.Module, inputs: Any, differentiate: bool, dropping: bool) -
     )
 
 
+def _settle_lazy_weights(model: nn.Module, inputs: Any) -> None:
+    if any(nn.parameter.is_lazy(t) for t in (*model.parameters(), *model.buffers())):
+        run_on_copies(model, inputs)
+
+
+def _recorded(
+    tracer: Tracer, model: nn.Module, inputs: Any
+) -> tuple[list[Tensor], list[Node], Any]:
+    """The copies of the inputs, their nodes, and the model's result."""
+    on_meta = any(parameter.is_meta for parameter in model.parameters())
+    copy = functools.partial(tracer.copy_input, on_meta=on_meta)
+    arguments = tree_map_only(Tensor, copy, as_arguments(inputs))
+    given = [*tensors_in(arguments)]  # also those inside the user's own classes
+    nodes = [*map(tracer.mark_input, given)]
+    with tracer.recording():
+        return given, nodes, run_model(model, *arguments)
+
+
+@contextlib.contextmanager
+def tampered(
+    model: nn.Module, inputs: Any, changes: Mapping[Node, Change], watched: Sequence[Node]
+) -> Iterator[tuple[list[Tensor], list[Tensor], Any]]:
+    """Run again, changing some values of the first trace as they arise.
+
+    It gives the `watched` values as they were made, the tensors that held them, and the result.
+    """
+    wanted = {node.index: node for node in (*watched, *changes)}
+    seen: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def intervene(node: Node, tensor: Tensor) -> None:
+        first = wanted.get(node.index)
+        is_same = first is not None and first.shape == node.shape
+        # A fused sum is traced in its parts, and the model goes on with the fused result.
+        part = node.inputs[0].index if node.name == "alias" and node.op is None else -1
+        with torch._C._DisableTorchDispatch():
+            if wanted.get(part) in changes and seen[part][0].shape == tensor.shape:
+                tensor.data.copy_(seen[part][0])
+            if is_same and first and first in changes:
+                tensor.data.copy_(changes[first](tensor.data))
+            if is_same:
+                seen[node.index] = tensor.data.clone(), tensor
+
+    with borrowed(model) as lent, warnings.catch_warnings(action="ignore"):
+        _settle_lazy_weights(lent, inputs)
+        result = _recorded(Tracer(lent, intervene), lent, inputs)[2]
+        if wanted.keys() - seen.keys():
+            raise InputError("the model took another path the second time")
+        pairs = [seen[node.index] for node in watched]
+        yield [value for value, _ in pairs], [tensor for _, tensor in pairs], result
+
+
 def prediction_in(result: Any) -> Tensor | None:
     floats = (each for each in tensors_in(result) if each.is_floating_point())
     return next((each for each in floats if each.numel() > 1 and not each.is_nested), None)
@@ -129,7 +174,7 @@ def as_arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return (tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)), {}
 
 
-def _run_on_copies(model: nn.Module, inputs: Any) -> Any:
+def run_on_copies(model: nn.Module, inputs: Any) -> Any:
     copies = tree_map_only(Tensor, lambda t: t.detach().clone(), as_arguments(inputs))
     return run_model(model, *copies)
 
@@ -158,16 +203,18 @@ def describe_inputs(inputs: Any) -> str:
     return "; ".join([*map(summary, args), *named])
 
 
-def _second_step_error(model: nn.Module, inputs: Any) -> Exception | None:
+def second_step_error(model: nn.Module, inputs: Any) -> Exception | None:
     """The error of a second step, as when a kept result drags along a graph that was freed."""
     with borrowed(model) as lent:
+        for module in filter(_drops_in_place, lent.modules()):
+            module.training = True
         try:
             for _ in range(2):
-                results = tensors_in(_run_on_copies(lent, inputs))
+                results = tensors_in(run_on_copies(lent, inputs))
                 outputs = [tensor.float().mean() for tensor in results if tensor.requires_grad]
                 with _Autograd(outputs, []).own_gradients():
                     torch.autograd.backward(outputs)
-        except RuntimeError as error:
+        except Exception as error:
             return error
     return None
 

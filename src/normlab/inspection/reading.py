@@ -13,6 +13,7 @@ from normlab.core.records import Issue
 from normlab.core.text import count
 from normlab.core.wiring import Operation, Residual
 from normlab.inspection.faults import leaks, numerics, wiring
+from normlab.inspection.faults.confirming import Suspect, confirmed
 from normlab.inspection.graph import (
     BROKEN,
     Node,
@@ -81,7 +82,7 @@ def read(subject: Subject, inputs: Any, are_made_up: bool) -> Analysis:
 
     first_line = next((node.own_line for node in nodes if node.own_line), line_of(""))
     reruns = leaks.Reruns(subject.model, inputs, first_line)
-    findings = [
+    found: list[Issue | Suspect] = [
         *numerics.non_finite(trace),
         *numerics.backward_fails(trace),
         *numerics.unregistered_weights(trace),
@@ -94,6 +95,7 @@ def read(subject: Subject, inputs: Any, are_made_up: bool) -> Analysis:
         *_unknowns(nodes, sublayers),
         *wiring.gradient_findings(trace, units, set(frozen), line_of),
     ]
+    findings = [*confirmed(found, subject.model, inputs, subject.mode != "meta")]
     has_experts = any("MoE" in each.kind for each in sublayers)  # few tokens reach few of them
     sizes = {name: parameter.numel() for name, parameter in trace.parameters.items()}
     unread = sum(size for name, size in sizes.items() if name not in trace.reached)
@@ -197,10 +199,10 @@ def _describe_sublayers(
     stacks: Sequence[Stack], gradients: Mapping[str, float] | None, measured: bool
 ) -> list[Sublayer]:
     sublayers, block = [], 0
-    for number, stack in enumerate(stacks, start=1):
-        feed_forward = _feed_forward(stack.units)
+    for units in _series(stacks):
+        feed_forward = _feed_forward([*units])
         mixed_yet, starts_block = False, True
-        for unit in stack.units:
+        for unit, number in units.items():
             block += starts_block
             # A block ends at the first feed-forward after something that mixes tokens.
             ends_block = mixed_yet and unit in feed_forward
@@ -208,6 +210,19 @@ def _describe_sublayers(
             mixed_yet = not starts_block and (mixed_yet or unit not in feed_forward)
             sublayers.append(_describe(unit, number, block, gradients, measured))
     return sublayers
+
+
+def _series(stacks: Sequence[Stack]) -> list[dict[Unit, int]]:
+    """The units with their stacks' numbers. A layer on the main road may cut a block in two."""
+    series: list[dict[Unit, int]] = []
+    for number, stack in enumerate(stacks, start=1):
+        first, last = stack.units[0], stacks[number - 2].units[-1]
+        is_fed = number > 1 and first.join.fork.comes_from(last.join.node)
+        is_cut = is_fed and last.kind == "Attention" and first.kind in FEED_FORWARD
+        if not is_cut or first.exception or first.join.node.size != last.join.node.size:
+            series.append({})
+        series[-1] |= dict.fromkeys(stack.units, number)
+    return series
 
 
 def _feed_forward(units: Sequence[Unit]) -> set[Unit]:

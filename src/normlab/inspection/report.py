@@ -239,6 +239,8 @@ def _describe(analysis: Analysis) -> Answer:
             f" These inputs left {analysis.unread_share:.0%} of the weights unused and unread."
         )
     verdict = f"Faults: {', '.join(analysis.faults)}." if analysis.faults else _NO_FAULT
+    if not analysis.faults and any(issue.code == "unknown" for issue in analysis.findings):
+        verdict = "No wiring fault was confirmed."
     return Answer(headline, [facts, *remarks, verdict])
 
 

@@ -92,6 +92,9 @@ class Stack:
         return [unit for unit in self.units if not unit.exception]
 
 
+PlacedNorm = tuple[Unit, Node, Node]  # with the stream that the norm reads, and the norm
+
+
 def find_stacks(joins: Sequence[Join], nodes: Sequence[Node]) -> list[Stack]:
     by_node = {join.node: join for join in joins}
     side_by_side = _side_by_side(nodes, by_node)
@@ -153,12 +156,18 @@ def _is_summed_twice(branch: Term) -> bool:
 
 
 def _mark_strays(stacks: Sequence[Stack]) -> None:
-    """A lone sum beside real stacks belongs to a stem or a head."""
+    """A lone sum beside real stacks belongs to a stem or a head, unless it is a whole stage."""
     lone = [stack.units[0] for stack in stacks if len(stack.units) == 1]
-    in_stacks = sum(len(stack.units) for stack in stacks) - len(lone)
-    if len(lone) * 2 <= in_stacks:
+    stacked = [unit for stack in stacks if len(stack.units) > 1 for unit in stack.units]
+    if len(lone) * 2 <= len(stacked):
         for unit in lone:
-            unit.exception = "outside the stack of blocks"
+            alike = (each for each in stacked if each.join.node.source == unit.join.node.source)
+            if not any(_numberless(each.module) == _numberless(unit.module) for each in alike):
+                unit.exception = "outside the stack of blocks"
+
+
+def _numberless(path: str) -> list[str]:
+    return [part for part in path.split(".") if not part.isdigit()]
 
 
 def _norm_opens_its_block(unit: Unit, stack: Stack) -> bool:
@@ -239,7 +248,7 @@ def _mark_ends(stack: Stack) -> None:
         last.exception = last.exception or "no norm follows the last sum"
 
 
-def mark_mixing_norms(stacks: Sequence[Stack]) -> list[Node]:
+def mark_mixing_norms(stacks: Sequence[Stack]) -> list[PlacedNorm]:
     """The norms that mix tokens. One that is no LayerNorm over them either becomes `other`."""
     has_attention = any("Attention" in unit.kind for stack in stacks for unit in stack.units)
     mixing = []
@@ -247,9 +256,9 @@ def mark_mixing_norms(stacks: Sequence[Stack]) -> list[Node]:
         norm = node.norm
         assert norm
         if norm.label == "BatchNorm" and has_attention:  # in a convolutional net it is the custom
-            mixing.append(node)
+            mixing.append((unit, stream, node))
         elif norm.group is not None and (tokens := _tokens_covered(unit, stream, node)) > 1:
-            mixing.append(node)
+            mixing.append((unit, stream, node))
             if norm.label == "GroupNorm":
                 node.norm = replace(norm, kind="other")
             elif tokens == int(norm.group.sum()):  # each feature is normalized on its own
@@ -257,7 +266,7 @@ def mark_mixing_norms(stacks: Sequence[Stack]) -> list[Node]:
     return mixing
 
 
-def _placed_norms(stacks: Sequence[Stack]) -> Iterator[tuple[Unit, Node, Node]]:
+def _placed_norms(stacks: Sequence[Stack]) -> Iterator[PlacedNorm]:
     """Each norm at the edge of a branch or on a residual stream, with the stream that it reads."""
     forks = [stack.units[0].join.fork for stack in stacks]
     for stack in stacks:
@@ -276,7 +285,7 @@ def _tokens_covered(unit: Unit, stream: Node, node: Node) -> int:
     """Send each token's number through the reshapes before a norm, and see what it groups."""
     assert node.norm and node.norm.group is not None
     entry, group = node.norm.entry, node.norm.group
-    axes = _feature_axes(unit, stream)
+    axes = feature_axes(unit, stream)
     moves = [] if entry is stream else between(stream, [entry])
     if not axes or any(each.role is not Role.MOVE or len(each.sources) > 1 for each in moves):
         return 1  # the layout cannot be followed, so nothing is claimed
@@ -292,7 +301,7 @@ def _tokens_covered(unit: Unit, stream: Node, node: Node) -> int:
         return 1
 
 
-def _feature_axes(unit: Unit, stream: Node) -> list[int]:
+def feature_axes(unit: Unit, stream: Node) -> list[int]:
     """The axes that may hold the stream's features, as told by the layer that writes to it."""
     shape, layers = unit.join.node.shape, unit.join.weighted_layers
     if stream.size != unit.join.node.size:  # the skip is projected, or the token is learned

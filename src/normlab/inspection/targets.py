@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from normlab.inspection.passes import ForwardError
 from normlab.inspection.reading import Subject, read
 from normlab.inspection.records import Analysis
 from normlab.inspection.tracing import noting_lines
-from normlab.probe.aside import borrowed
+from normlab.probe.aside import borrowed, seeded
 from normlab.train.user_models import hub
 from normlab.train.user_models.bundle import Bundle, refusal, resolve_target
 from normlab.train.user_models.factory import ModelFactory, bind_arguments
@@ -35,6 +36,7 @@ def read_target(
 ) -> Analysis:
     try:
         with contextlib.ExitStack() as stack:
+            stack.enter_context(seeded())  # so that the same command gives the same measurements
             if isinstance(target, str | os.PathLike):
                 bundle = resolve_target(os.fspath(target), trust_remote_code=trust_remote_code)
                 if bundle.kind == "hub":
@@ -69,14 +71,25 @@ def factory_findings(
 
 
 def _first_analysis(subjects: Iterable[Subject], inputs: Any) -> Analysis:
-    failure = None
+    failure, weightless = None, None
     for subject in subjects:
         failure = None
+        if weightless and subject.mode == "meta":
+            continue
         for attempt in example_inputs(subject.model) if inputs is None else [inputs]:
             try:
-                return read(subject, attempt, are_made_up=inputs is None)
+                analysis = read(subject, attempt, are_made_up=inputs is None)
             except ForwardError as error:
                 failure = failure or error
+                continue
+            if weightless:  # only a copy with weights can confirm a fault
+                return replace(weightless, findings=analysis.findings)
+            if subject.mode != "meta" or all(each.code != "unknown" for each in analysis.findings):
+                return analysis
+            weightless = analysis
+            break
+    if weightless:
+        return weightless
     if inputs is not None and failure:
         raise failure
     raise InputError(

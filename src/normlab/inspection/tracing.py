@@ -52,11 +52,13 @@ class _Binding(NamedTuple):
 
 
 class Tracer(DispatchMode):
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(
+        self, model: nn.Module, on_node: Callable[[Node, Tensor], None] | None = None
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.nodes: list[Node] = []
         self.unregistered: dict[str, Tensor] = {}
-        self._model = model
+        self._model, self._on_node = model, on_node
         self._bindings: dict[int, _Binding] = {}
         self._last_in_storage: dict[int, _Binding] = {}
         self._writes: dict[int, list[Node]] = defaultdict(list)
@@ -213,6 +215,8 @@ class Tracer(DispatchMode):
             node.value = None if tensor.is_meta else tensor
         self.nodes.append(node)
         self._bind(tensor, node)
+        if self._on_node:
+            self._on_node(node, tensor)
         return node
 
     def _bind(self, tensor: Tensor, node: Node) -> None:

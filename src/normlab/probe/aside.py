@@ -157,11 +157,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def preserved(model: nn.Module, is_alone: bool = False) -> Iterator[None]:
-    """Undoes whatever a pass does to the model's attributes and tensors, and to random streams.
-
-    The pass has random streams of its own, is not compiled, and avoids torch's fused layers.
-    """
+def seeded() -> Iterator[None]:
+    """Gives every random stream a fixed seed, and its own state back afterwards."""
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     with contextlib.ExitStack() as undo:
         undo.enter_context(torch.random.fork_rng(devices=devices))
@@ -172,6 +169,17 @@ def preserved(model: nn.Module, is_alone: bool = False) -> Iterator[None]:
         torch.default_generator.manual_seed(0)
         if devices:
             torch.cuda.manual_seed(0)
+        yield
+
+
+@contextlib.contextmanager
+def preserved(model: nn.Module, is_alone: bool = False) -> Iterator[None]:
+    """Undoes whatever a pass does to the model's attributes and tensors, and to random streams.
+
+    The pass has random streams of its own, is not compiled, and avoids torch's fused layers.
+    """
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(seeded())
         shortcuts = torch.backends.mha
         undo.callback(shortcuts.set_fastpath_enabled, shortcuts.get_fastpath_enabled())
         shortcuts.set_fastpath_enabled(False)

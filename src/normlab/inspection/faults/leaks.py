@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from normlab.core.records import Issue
+from normlab.inspection.faults.confirming import Suspect
 from normlab.inspection.graph import PASSABLE, Node, Role, upstream
 from normlab.inspection.layers import is_attention
 from normlab.inspection.passes import ForwardError, Trace, as_arguments, prediction_in, run_model
@@ -111,7 +111,7 @@ class _Mixing(NamedTuple):
 
 def find_leaks(
     reruns: Reruns, trace: Trace, nodes: Sequence[Node], made_up: bool, notes: list[str]
-) -> Iterator[Issue]:
+) -> Iterator[Suspect]:
     if trace.changes_state or not reruns.are_complete or trace.prediction is None:
         notes.append(
             "Leaks between examples and through masks were not looked for. That needs plain "
@@ -122,12 +122,18 @@ def find_leaks(
         yield from _mask_leaks(reruns, nodes, trace.inputs)
 
 
-def _mixes_batch(reruns: Reruns, trace: Trace, made_up: bool, notes: list[str]) -> Iterator[Issue]:
+def _mixes_batch(
+    reruns: Reruns, trace: Trace, made_up: bool, notes: list[str]
+) -> Iterator[Suspect]:
     """Does one example's output depend on another example, or on its row in the batch?"""
     tags = (getattr(node.op, "tags", ()) for node in trace.nodes if "attention" not in node.name)
     is_random = any(torch.Tag.nondeterministic_seeded in each for each in tags)
     main = next((tensor for tensor in reruns.inputs if tensor.ndim >= 2), None)
-    if main is None or not (mixing := _mixing(reruns, main, 0, is_random)):
+    if (
+        main is None
+        or _holds_nodes(main, trace)
+        or not (mixing := _mixing(reruns, main, 0, is_random))
+    ):
         return
     is_time_first = not _mixing(reruns, main, 1, is_random, when_unknown=mixing)
     # A trial batch is seldom longer than its sequences. Made-up floats suit either order.
@@ -145,7 +151,42 @@ def _mixes_batch(reruns: Reruns, trace: Trace, made_up: bool, notes: list[str]) 
     remedy = _BY_ROW if is_by_row else _ACROSS_ROWS
     if is_time_first:
         remedy = f"{_TIME_FIRST} If not, give inputs that are longer than their batch is large."
-    yield Issue("mixes-batch", f"An example's output depends on {cause}.{where}", remedy)
+    yield Suspect(
+        "mixes-batch",
+        f"An example's output depends on {cause}.{where}",
+        remedy,
+        lambda _: _differs_alone(reruns, main, mixing),
+    )
+
+
+def _holds_nodes(main: Tensor, trace: Trace) -> bool:
+    """Whether another input says which rows are added into which, as a graph's edges do."""
+    sums = (node for node in trace.nodes if node.name in ("index_add", "scatter_add"))
+    return any(
+        node.live and node.shape[0] == len(main) and main.is_floating_point()
+        for node in sums
+        if any(each.from_input and not each.dtype.is_floating_point for each in node.inputs)
+    )
+
+
+def _differs_alone(reruns: Reruns, main: Tensor, mixing: _Mixing) -> str:
+    """The second experiment. An example can run alone, unlike a node of a graph or a channel."""
+    rows = max(2, len(main))
+    whole = {**dict(enumerate(reruns.inputs)), **mixing.before}
+    axes = {n: axis for n, t in whole.items() if (axis := _batch_axis(t, 0, rows)) is not None}
+    together = reruns.output(mixing.before)
+    for row in (rows - 1, 0):
+        alone = reruns.output({n: whole[n].narrow(axis, row, 1) for n, axis in axes.items()})
+        if together is None or alone is None or alone.numel() * rows != together.numel():
+            return (
+                "one row does not run by itself, so the first axis may hold something other "
+                "than examples, such as the nodes of a graph"
+            )
+        if all(
+            changed(p[row].flatten(), alone.flatten()).any() for p in _by_example(together, rows)
+        ):
+            return ""
+    return "run by itself, an example gives what it gives in the batch"
 
 
 def _mixing(
@@ -157,9 +198,11 @@ def _mixing(
         return None
     axes = {n: _batch_axis(t, axis, rows) for n, t in enumerate(reruns.inputs)}
     batched = {n: own for n, own in axes.items() if own is not None}
-    # A list, or a tensor with several rows for each example, cannot be copied along with the rest.
+    # A list, or a tensor that has its examples in another layout, cannot be copied with the rest.
     others = (t for n, t in enumerate(reruns.inputs) if n not in batched and not _is_mask(t))
-    is_loose = (t.ndim and len(t) > 1 and len(t) % rows == 0 for t in others)
+    is_loose = (
+        t.ndim and ((len(t) > 1 and len(t) % rows == 0) or rows in t.shape[1:2]) for t in others
+    )
     has_loose_rows = reruns.have_lists or any(is_loose)
     inputs = {n: reruns.inputs[n] for n in batched}
     if rows == 1:  # a second row is made from the first
@@ -217,7 +260,7 @@ def _rows_differ(result: Tensor, rows: int) -> bool:
     return bool(within.median() > 0.2 * between.median()) if len(between) else False
 
 
-def _mask_leaks(reruns: Reruns, nodes: Sequence[Node], inputs: Sequence[Node]) -> Iterator[Issue]:
+def _mask_leaks(reruns: Reruns, nodes: Sequence[Node], inputs: Sequence[Node]) -> Iterator[Suspect]:
     """Do later tokens reach earlier outputs, in a model whose attention has a causal mask?"""
     masked, length = next(_causal_steps(nodes), (None, 0))
     original = reruns.output({}) if masked else None
@@ -239,15 +282,31 @@ def _mask_leaks(reruns: Reruns, nodes: Sequence[Node], inputs: Sequence[Node]) -
         if not _reaches_back(original, output, length, cut):
             return
         leaks.append(after)
+        leaks_along = axis
     if leaks:
         where = reruns.first_place({}, leaks[0], lambda a, b: _reaches_back(a, b, length, cut))
-        yield Issue(
+        yield Suspect(
             "mask-leaks",
             f"Attention has a causal mask ({masked.line}), and yet earlier outputs change when "
             f"only later tokens do.{where}",
             "Put minus infinity above the diagonal of the scores, before a softmax over the last "
             "axis, in every block. Pad convolutions on the left, and normalize each token alone.",
+            lambda _: _last_token_reaches_back(reruns, fitting[0], leaks_along, length),
         )
+
+
+def _last_token_reaches_back(reruns: Reruns, number: int, axis: int, length: int) -> str:
+    """The second experiment: a single token, further on, and another change to it."""
+    given = reruns.inputs[number]
+    for place in (length - 1, length - 2):
+        other = given.clone()
+        token = other.narrow(axis, place, 1)
+        ids = torch.where(token == given.min(), given.max(), given.min())
+        token.copy_(2 * token.flip(-1) - 1 if given.is_floating_point() else ids)
+        before, after = reruns.output({}), reruns.output({number: other})
+        if before is not None and after is not None and _reaches_back(before, after, length, place):
+            return ""
+    return "a change to one of the last tokens alone reaches no earlier output"
 
 
 def _causal_steps(nodes: Sequence[Node]) -> Iterator[tuple[Node, int]]:

@@ -3,16 +3,17 @@
 import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from normlab.core.errors import describe_exception
-from normlab.core.records import Issue
 from normlab.core.text import count
-from normlab.inspection.graph import Node, Role, chain, unscaled, upstream
+from normlab.inspection.faults.confirming import Experiments, Suspect
+from normlab.inspection.graph import Node, Piece, Role, chain, unscaled, upstream
 from normlab.inspection.joins import Join
-from normlab.inspection.layers import growth, piece_ending_at
+from normlab.inspection.layers import growth, piece_ending_at, with_centring
 from normlab.inspection.passes import Trace
 from normlab.inspection.stacks import Stack
 
@@ -31,20 +32,21 @@ _REMEDIES = {
 }
 
 
-def non_finite(trace: Trace) -> Iterator[Issue]:
+def non_finite(trace: Trace) -> Iterator[Suspect]:
     if trace.non_finite_output:
         yield _forward_origin(trace.non_finite_output)
     elif (culprit := trace.backward.culprit) and not trace.backward.error:
-        yield Issue(
+        yield Suspect(
             "non-finite",
             f"The output is finite, but the gradient is not. That first arises going back through "
             f"`{culprit.name}` in {culprit.place}.",
             "Keep its input away from where its slope is infinite, as with sqrt(x + 1e-6). A "
             "torch.where or a mask after it does not help: mask its input.",
+            Experiments.is_not_finite,
         )
 
 
-def _forward_origin(output: Node) -> Issue:
+def _forward_origin(output: Node) -> Suspect:
     spoilt = upstream([output], lambda node: [n for n in node.inputs if not _is_finite(n)])
     # A mask's infinities are meant. Any others have overflowed, or come from a division by zero.
     first = next((node for node in spoilt if _has_nan(node) or _overflows(node)), output)
@@ -52,10 +54,11 @@ def _forward_origin(output: Node) -> Issue:
     if not first.inputs:
         holder = min(first.parameters, default=first.buffer) or "an input"
         reader = next((node for node in spoilt if first in node.inputs), output)
-        return Issue(
+        return Suspect(
             "non-finite",
             f"The output is not finite: {holder} already holds {what} when {reader} reads it.",
             "Initialize it (torch.empty leaves any bits), or clean the data.",
+            Experiments.is_not_finite,
         )
     if "softmax" in first.name or (what == "NaN" and not all(map(_is_finite, first.inputs))):
         remedy = (
@@ -67,7 +70,7 @@ def _forward_origin(output: Node) -> Issue:
     else:
         remedy = "Look for a zero divisor, a log or root of 0 or less, or an exp without a bound."
     message = f"The output is not finite: {what} first arises from `{first.name}` in {first.place}."
-    return Issue("non-finite", message, remedy)
+    return Suspect("non-finite", message, remedy, Experiments.is_not_finite)
 
 
 def _size(node: Node) -> float:
@@ -89,7 +92,7 @@ def _overflows(node: Node) -> bool:
     return node.live and not is_filled and all(map(_is_finite, node.inputs))
 
 
-def backward_fails(trace: Trace) -> Iterator[Issue]:
+def backward_fails(trace: Trace) -> Iterator[Suspect]:
     error, culprit = trace.backward.error, trace.backward.culprit
     if error:
         where = f" at `{culprit.name}` in {culprit.place}" if culprit else ""
@@ -101,51 +104,64 @@ def backward_fails(trace: Trace) -> Iterator[Issue]:
         elif "second time" in str(error):
             cause = "The model keeps a result with its graph, and uses it again in the next step"
             remedy = "Keep its detach(), or compute it afresh in each forward pass."
-        yield Issue("backward-fails", f"The backward pass raises{where}. {cause}.", remedy)
+        yield Suspect(
+            "backward-fails",
+            f"The backward pass raises{where}. {cause}.",
+            remedy,
+            Experiments.backward_raises,
+        )
     elif trace.prediction and not trace.has_gradient:
         behind = upstream([trace.prediction], lambda node: node.inputs)
         # A model that runs wholly under no_grad is meant for inference.
         if any(node.live and node.has_gradient for node in behind):
             cut = (n for n in behind[::-1] if n.name == "detach" or not n.grad_mode)
-            yield Issue(
+            yield Suspect(
                 "backward-fails",
                 "The output carries no gradient, so loss.backward() will raise. It is cut at "
                 f"{next(cut, trace.prediction).line}.",
                 "Remove the detach(), .data, no_grad or torch.tensor(...) on the way to it.",
+                Experiments.output_has_no_gradient,
             )
 
 
-def unregistered_weights(trace: Trace) -> Iterator[Issue]:
+def unregistered_weights(trace: Trace) -> Iterator[Suspect]:
     if readers := [node for node in trace.unregistered.values() if node]:
         size = sum(weight.numel() for weight in trace.unregistered)
-        yield Issue(
+        yield Suspect(
             "unregistered-weights",
             f"The model uses {count(len(readers), 'trainable tensor')} ({count(size, 'weight')}) "
             "that model.parameters() does not list, so nothing will train or save them. The first "
             f"is used at {min(readers, key=lambda node: node.index).line}.",
             "Make layers in __init__, and keep them in an nn.ModuleList or nn.ModuleDict. Put any "
             "scaling or .to(...) inside nn.Parameter(...), not after it.",
+            Experiments.has_other_weights,
         )
 
 
-def output_is_softmax(trace: Trace, nodes: Sequence[Node]) -> Iterator[Issue]:
+def output_is_softmax(trace: Trace, nodes: Sequence[Node]) -> Iterator[Suspect]:
     remedy = "Cross-entropy takes its own softmax, so give it the logits."
     for loss in (node for node in nodes if node.name == "log_softmax"):
         origin = unscaled(loss.sources[0])
         if origin.name.endswith("softmax") and origin.name != "log_softmax":
             message = f"The softmax at {origin.line} goes into another, at {loss.line}."
-            yield Issue("output-is-softmax", message, remedy)
+            yield Suspect(
+                "output-is-softmax",
+                message,
+                remedy,
+                partial(Experiments.gives_probabilities, node=origin, test=_are_probabilities),
+            )
             return
     if (output := trace.prediction) is None or not output.live:
         return
     origin = unscaled(output)
     if origin.name == "softmax" if output.value is None else _are_probabilities(output.value):
-        yield Issue(
+        yield Suspect(
             "output-is-softmax",
             f"The model returns probabilities ({origin.line}). This is a fault only if its loss "
             "expects logits, as cross_entropy does: then the loss can hardly fall.",
             f"{remedy} If your loss takes probabilities, `inspect --allow output-is-softmax` "
             "accepts them.",
+            lambda run: run.gives_probabilities(None, _are_probabilities),
         )
 
 
@@ -156,7 +172,7 @@ def _are_probabilities(output: Tensor) -> bool:
     return bool(output.min() >= 0) and any((each - 1).abs().max() < tolerance for each in sums)
 
 
-def logits_too_large(trace: Trace, nodes: Sequence[Node]) -> Iterator[Issue]:
+def logits_too_large(trace: Trace, nodes: Sequence[Node]) -> Iterator[Suspect]:
     """Find logits that start far too sure. It is for fresh weights: a trained model may be."""
     output = trace.prediction
     if output is None or output.value is None or trace.non_finite_output:
@@ -172,14 +188,15 @@ def logits_too_large(trace: Trace, nodes: Sequence[Node]) -> Iterator[Issue]:
     logits = output.value.double()
     losses = -logits.log_softmax(-1)[logits > _MASKED]
     loss, uniform = float(losses.mean()), math.log(classes)
-    if loss > uniform + max(uniform, _LEAST_EXCESS):
-        yield Issue(
+    if loss > (least := uniform + max(uniform, _LEAST_EXCESS)):
+        yield Suspect(
             "logits-too-large",
             f"With fresh weights, the logits from {head.place} give a cross-entropy of {loss:.3g} "
             f"on random labels, where a uniform guess gives {uniform:.3g}. Training must first "
             "undo that." + " This is a fault only if they are logits." * (not is_sure),
             "Start the output layer with a standard deviation of 0.02. If it is tied to an "
             "nn.Embedding, whose default is 1, do so for that.",
+            lambda run: run.loss_is_large(_MASKED, least),
         )
 
 
@@ -190,7 +207,8 @@ def mark_broken_norms(nodes: Sequence[Node], joins: Sequence[Join]) -> None:
         is_fused = node.name.endswith(_FUSED)
         if is_fused and _group_size(node) == 1:
             node.flaw = _ONE_FEATURE
-        elif node.role is Role.OPAQUE and (piece := piece_ending_at(node)):
+        elif node.role is Role.OPAQUE and piece_ending_at(node):
+            piece = _whole_piece(node)
             spreads = [each for each in piece.nodes if _is_spread(each)]
             if any(each.size == each.live_inputs[0].size for each in spreads):
                 node.flaw = _ONE_FEATURE
@@ -201,9 +219,16 @@ def mark_broken_norms(nodes: Sequence[Node], joins: Sequence[Join]) -> None:
                     node.flaw = f"{_NOT_NORMALIZING}: {evidence}" * (abs(factor - 1) > 0.05)
 
 
+def _whole_piece(last: Node) -> Piece:
+    """What would be a norm, from before it subtracts the mean."""
+    piece = piece_ending_at(last) or Piece(last.live_inputs[0], [last])
+    longer = with_centring(piece)
+    return longer if longer and any(each.name == "mean" for each in longer.nodes[:2]) else piece
+
+
 def broken_norms(
     nodes: Sequence[Node], stacks: Sequence[Stack], parameters: Mapping[str, Tensor] | None
-) -> Iterator[Issue]:
+) -> Iterator[Suspect]:
     """Norms that do not do a norm's work. `parameters` are given if they may be fresh."""
     if flawed := [node for node in nodes if node.flaw]:
         flaw = flawed[0].flaw
@@ -232,9 +257,16 @@ def is_drawn_around_zero(gain: Tensor) -> bool:
     return gain.numel() > 1 and bool(gain.mean().abs() < 0.75 * gain.std() < _NEAR_ZERO)
 
 
-def _broken_norm(norms: Sequence[Node], flaw: str, remedy: str) -> Issue:
+def _broken_norm(norms: Sequence[Node], flaw: str, remedy: str) -> Suspect:
     more = f" ({count(len(norms), 'such norm')})" if len(norms) > 1 else ""
-    return Issue("broken-norm", f"The norm in {norms[0].place} {flaw}{more}.", remedy)
+    first = norms[0]
+    entry = first.norm.entry if first.norm else _whole_piece(first).entry
+    return Suspect(
+        "broken-norm",
+        f"The norm in {norms[0].place} {flaw}{more}.",
+        remedy,
+        lambda run: run.norm_fails(entry, first),
+    )
 
 
 def _group_size(fused: Node) -> int:

@@ -4,104 +4,121 @@ import hashlib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from normlab.core.records import Issue
 from normlab.core.text import count
+from normlab.inspection.faults.confirming import Experiments, Suspect
 from normlab.inspection.graph import Node, Role, between, chain, unscaled, upstream, weights_of
 from normlab.inspection.layers import is_attention
 from normlab.inspection.passes import Trace
-from normlab.inspection.stacks import Stack, Unit
+from normlab.inspection.stacks import PlacedNorm, Stack, Unit
 
 _NEEDS_FINAL_NORM = ("pre", "parallel", "sandwich", "branch-post")
 _NAMED = 4
 LineOf = Callable[[str], str]  # the user's line that defines a module or a parameter
 
 
-def wiring_faults(stacks: Sequence[Stack], mixing: Sequence[Node]) -> Iterator[Issue]:
+def wiring_faults(stacks: Sequence[Stack], mixing: Sequence[PlacedNorm]) -> Iterator[Suspect]:
     units = [unit for stack in stacks for unit in stack.units]
-    if bypassing := [unit for unit in units if _bypasses(unit)]:
-        yield Issue(
+    if bypassing := [unit for unit in units if _bypassed(unit)]:
+        yield Suspect(
             "skip-bypasses-sublayer",
             f"In {_where(bypassing)}, the skip is taken from before the previous sublayer, whose "
             "result therefore never joins the main road.",
             "Take each skip from the sum before it: x = x + attention(x), then x = x + mlp(x).",
+            lambda run: run.skip_bypasses(bypassing[0], _bypassed(bypassing[0])[0]),
         )
     remedy = "Add the stream once. If a layer returns x + f(x), call it as x = layer(x)."
     if doubling := [unit for unit in units if _doubles(unit)]:
         message = f"In {_where(doubling)}, the sum takes in the stream twice."
-        yield Issue("skip-counted-twice", message, remedy)
-    elif sums := [node for stack in stacks for node in _skips_around_blocks(stack)]:
-        yield Issue(
+        yield Suspect(
             "skip-counted-twice",
-            f"The sum at {sums[0].line} adds a block's input to its output, which holds it "
-            f"already. The stream doubles in each of {len(sums)} blocks.",
+            message,
             remedy,
+            lambda run: run.stream_doubles(doubling[:1], doubling[0].join.node),
+        )
+    elif spans := [span for stack in stacks for span in _skips_around_blocks(stack)]:
+        yield Suspect(
+            "skip-counted-twice",
+            f"The sum at {spans[0][1].line} adds a block's input to its output, which holds it "
+            f"already. The stream doubles in each of {len(spans)} blocks.",
+            remedy,
+            lambda run: run.stream_doubles(*spans[0]),
         )
     if shifted := [unit for stack in stacks for unit in stack.skips_from_normalized]:
-        yield Issue(
+        yield Suspect(
             "skip-from-normalized",
             f"In {_where(shifted)}, the block begins with a norm and the skip is taken after it. "
             "It is laid out like pre-norm, but unrolled it is post-norm.",
             "For pre-norm, take the skip before the norm: x = x + f(norm(x)).",
+            lambda run: run.skip_is_normalized(shifted[0]),
         )
     for stack in stacks:
         last = stack.units[-1]
         ends_bare = not (stack.final_norms or stack.obscured_by or stack.leads_on or last.exception)
         is_resnet = last.family == "branch-post" and all(u.kind == "Conv" for u in stack.units)
         if ends_bare and last.family in _NEEDS_FINAL_NORM and not is_resnet:
-            yield Issue(
+            yield Suspect(
                 "missing-final-norm",
                 f"No norm follows the last sum, in {_where([last])}, so the stream leaves at "
                 "whatever size it has grown to.",
                 "Add a norm after the last block (nn.TransformerEncoder takes norm=), unless this "
                 "is part of a model that applies it later.",
+                partial(Experiments.output_grows, end=last.join.node),
             )
     if doubled := [pair for stack in stacks for pair in _doubled_norms(stack)]:
         first, second = doubled[0]
-        yield Issue(
+        yield Suspect(
             "double-norm",
             f"{_name(second)} normalizes what {_name(first)} has just normalized"
             + (f" ({len(doubled)} such places)." if len(doubled) > 1 else "."),
             "Drop one of the two. nn.Transformer adds the second to each post-norm stack: set "
             "its encoder.norm and decoder.norm to None.",
+            lambda run: run.norm_is_idle(first, second),
         )
     if mixing:
-        yield Issue(
+        yield Suspect(
             "norm-mixes-positions",
-            f"{_name(mixing[0])} takes its statistics over more than one token "
+            f"{_name(mixing[0][2])} takes its statistics over more than one token "
             f"({count(len(mixing), 'such norm')}). In a causal model, later tokens leak into "
             "earlier ones; in any model, padding changes the result.",
             "Normalize over the feature axis alone.",
+            lambda run: run.norm_mixes(*mixing[0]),
         )
     if detached := [unit for unit in units if unit.join.skip.scale.detached]:
-        yield Issue(
+        yield Suspect(
             "detached-skip",
             f"In {_where(detached)}, the skip is detached: values pass along the main road, but "
             "no gradient comes back along it.",
             "Remove the detach(), .data or no_grad from the skip.",
+            lambda run: run.skip_has_no_gradient(detached[-1]),
         )
 
 
-def cloned_layers(trace: Trace, units: Sequence[Unit], line_of: LineOf) -> Iterator[Issue]:
+def cloned_layers(trace: Trace, units: Sequence[Unit], line_of: LineOf) -> Iterator[Suspect]:
     """Sublayers whose matrices are equal without being shared."""
     twins: dict[tuple[str, ...], dict[frozenset[str], Unit]] = {}
+    drawn: dict[Unit, list[Tensor]] = {}
     for unit in units:
         weights = {name: trace.parameters[name] for name in weights_of(unit.join.layers)}
         if names := frozenset(name for name in weights if _is_drawn(weights[name])):
-            key = tuple(sorted(_fingerprint(weights[name]) for name in names))
+            drawn[unit] = [weights[name] for name in names]
+            key = tuple(sorted(map(_fingerprint, drawn[unit])))
             twins.setdefault(key, {}).setdefault(names, unit)
     if groups := [list(alike.values()) for alike in twins.values() if len(alike) > 1]:
         first, second = groups[0][:2]
         line = line_of(second.module) or second.join.node.line
-        yield Issue(
+        yield Suspect(
             "cloned-layers",
             f"{first.module} and {second.module} ({line}) have identical matrices without sharing "
             f"them ({count(sum(map(len, groups)), 'such sublayer')}), as when one layer is "
             "deep-copied.",
             "Initialize each layer afresh: nn.TransformerEncoder does not.",
+            lambda run: run.weights_are_copies(drawn[first], drawn[second]),
         )
 
 
@@ -185,19 +202,20 @@ def _fingerprint(weight: Tensor) -> str:
     return hashlib.sha1(content.data, usedforsecurity=False).hexdigest()
 
 
-def _bypasses(unit: Unit) -> bool:
-    """True if its branch begins with a whole sublayer, which starts where its own skip does."""
+def _bypassed(unit: Unit) -> list[Node]:
+    """The sum of any whole sublayer that begins its branch, and starts where its own skip does."""
     join = unit.join
     origin, ends = unscaled(join.fork), [term.node for term in join.branches]
-    return any(
-        unscaled(inner.fork) is origin
+    return [
+        inner.node
+        for inner in join.inner
+        if unscaled(inner.fork) is origin
         and all(user in join.branch_nodes for user in inner.node.users)  # unlike a reversible block
         and inner.node.size == join.node.size
         and any(is_attention(node) or "mm" in node.name for node in inner.branch_nodes)
         and all(end.comes_from(inner.node) for end in ends)
         and any(node.is_weighted_layer for node in between(inner.node, ends))
-        for inner in join.inner
-    )
+    ]
 
 
 def _doubles(unit: Unit) -> bool:
@@ -207,7 +225,7 @@ def _doubles(unit: Unit) -> bool:
     return scale.value is not None and scale.value >= 2 and (scale.is_repeated or is_unchecked)
 
 
-def _skips_around_blocks(stack: Stack) -> list[Node]:
+def _skips_around_blocks(stack: Stack) -> list[tuple[list[Unit], Node]]:
     """Sums that add a block's input again, block after block. A U-Net's long skips nest."""
     starts = {
         node: number
@@ -224,7 +242,9 @@ def _skips_around_blocks(stack: Stack) -> list[Node]:
         if not any(each.stream_norms for each in stack.units[starts[node] : last])
     ]
     follows = any(b[0] == a[1] + 1 for a, b in itertools.pairwise(spans))
-    return [total for *_, total in spans] if follows else []
+    return (
+        [(stack.units[first : last + 1], total) for first, last, total in spans] if follows else []
+    )
 
 
 def _also_added(unit: Unit) -> Iterator[tuple[Node, Node]]:
