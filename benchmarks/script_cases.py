@@ -1,4 +1,4 @@
-"""Eighteen training scripts for `normlab check -- COMMAND`. This file is each of them:
+"""Nineteen training scripts for `normlab check -- COMMAND`. This file is each of them:
 
 python benchmarks/script_cases.py NAME [--lr RATE] [--warmup STEPS] [--seed N]
 
@@ -140,9 +140,10 @@ FITTED = {
     "flow": Script("flow matching", plain, adamw, 1e-4, 200, (1e-3, *_HIGH[:3])),
     "vit": Script("ViT", lightning, unfused, 1e-3, 100, _LOW),
     "ms-marco": Script("MS MARCO fine-tune", plain, adamw, 1e-3, 0, _TUNING, 500),
+    "opt": Script("OPT", trainer, adamw, 1e-4, 0, (1e-3, *_HIGH[:3])),
 }
 HELD_OUT = {
-    "opt": Script("OPT", trainer, adamw, 1e-4, 0, (1e-3, *_HIGH[:3])),
+    "electra": Script("ELECTRA classifier", trainer, adamw, 1e-4, 0, _LOW),
     "neox": Script("GPT-NeoX", plain, muon, 0.2, 20, _HIGH),
     "gru": Script("GRU classifier", lightning, sgd, 1e-2, 0, _SGD),
     "denoiser": Script("post-norm denoiser", plain, adamw, 5e-2, 0, (1e-3, *_HIGH[:3])),

@@ -172,7 +172,9 @@ def _tried(probes: Sequence[ProbeRecord]) -> list[Tried]:
         if start == "learns" and gain < _POOR * best:
             start = "collapses"
         best = max(best, gain * (start == "learns"))
-        is_slow = start == "unclear" and not best and probe.update < limit.SLOW_UPDATE
+        is_better = loss < min((each.loss for each in tried), default=-math.inf)
+        is_gentle = is_better or probe.update < limit.SLOW_UPDATE
+        is_slow = start == "unclear" and not best and is_gentle
         tried.append(Tried(probe.peak or 0.0, start, is_slow, loss, gain))
     return tried
 
