@@ -26,7 +26,7 @@ from watch_runs import prepare_process
 
 from normlab.core.readings import ProbeRecord
 from normlab.studies.script.sandbox import Sandbox
-from normlab.studies.script.verdict import ScriptRecord, Verdict
+from normlab.studies.script.verdict import ScriptRecord, ScriptVerdict
 
 SEEDS = (0, 1, 2)  # the probes, the grid and the rivals have the first
 TRAINED, AIM = 0.5, 0.95  # of the grid's best gain
@@ -54,7 +54,7 @@ class ScriptRuns(Stored):
 
 def checked(stored):
     record = ScriptRecord(command=[], probes=[stored.probe(None, None)])
-    while probe := (verdict := Verdict(record)).next_probe:
+    while probe := (verdict := ScriptVerdict(record)).next_probe:
         record.probes.append(stored.probe(*probe))
     return verdict
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import normlab
-from normlab.probe.aside import Probe
+from normlab.probe.aside import SidePass
 
 VOCAB, WIDTH = 32, 16
 GOOD_RATE, BAD_RATE = 2e-3, 5e-2
@@ -99,7 +99,7 @@ def codes(watcher):
 
 
 def snapshot_of(model, blocks, *inputs):
-    return Probe(model, blocks).snapshot([lambda: model(*inputs)], 0, with_gradients=False)
+    return SidePass(model, blocks).snapshot([lambda: model(*inputs)], 0, with_gradients=False)
 
 
 def leave_process_group():

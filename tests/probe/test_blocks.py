@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from normlab.probe.aside import Probe
+from normlab.probe.aside import SidePass
 from normlab.probe.blocks import find_blocks
 from normlab.probe.courier import fetched
 from normlab.probe.recorder import Recorder, by_block, measure
@@ -31,7 +31,7 @@ def test_a_snapshot_matches_backward_and_leaves_no_trace():
     model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5), nn.Linear(4, 4))
     model[2].eval()
     x, state = torch.randn(2, 3, 4), torch.get_rng_state()
-    snapshot = Probe(model, [model[0], model[2]]).snapshot(
+    snapshot = SidePass(model, [model[0], model[2]]).snapshot(
         [lambda: model(x).square().sum()], step=7
     )
     assert torch.equal(state, torch.get_rng_state())

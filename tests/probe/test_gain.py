@@ -5,13 +5,13 @@ import torch
 from torch.nn import functional
 
 from normlab.probe.courier import fetched
-from normlab.probe.gain import Layout, read_loss
+from normlab.probe.gain import RowLayout, read_loss
 
 EXAMPLES, SHIFT = 6, 2
 
 
 def gain_of(loss):
-    found = read_loss(loss, Layout(EXAMPLES))
+    found = read_loss(loss, RowLayout(EXAMPLES))
     tally = found.tally(fetched(found.tensors))
     return tally and tally.pairs and tally.gain / tally.pairs
 

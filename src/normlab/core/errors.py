@@ -75,7 +75,7 @@ def place_of(error: BaseException) -> str:
 
 
 def is_from_signal_handler(error: BaseException) -> bool:
-    """Then it is the script's to catch. A handler is given the frame that it interrupts."""
+    """True if a script's signal handler raised it. A handler is given the frame it interrupts."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     for caller, frame in itertools.pairwise(frames):
         values = list(frame.f_locals.values())

@@ -16,7 +16,7 @@ _LIBRARIES = (
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
-    """With ~ expanded. Path.expanduser would raise on a name such as ~draft.txt."""
+    """The path with ~ expanded. Path.expanduser would raise on a name such as ~draft.txt."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self
 
-Status = Literal["learning", "plateau", "collapsed", "diverged", "failing", "unknown"]
+WatchStatus = Literal["learning", "plateau", "collapsed", "diverged", "failing", "unknown"]
 Code = Literal[
     "signal-lost",
     "non-finite",
@@ -34,7 +34,7 @@ Cause = Literal["", "rate", "gradient", "logits", "batch", "weights"]
 Ending = Literal["running", "finished", "stopped", "interrupted", "killed"]
 Start = Literal["collapses", "learns", "unclear"]  # how the first steps went
 Fallback = Literal["unmeasured", "plateau"]  # why an automatic warmup gave way to a fixed one
-Family = Literal["", "pre-norm", "post-norm"]
+BlockPlacement = Literal["", "pre-norm", "post-norm"]
 ROUNDING = 1e-12  # the signal that identical examples give
 MOST_READINGS = 160
 _KEPT_AT_EACH_END = 24
@@ -88,7 +88,7 @@ class Reading(Snapshot):
 class Setup:
     """How the script trains, as far as a cause or a remedy depends on it."""
 
-    families: list[Family] = field(default_factory=list)  # of each block
+    families: list[BlockPlacement] = field(default_factory=list)  # of each block
     scheduled_peak: float = 0.0  # the rate that a torch scheduler was given
     has_auto_warmup: bool = False
     has_vanishing_eps: bool = False  # an optimizer's eps rounds to zero in the weights' dtype
@@ -236,7 +236,7 @@ class WatchRecord:
     parameters: int = 0
     blocks: list[str] = field(default_factory=list)  # their names in the model
     stack_ends: list[int] = field(default_factory=list)  # each stack's last block, from 1
-    status: Status = "plateau"
+    status: WatchStatus = "plateau"
     signal: float | None = None  # the lowest, of the head and each stack's last block
     steps: int = 0
     ending: Ending = "running"
@@ -283,7 +283,7 @@ class WatchRecord:
 
 
 def scalars(snapshot: Snapshot) -> dict[str, float | None]:
-    """Its measures by the tags that a logger shows."""
+    """The reading's measures, by the tags that a logger shows."""
     return {"signal/head": snapshot.head} | {
         f"{measure}/block-{block:02}": value
         for measure in MEASURES

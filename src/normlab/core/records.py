@@ -10,7 +10,7 @@ from normlab.core.readings import Fallback, Finding, Snapshot, finite
 from normlab.core.wiring import Wiring
 
 Value = bool | int | float | str
-Status = Literal["trained", "plateau", "collapsed", "diverged", "untrained", "failed"]
+RunStatus = Literal["trained", "plateau", "collapsed", "diverged", "untrained", "failed"]
 # A run trains to its end; or stops if it collapses; or, as a quick look, also once it learns.
 Until = Literal["end", "collapse", "start"]
 
@@ -77,7 +77,7 @@ class Prediction(Record):
 class RunRecord(Record):
     id: str
     seed: int
-    status: Status
+    status: RunStatus
     loss: Measured = None
     initial_loss: Measured = None
     baseline: Measured = None  # the loss that is reached without reading the input
@@ -102,13 +102,13 @@ class RunRecord(Record):
 
     @property
     def validation_losses(self) -> dict[int, float | None]:
-        """By step: the first, any that were asked for, and the last."""
+        """The validation losses by step: the first, any that were asked for, and the last."""
         ends = {0: self.initial_loss, self.steps_trained: self.loss} if self.snapshots else {}
         return dict(sorted(({p.step: p.loss for p in self.validation} | ends).items()))
 
     @property
     def is_judged_by_loss_alone(self) -> bool:
-        """As the runs of release 0.1.0 were."""
+        """True for a run of release 0.1.0, whose status came from its loss."""
         return "baseline" not in self.model_fields_set
 
 
@@ -168,7 +168,7 @@ class StudyRecord(Record):
 
     @property
     def experiment(self) -> tuple[str, dict[str, Any]]:
-        """Its name and its state. Release 0.1.0 stored neither for a grid."""
+        """The experiment's name and state. Release 0.1.0 stored neither for a grid."""
         stored = (item for item in (self.model_extra or {}).items() if item[1] is not None)
         return next(stored, ("grid", {}))
 

@@ -19,7 +19,7 @@ def number(value: float | None) -> str:
 
 
 def terse(value: float) -> str:
-    """As few digits as a label needs, such as 380, 0.25 or 3e-9."""
+    """A number in as few digits as a label needs, such as 380, 0.25 or 3e-9."""
     if 0 < value < 0.01:
         return f"{value:.0e}".replace("e-0", "e-")
     return f"{value:.0f}" if value >= 10 else f"{value:.2g}"
@@ -39,7 +39,7 @@ def listing(items: Sequence[str]) -> str:
 
 
 def first_few(items: Sequence[str], most: int) -> str:
-    """Such as "a; b; and 3 more"."""
+    """A short list, such as "a; b; and 3 more"."""
     more = f"; and {len(items) - most:,} more" if len(items) > most else ""
     return "; ".join(items[:most]) + more
 
@@ -62,7 +62,7 @@ def bytes_text(amount: float) -> str:
 
 
 def percent(share: float) -> str:
-    """Such as 41%, 0.32% or, where zeros would take over, 3e-15."""
+    """A share as text, such as 41%, 0.32% or, where zeros would take over, 3e-15."""
     if share < 1e-4:
         return terse(share)
     return f"{100 * share:.0f}%" if share >= 0.0995 else f"{100 * share:#.2g}%"
@@ -74,7 +74,7 @@ def quoted(text: str) -> str:
 
 
 def rate_text(rate: float, digits: int = 2) -> str:
-    """Such as 1e-3, 2.5e-4 or 0.1."""
+    """A learning rate as text, such as 1e-3, 2.5e-4 or 0.1."""
     if not 0 < rate < 0.1:
         return f"{rate:.{digits}g}"
     mantissa, exponent = f"{rate:.{digits - 1}e}".split("e")

@@ -164,7 +164,7 @@ def _as_join(node: Node, terms: list[Term], earlier: Joins) -> Join | None:
 
 
 def _with_projected_skip(node: Node, terms: list[Term], earlier: Joins) -> Join | None:
-    """Where attention begins a stage, its skip is pooled or projected to the new shape."""
+    """The join of attention that begins a stage, whose skip is pooled or projected."""
     for skip, branch in itertools.permutations(terms) if len(terms) == 2 else ():
         fork, passed = unscaled(skip.node), list[Node]()
         while fork.role in _POOLS and len(fork.sources) == 1 and len(passed) < 2:
@@ -213,9 +213,8 @@ def _on_residual_streams(joins: dict[Node, Join]) -> list[Join]:
     for join in reversed(joins.values()):
         if join not in dropped:
             inner = [joins[node] for node in join.branch_nodes if node in joins]
-            inner = [each for each in inner if not _is_another_stream(each, join, joins)]
-            join.inner.extend(inner)
-            dropped |= {join} if _is_stack(inner, join, joins) else set(inner)
+            join.inner.extend(each for each in inner if not _is_another_stream(each, join, joins))
+            dropped |= {join} if _is_stack(inner, join, joins) else set(join.inner)
     return [join for join in joins.values() if join not in dropped]
 
 

@@ -113,7 +113,7 @@ def with_centring(piece: Piece) -> Piece | None:
 
 
 def _divides_by_running_spread(node: Node) -> bool:
-    """In eval mode, a norm with running statistics is only a division by a buffer's root."""
+    """True for a division by a buffer's root, as a norm with running statistics is in eval mode."""
     if node.name not in ("mul", "div") or len(node.live_inputs) != 1:
         return False
     constants = [n for n in node.inputs if not n.live and n.buffer and not n.from_input]

@@ -20,7 +20,7 @@ from normlab.probe.internals import tree_map_only
 from normlab.probe.tensors import tensors_in
 
 _MINOR_OUTPUT = 1e-6  # reaches a second head's parameters without bending the profile
-Change = Callable[[Tensor], Tensor]
+Tampering = Callable[[Tensor], Tensor]
 
 
 class ForwardError(InputError):
@@ -63,7 +63,7 @@ def trace_model(model: nn.Module, inputs: Any, differentiate: bool) -> Trace:
 
 
 def _drops_in_place(module: nn.Module) -> bool:
-    """True for in-place dropout, which overwrites a tensor in training only."""
+    """True for in-place dropout."""
     return isinstance(module, nn.modules.dropout._DropoutNd) and module.inplace
 
 
@@ -125,7 +125,7 @@ def _recorded(
 
 @contextlib.contextmanager
 def tampered(
-    model: nn.Module, inputs: Any, changes: Mapping[Node, Change], watched: Sequence[Node]
+    model: nn.Module, inputs: Any, changes: Mapping[Node, Tampering], watched: Sequence[Node]
 ) -> Iterator[tuple[list[Tensor], list[Tensor], Any]]:
     """Run again, changing some values of the first trace as they arise.
 

@@ -142,7 +142,7 @@ def _side_by_side(nodes: Sequence[Node], joins: Joins) -> dict[Node, tuple[Node,
 
 
 def _mark_second_streams(units: Sequence[Unit]) -> None:
-    """Where branches are summed a second time, one stream's norms are not the whole placement."""
+    """Doubt the sublayers whose branches a second stream sums too, with norms of its own."""
     shared = [unit for unit in units if any(map(_is_summed_twice, unit.join.branches))]
     for unit in shared if len(shared) > 1 else ():
         unit.doubt = "its branch is also added to a second residual stream"

@@ -51,7 +51,7 @@ def _for_good(watcher: Watcher) -> Callable[[], None]:
 
 
 def _script_name() -> str:
-    """Such as train.py. For `python -c` there is none, and the model's class names the run."""
+    """The script's file name, such as train.py. `python -c` has none."""
     path = Path(sys.argv[0] if sys.argv else "")
     name = path.parent.name if path.name == "__main__.py" else path.name
     return "" if name.startswith("-") else name

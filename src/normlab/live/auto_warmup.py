@@ -133,7 +133,7 @@ class AutoWarmup(LRScheduler):
         self._attach()
 
     def before_update(self, optimizer: Optimizer) -> float:
-        """For the rate controller, as is `after_update`."""
+        """Give the rate controller the share of the script's rate for the coming update."""
         self._migrate_rates()
         return self._warmup.before_update(optimizer, highest_rate(self._optimizers))
 

@@ -46,7 +46,10 @@ class Call:
         return replace(self, args=args, kwargs=kwargs, recorder=None)
 
     def repeat(self) -> Any:
-        """Only for a probe. Autocast's cache is off, since the loop would read from it."""
+        """Call the model again, aside.
+
+        Autocast's cache is off, since the loop would read from it.
+        """
         call, kind = self.copied(), _device_type(self.module)
         with torch.autocast(kind, call.autocast, call.autocast is not None, cache_enabled=False):
             return internals.unwrapped(self.module)(*call.args, **call.kwargs)
@@ -109,7 +112,10 @@ class Capture:
         return current is self._thread
 
     def arm(self, is_armed: bool) -> None:
-        """Once compiled code has met the hook it stays, since a change would compile that again."""
+        """Put the hook in place.
+
+        Once compiled code has met it, it stays, to avoid compiling again.
+        """
         if is_armed != self._is_armed:
             self._is_armed = is_armed
             self._resume()
@@ -145,7 +151,7 @@ class Capture:
             self._guarded(self._catch, module, args)
 
     def _guarded(self, work: Callable[..., None], *arguments: Any) -> None:
-        """It runs inside someone's forward pass, which no fault of ours may end."""
+        """Run our part of a hook so that no fault of ours ends someone's forward pass."""
         try:
             work(*arguments)
         except Exception as error:
@@ -186,7 +192,7 @@ class Capture:
         self.is_inside_call = True
 
     def _keep(self, call: Call) -> None:
-        """Without its graph: a validation that lacks no_grad would pile them up."""
+        """Keep a call without its graph: a validation that lacks no_grad would pile them up."""
         if call.recorder:
             call.recorder.take_inputs(call.args, call.kwargs)
         own = [n for n, each in enumerate(self.calls) if each.module is call.module]

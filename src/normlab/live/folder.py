@@ -40,7 +40,7 @@ def default_name(record: WatchRecord) -> str:
 
 
 def new_folder(parent: Path, name: str, first: int = 1) -> Path:
-    """With a number if need be: unlike a study's runs, a watched run cannot be redone."""
+    """A new folder, numbered if need be: unlike a study's runs, a watched run cannot be redone."""
     with writing(parent):
         parent.mkdir(parents=True, exist_ok=True)
         for number in itertools.count(first):

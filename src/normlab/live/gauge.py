@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from normlab.core.errors import describe_exception
 from normlab.live.capture import Call, Capture
 from normlab.live.replay import Replay
-from normlab.probe.aside import Probe, relative_change
+from normlab.probe.aside import SidePass, relative_change
 from normlab.probe.monitor import FEWEST_EXAMPLES
 from normlab.probe.ramp import Response
 from normlab.probe.recorder import Recorder
@@ -59,7 +59,7 @@ class Gauge:
             change = change or math.nan  # a head alone reads the same input again
         return Response(probe.lowest_signal(recorders), change)
 
-    def _listen(self) -> tuple[Probe, Sequence[Recorder]] | None:
+    def _listen(self) -> tuple[SidePass, Sequence[Recorder]] | None:
         self.trouble = (
             "No training call of it was seen: it may be inside a compiled function, or not be the "
             "model that is trained."
@@ -104,7 +104,9 @@ class Gauge:
         return is_wanted
 
     def _is_largest(self, module: nn.Module) -> bool:
-        """Of the modules called so far. It may wrap the model, or be the part that is called."""
+        """True for the largest module called so far, which may wrap the model or be a part
+        of it.
+        """
         if module not in self._sizes:
             self._sizes[module] = self._size(module)
         return 0 < self._sizes[module] == max(self._sizes.values())

@@ -62,7 +62,9 @@ def launch(
 
 
 def watched_environment(settings: Mapping[str, object]) -> dict[str, str]:
-    """For a command whose Python processes are to attach a watcher with these settings."""
+    """The environment for a command whose Python processes are to attach a watcher with these
+    settings.
+    """
     return os.environ | {
         SETTINGS: json.dumps(settings),
         "NORMLAB_STARTUP": _STARTUP,
@@ -79,7 +81,7 @@ def checked_memory(rescues: bool, memory: float | None) -> float | None:
 
 
 def own_environment() -> dict[str, str]:
-    """For a process of normlab's, which is not to be watched."""
+    """The environment for a process of normlab's, which is not to be watched."""
     home, paths = Path(__file__).parents[2], _python_path()
     if home.name not in ("site-packages", "dist-packages"):
         paths.insert(0, str(home))

@@ -60,7 +60,7 @@ class Outlet:
         return self._folder
 
     def say(self, text: str, topic: object = None) -> None:
-        """Each thing once."""
+        """Say something on standard error, unless it has been said."""
         if (topic or text) not in self._said and self._progress:
             ranks.say(text)
         self._said.add(topic or text)
@@ -141,7 +141,7 @@ class Outlet:
                 scribe.communicate(b"\n")
 
     def leave_to_parent(self) -> None:
-        """In a forked child, whose copy of the pipe would hide the parent's death."""
+        """Close the pipe in a forked child, where it would hide the parent's death."""
         if self._scribe and self._scribe.stdin:
             self._scribe.stdin.close()
             self._scribe.returncode = 0  # it is not this process's to wait for

@@ -110,7 +110,7 @@ class Pilot:
         self._rescuer, self._run.is_in_good_hands = None, False
 
     def before_update(self, optimizer: Optimizer) -> float | None:
-        """For the rate controller, as is `after_update`."""
+        """Give the rate controller the share of the script's rate for the coming update."""
         rescuer, warmup, optimizers = self._rescuer, self._warmup, self._controller.optimizers
         if not warmup and not (rescuer and rescuer.is_consulted):
             return 1.0

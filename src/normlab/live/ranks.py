@@ -35,7 +35,7 @@ def count() -> int:
 
 
 def say(text: str) -> None:
-    """On rank 0's standard error. A stream that fails must not end the training."""
+    """Write to rank 0's standard error. A stream that fails must not end the training."""
     if rank():
         return
     line = f"normlab: {printable(text)}\n"
@@ -65,7 +65,7 @@ def are_all_here(seconds: float) -> bool:
 
 
 def device_for(model: nn.Module) -> torch.device:
-    """For what the ranks exchange. NCCL needs a GPU, even where the weights are offloaded."""
+    """The device for what ranks exchange. NCCL needs a GPU, even with offloaded weights."""
     if is_distributed() and distributed.get_backend() == "nccl":
         return torch.device("cuda", torch.cuda.current_device())
     return next(model.parameters()).device
@@ -87,7 +87,7 @@ def from_first(value: ValueT, device: torch.device) -> ValueT:
 
 
 def geometric_means(values: Sequence[float], model: nn.Module) -> list[float]:
-    """Each over the ranks where it is not NaN. Every rank must call it, and gets the same."""
+    """Each value's mean over the ranks where it is not NaN. Every rank must call it."""
     if not is_distributed():
         return list(values)
     logs = torch.tensor(values, dtype=torch.float32, device=device_for(model)).log()

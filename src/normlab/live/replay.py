@@ -6,7 +6,7 @@ from torch import nn
 
 from normlab.live.capture import Call
 from normlab.probe import internals
-from normlab.probe.aside import Probe
+from normlab.probe.aside import SidePass
 from normlab.probe.monitor import FEWEST_EXAMPLES
 from normlab.probe.recorder import Recorder
 from normlab.probe.tensors import tensors_in
@@ -14,7 +14,7 @@ from normlab.probe.tensors import tensors_in
 
 class Replay:
     def __init__(self, model: nn.Module, is_alone: bool) -> None:
-        self.probe = Probe(internals.unwrapped(model), is_alone=is_alone)
+        self.probe = SidePass(internals.unwrapped(model), is_alone=is_alone)
         self.calls: list[Call] = []
         self._is_sharded = internals.is_sharded(model)
 
@@ -56,6 +56,6 @@ class Replay:
 
 
 def _is_finite(value: Any) -> bool:
-    """Of its first tensor. A mask, with its infinities, is never first."""
+    """True if the first tensor is finite. A mask, with its infinities, is never first."""
     first = next(tensors_in(value), None)
     return first is None or bool(internals.local(first).isfinite().all())

@@ -57,7 +57,10 @@ class Rescuer:
         self._has_met_stranger = True
 
     def consult(self, first: Optimizer, optimizers: Iterable[Optimizer], turn: Turn) -> Order:
-        """Before an update, in which `first` steps first. This waits for the device."""
+        """Ask the triage before an update, in which `first` steps first.
+
+        It waits for the device.
+        """
         run, order = self._run, Order(self._share)
         if self._has_met_stranger:
             if run.monitor.steps - self._last_stranger <= _STEPS_OF_A_TURN:
@@ -84,7 +87,7 @@ class Rescuer:
         return order
 
     def restore(self, name: int) -> None:
-        """After the skipped update that its order came with."""
+        """Go back to the ordered state, after the skipped update that the order came with."""
         assert self._states
         try:
             self._states.restore(name)
@@ -127,7 +130,10 @@ class Rescuer:
         return order
 
     def _gradient_norm(self, optimizers: list[Optimizer]) -> float:
-        """As the update will see it. Where the script has clipped, it need not be found again."""
+        """The gradient's norm as the update will see it.
+
+        A script that clips has found it already.
+        """
         if found := [(float(n), limit) for at, n, limit in self.clipped if at == self._run.passes]:
             return math.hypot(*(min(n, limit) if math.isfinite(n) else n for n, limit in found))
         gradients = [weight.grad for weight in weights_in(*optimizers)]

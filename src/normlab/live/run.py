@@ -14,7 +14,7 @@ from normlab.live.capture import Call
 from normlab.live.replay import Replay
 from normlab.probe import internals
 from normlab.probe.aside import CommunicatesError
-from normlab.probe.gain import Loss
+from normlab.probe.gain import LossGraph
 from normlab.probe.judging.judge import Judge
 from normlab.probe.monitor import Monitor
 from normlab.probe.recorder import Recorder
@@ -66,7 +66,7 @@ class Run:
             (monitor.optimizers if is_own else self._strangers).add(optimizer)
         return optimizer in monitor.optimizers
 
-    def take_pass(self, loss: Loss, calls: Sequence[Call]) -> None:
+    def take_pass(self, loss: LossGraph, calls: Sequence[Call]) -> None:
         self.passes += 1
         self._passes_to_examine -= self._passes_to_examine > 0
         model, replayed = self.monitor.model, list[Recorder]()
@@ -98,9 +98,9 @@ class Run:
         self._name_gaps()
 
     def _replayed(
-        self, replay: Replay, loss: Loss, calls: Sequence[Call]
+        self, replay: Replay, loss: LossGraph, calls: Sequence[Call]
     ) -> tuple[list[Recorder], str]:
-        """This waits for the device."""
+        """Run the first batch again, if that is asked for. It waits for the device."""
         for call in calls[:1]:
             replay.offer(call)
         is_new = not any(finding.code == "non-finite" for finding in self.judge.findings)

@@ -19,7 +19,7 @@ from normlab.live.run import Run
 from normlab.live.script_probe import ScriptProbe
 from normlab.probe import internals
 from normlab.probe.blocks import find_blocks
-from normlab.probe.gain import Layout, Loss, read_loss
+from normlab.probe.gain import LossGraph, RowLayout, read_loss
 from normlab.probe.judging.thresholds import FEWEST_STEPS
 from normlab.probe.recorder import Recorder
 from normlab.probe.weights import weights_in
@@ -70,7 +70,9 @@ class Runs:
         self.capture.arm(False)
 
     def leave_to_parent(self) -> None:
-        """After a fork. A loader's worker is left alone, and a child that trains is watched."""
+        """Start afresh after a fork: a loader's worker is left alone, and a child that trains is
+        watched.
+        """
         if self.current:
             self.go_idle()
         self.current = self._rival = None
@@ -101,7 +103,10 @@ class Runs:
         return self.record.status in ("collapsed", "diverged") and not is_left
 
     def pilot_of(self, optimizer: Optimizer) -> Pilot | None:
-        """It goes on even if watching ends, since a lowered rate must stay low."""
+        """The optimizer's pilot.
+
+        It goes on even if watching ends, since a lowered rate must stay low.
+        """
         if optimizer not in self._steered and not self.is_idle:
             owner = next((run for run in self._pilots if run.owns(optimizer)), None)
             if owner and (not self._optimizers or optimizer in self._optimizers):
@@ -142,7 +147,7 @@ class Runs:
         wanting = next((m for m in monitors if m.model is module and m.wants_pass), None)
         return Recorder(module, wanting.blocks) if wanting else None
 
-    def before_backward(self, tensors: Any) -> Loss:
+    def before_backward(self, tensors: Any) -> LossGraph:
         for run in self._runs:
             run.monitor.before_backward()
         self._report()
@@ -150,13 +155,13 @@ class Runs:
             return read_loss(
                 tensors, self.current.monitor.layout if self.current else self._first_layout()
             )
-        return Loss()
+        return LossGraph()
 
-    def _first_layout(self) -> Layout:
+    def _first_layout(self) -> RowLayout:
         heard = next((call.recorder for call in self.capture.calls if call.recorder), None)
-        return Layout(heard.examples, heard.is_time_first) if heard else Layout()
+        return RowLayout(heard.examples, heard.is_time_first) if heard else RowLayout()
 
-    def after_backward(self, tensors: Any, loss: Loss) -> bool:
+    def after_backward(self, tensors: Any, loss: LossGraph) -> bool:
         """Returns whether the pass was for a model that is followed."""
         reached = [run for run in self._runs if run.monitor.after_backward()]
         calls, self._recorders = [*self.capture.calls], 0
@@ -207,7 +212,7 @@ class Runs:
         self._after_event()
 
     def _new_run(self, loss: Any, calls: Sequence[Call]) -> Run | None:
-        """For the module with the most trained weights, of those that the step has called."""
+        """Begin a run for the module with the most trained weights that the step has called."""
         self._stray_passes += 1
         is_chosen = self._model is not None or bool(self._optimizers)
         self._is_follower = ranks.rank() > 0

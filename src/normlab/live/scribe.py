@@ -92,7 +92,7 @@ def main() -> None:
     lines, scribe = queue.SimpleQueue[bytes](), Scribe()
 
     def read() -> None:
-        """On a thread, so that a slow disk never fills the pipe."""
+        """Read the pipe, on a thread, so that a slow disk never fills it."""
         while (line := sys.stdin.buffer.readline()).endswith(b"}\n"):
             lines.put(line)
         lines.put(b"")

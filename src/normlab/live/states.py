@@ -275,7 +275,7 @@ def _data(tensor: Tensor) -> Tensor:
 
 
 def _entries(optimizer: Optimizer) -> dict[Key, Any]:
-    """Its state, under names that keep no weight alive."""
+    """An optimizer's state, under names that keep no weight alive."""
     numbers = {weight: number for number, weight in enumerate(weights_in(optimizer))}
     return {
         ("weight", numbers[owner]) if isinstance(owner, Tensor) else ("named", owner): entry

@@ -18,7 +18,7 @@ from torch.optim.optimizer import (
 )
 
 from normlab.core.errors import InputError, describe_exception, is_from_signal_handler, place_of
-from normlab.core.readings import Status, WatchRecord
+from normlab.core.readings import WatchRecord, WatchStatus
 from normlab.live import ranks
 from normlab.live.capture import Call, leaves_under
 from normlab.live.folder import checked_folder
@@ -121,8 +121,8 @@ class Watcher:
         return self._runs.record
 
     @property
-    def status(self) -> Status:
-        """As of a few steps ago. docs/watch.md has the meaning of each."""
+    def status(self) -> WatchStatus:
+        """The run's status as of a few steps ago."""
         return self.record.status
 
     def result(self) -> "WatchResult":

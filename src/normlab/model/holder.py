@@ -92,7 +92,7 @@ class Axes:
     is_example_major: bool
 
     def arranged(self, part: Tensor) -> Tensor:
-        """As (b, t, features)."""
+        """The stream as (b, t, features)."""
         part = part.movedim((self.examples, self.positions), (0, 1))
         if self.is_example_major:
             return torch.unflatten(part, 0, (-1, self.copies)).movedim(1, 2).flatten(2)
@@ -100,7 +100,10 @@ class Axes:
 
 
 def find_axes(states: Sequence[Any]) -> list[Axes | None]:
-    """For each tensor of a stream, given the stream for each probe. None if it has no such axes."""
+    """The batch and time axes of each tensor of a stream, from trial passes.
+
+    None if it has none.
+    """
     return [_axes(*parts) for parts in zip(*map(tensors_in, states), strict=False)]
 
 

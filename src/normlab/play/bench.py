@@ -17,7 +17,7 @@ from normlab.core.records import Value
 from normlab.core.store.files import replacing
 from normlab.core.store.folder import PAGE
 from normlab.core.text import count
-from normlab.play.settings import MOST_RUNS, Keep, Order, Paste, Recipe, Start, text_settings
+from normlab.play.settings import MOST_RUNS, Begin, Keep, Order, Paste, Recipe, text_settings
 from normlab.studies.design.files import toml_value
 from normlab.train.data.prepare import prepare
 from normlab.train.settings import resolve
@@ -129,7 +129,7 @@ class Bench:
             await self._shop.keeping.acquire()
             self._keeping.add(task := asyncio.create_task(self._keep(order)))
             task.add_done_callback(lambda _: self._shop.keeping.release())
-        elif isinstance(order, Start):
+        elif isinstance(order, Begin):
             corpus = self._corpus or await asyncio.shield(self._shop.built_in_text)
             tag = {"page": self._folder.name, "side": order.side, "run": order.run}
             self._workers[order.side].order(order.model_dump() | {"corpus": corpus, "tag": tag})

@@ -55,7 +55,7 @@ class LiveRun:
         self._trial = trial = Trial(problem, spec.train, self._seed)
         first = trial.snapshot(0)
         self._history = History(
-            initial_loss=problem.loss(problem.probe_batch()).reported.item(),
+            initial_loss=problem.loss(problem.fixed_batch()).reported.item(),
             snapshots=[first],
             ramp=Ramp() if spec.train.has_auto_warmup else None,
         )

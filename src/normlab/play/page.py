@@ -6,7 +6,7 @@ from normlab.core.labels import cell_label
 from normlab.core.spec import PLACEMENT
 from normlab.model.placements.built_in import BUILT_IN
 from normlab.play.settings import LONGEST_TEXT, SHORTEST_TEXT, STEPS
-from normlab.reporting.diagram import ROADS_READING
+from normlab.reporting.diagram import ROADS_CAPTION
 from normlab.reporting.figure import BLUE, DASHES, VERMILION, Figure, Line, quantity, tooltip
 from normlab.reporting.line_layout import line_layers
 from normlab.reporting.lines import baseline_layers
@@ -98,7 +98,7 @@ def render_play() -> str:
             given=given | {"placements": placements, "longestText": LONGEST_TEXT},
             shortest_text=SHORTEST_TEXT,
             lines=_LINES[:2],
-            roads_reading=ROADS_READING,
+            roads_caption=ROADS_CAPTION,
         )
     )
 

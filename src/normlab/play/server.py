@@ -33,7 +33,7 @@ _HEADERS = {
 
 
 def serve(port: int | None, opens: bool, say: Callable[[str], None]) -> None:
-    """Until Ctrl-C."""
+    """Serve the page until Ctrl-C."""
     require_chart_library()
     with (
         _listening(port, say) as listener,

@@ -33,7 +33,7 @@ class Recipe(_Strict):
     @field_validator("placement")
     @classmethod
     def _is_built_in(cls, name: str) -> str:
-        """Any other name would be code to import."""
+        """Allow only built-in placements: any other name would be code to import."""
         if name not in BUILT_IN:
             raise ValueError(f"choose from {', '.join(BUILT_IN)}")
         return name
@@ -48,7 +48,7 @@ class Recipe(_Strict):
 Seed = Annotated[int, Field(ge=0, le=999_999)]
 
 
-class Start(_Strict):
+class Begin(_Strict):
     do: Literal["start"]
     side: Side
     run: int  # the page's number for it, which all its news carries
@@ -79,7 +79,7 @@ class Keep(_Strict):
     seed: Seed
 
 
-Order = Start | Press | Drag | Paste | Keep
+Order = Begin | Press | Drag | Paste | Keep
 _ORDERS = TypeAdapter[Order](Annotated[Order, Field(discriminator="do")])
 
 

@@ -37,7 +37,7 @@ class CommunicatesError(Exception):
     """The model's forward pass needs other processes, so one of them cannot run it alone."""
 
 
-class Probe:
+class SidePass:
     """Measures a model on passes of its own, without dropout."""
 
     def __init__(
@@ -50,7 +50,7 @@ class Probe:
         self.stack_ends = [*itertools.accumulate(map(len, stacks))] or [len(self.blocks)]
 
     def listen(self, passes: Iterable[Callable[[], Any]]) -> list[Recorder]:
-        """Each of `passes` runs the model once."""
+        """Record the model while each of `passes` runs it once."""
         with self.running(), torch.no_grad():
             return [self._recorded(run)[0] for run in passes]
 

@@ -18,7 +18,7 @@ _MOST_EXAMPLES, _MOST_QUERIES = 2, 32  # so that the cost is linear in the conte
 _MASKED = -5e3  # old models mask by adding -10,000
 
 
-class Attention(NamedTuple):
+class AttentionMeasures(NamedTuple):
     numbers: Tensor  # the largest logit, the mean entropy, and 1 if the first query sees ahead
     examples: int  # 0 if they are folded into the heads
     positions: int
@@ -28,7 +28,7 @@ class Attention(NamedTuple):
 class AttentionMode(TorchFunctionMode):
     """Tells `on_attention` of each attention that runs. It changes no result."""
 
-    def __init__(self, on_attention: Callable[[Attention], None]) -> None:
+    def __init__(self, on_attention: Callable[[AttentionMeasures], None]) -> None:
         super().__init__()
         self.on_attention = on_attention
 
@@ -58,7 +58,7 @@ class AttentionMode(TorchFunctionMode):
                 layout = len(first), first.shape[-2], first.stride(-2) > first.stride(0)
             else:
                 layout = 0, first.shape[-2], False
-            self.on_attention(Attention(numbers, *layout))
+            self.on_attention(AttentionMeasures(numbers, *layout))
 
 
 def _sampled(rows: Tensor) -> Tensor:
@@ -102,7 +102,7 @@ def _future(queries: int, keys: int, device: torch.device) -> Tensor:
 
 
 def _of_multi_head(query: Tensor, key: Tensor, *args: Any, **options: Any) -> Tensor | None:
-    """As nn.MultiheadAttention calls it: with (t, b, d) inputs, and its masks made additive."""
+    """Measure attention as nn.MultiheadAttention calls it: (t, b, d) inputs, and additive masks."""
     if query.ndim != 3 or len(args) < 5:
         return None
     _, width, heads, weight, bias = args[:5]

@@ -115,7 +115,10 @@ def planned_rate(optimizers: Iterable[Optimizer]) -> float:
 def once_gradients_are_in(
     work: Callable[[], None], optimizer: Optimizer, args: Any, kwargs: dict[str, Any]
 ) -> Any:
-    """For a step's pre-hook, which should return this. In Lightning, a closure runs the batch."""
+    """Defer a pre-hook's work until a closure, as Lightning's, has run.
+
+    Return this from the hook.
+    """
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure) or isinstance(optimizer, LBFGS):  # which reads its rate before that
         return work()

@@ -68,7 +68,7 @@ class Courier:
 
 
 def fetched(tensors: Mapping[str, Tensor]) -> Numbers:
-    """At once, for a caller that may wait."""
+    """The numbers at once, for a caller that may wait."""
     courier, numbers = Courier(), Numbers()
     courier.post(tensors, numbers.update)
     courier.send()

@@ -42,7 +42,7 @@ class Tally(NamedTuple):
 
 
 @dataclass
-class Loss:
+class LossGraph:
     """What is taken from one loss. The tensors are small, and stay on its device."""
 
     tensors: dict[str, Tensor] = field(default_factory=dict)
@@ -90,7 +90,7 @@ class Loss:
 
 
 @dataclass
-class Layout:
+class RowLayout:
     """What is known of a run's batches, since a loss's rows do not tell whose they are."""
 
     examples: int | None = None
@@ -98,8 +98,8 @@ class Layout:
     last_labels: Tensor | None = None  # of a batch of one, to pair with the next
 
 
-def read_loss(loss: Tensor, layout: Layout) -> Loss:
-    found = Loss({"loss": loss.detach().clone()})
+def read_loss(loss: Tensor, layout: RowLayout) -> LossGraph:
+    found = LossGraph({"loss": loss.detach().clone()})
     nodes = list(_nodes_under(loss))
     # A sharded scaler casts its product back.
     top = next((node for node in nodes[:2] if _name(node) != "ToCopyBackward0"), None)
@@ -123,7 +123,7 @@ def read_loss(loss: Tensor, layout: Layout) -> Loss:
     return found
 
 
-def _read_classes(found: Loss, node: Any, layout: Layout) -> None:
+def _read_classes(found: LossGraph, node: Any, layout: RowLayout) -> None:
     logs, labels = saved_tensor(node, "self"), saved_tensor(node, "target")
     if logs is None or labels is None or logs.ndim < 2 or not labels.numel():
         return
@@ -158,7 +158,7 @@ def _read_classes(found: Loss, node: Any, layout: Layout) -> None:
 
 
 def _read_costs(
-    found: Loss,
+    found: LossGraph,
     kind: str,
     predictions: Tensor | None,
     targets: Tensor | None,

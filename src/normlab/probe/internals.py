@@ -22,7 +22,7 @@ class DispatchMode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Else the first operation would import torch's compiler, which takes seconds."""
+        """Keep the first operation from importing torch's compiler, which takes seconds."""
         return False
 
 
@@ -128,7 +128,7 @@ def edits(tensors: Sequence[Tensor | None]) -> int:
 
 
 def norms(tensors: Sequence[Tensor]) -> Tensor:
-    """Of each, on the first one's device. 16 bits would overflow, or hide a small change."""
+    """Each tensor's norm, on the first one's device. 16 bits would overflow, or hide a change."""
     is_half = not {torch.float16, torch.bfloat16}.isdisjoint([each.dtype for each in tensors])
     found = torch._foreach_norm(list(tensors), 2, torch.float32 if is_half else None)
     if len({each.get_device() for each in found}) > 1:
@@ -159,7 +159,7 @@ def own_weights(module: nn.Module) -> dict[str, Any]:
 
 
 def saved_buffers(module: nn.Module) -> dict[str, Any]:
-    """Its own buffers that a checkpoint would hold."""
+    """A module's own buffers that a checkpoint would hold."""
     unsaved = module._non_persistent_buffers_set
     return {name: each for name, each in module._buffers.items() if name not in unsaved}
 
@@ -188,7 +188,7 @@ def is_compiled_in_place(module: nn.Module) -> bool:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """Without the wrappers of torch.compile and of data parallelism."""
+    """The model without the wrappers of torch.compile and of data parallelism."""
     wrappers = nn.parallel.DistributedDataParallel, nn.DataParallel
     while hasattr(model, "_orig_mod") or isinstance(model, wrappers):
         model = model.get_submodule("_orig_mod" if hasattr(model, "_orig_mod") else "module")
@@ -202,7 +202,7 @@ def plain_name(name: str) -> str:
 
 
 def is_sharded(model: nn.Module) -> bool:
-    """By FSDP, by DeepSpeed's ZeRO-3, or into DTensors."""
+    """True if it is sharded by FSDP, by DeepSpeed's ZeRO-3, or into DTensors."""
     kinds = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
     weights = model.parameters()
     return not kinds.isdisjoint(["FSDPModule", "FullyShardedDataParallel"]) or any(

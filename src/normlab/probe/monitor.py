@@ -19,7 +19,7 @@ from normlab.probe import internals
 from normlab.probe.blocks import find_stacks
 from normlab.probe.controller import WARMING, applied_share
 from normlab.probe.courier import Courier, Numbers
-from normlab.probe.gain import Layout, Loss
+from normlab.probe.gain import LossGraph, RowLayout
 from normlab.probe.recorder import Recorder, measure
 from normlab.probe.signal import signal, stream_size
 from normlab.probe.steps import OpenStep, StepReader
@@ -54,7 +54,7 @@ class Monitor:
     ) -> None:
         """Make it after the first backward pass. `ran` are the modules of that pass."""
         self.steps, self.setup = 0, Setup()
-        self.layout = Layout()
+        self.layout = RowLayout()
         self.optimizers = weakref.WeakSet[Optimizer]()  # that hold the model's own weights
         self.is_updated_by_hand = self.has_dropout = False
         stacks = find_stacks(model)
@@ -112,7 +112,7 @@ class Monitor:
         return any(place.weight in weights for place in self._places)
 
     def before_backward(self) -> None:
-        """Before any backward pass, since it is not known beforehand whose it is."""
+        """Prepare for any backward pass, since it is not known beforehand whose it is."""
         edits, step = internals.edits(self._gradients()), self._open
         if step and self._first_checksum is not None and self._has_moved_by_hand():
             self._count_update(step, 0)
@@ -145,9 +145,9 @@ class Monitor:
         return is_reached
 
     def take_pass(
-        self, loss: Loss, recorder: Recorder | None, replayed: Sequence[Recorder] = ()
+        self, loss: LossGraph, recorder: Recorder | None, replayed: Sequence[Recorder] = ()
     ) -> None:
-        """After a backward pass of this model. `replayed` passes stand in for the recorded one."""
+        """Take a backward pass of this model. `replayed` passes stand in for the recorded one."""
         step = self._open = self._open or self._new_step()
         step.losses.append(loss)
         with torch.no_grad():
@@ -164,7 +164,7 @@ class Monitor:
             self._count_update(step, 0)
 
     def take_origin(self, origin: str) -> None:
-        """Where this step's NaN arose, from one who could look further."""
+        """Note where this step's NaN arose, from one who could look further."""
         if self._open:
             self._open.row.origin = origin
 
@@ -296,7 +296,7 @@ class Monitor:
         if tensors:
             step.tensors["norms"] = internals.norms(tensors)
 
-    def _take_recorder(self, step: OpenStep, loss: Loss, recorder: Recorder) -> None:
+    def _take_recorder(self, step: OpenStep, loss: LossGraph, recorder: Recorder) -> None:
         step.recorders.append(recorder)
         is_recurrent = any(isinstance(module, nn.RNNBase) for module in recorder.ran)
         reads_sequences = is_recurrent or any(recorder.attentions.values())

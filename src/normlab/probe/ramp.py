@@ -63,7 +63,7 @@ class Ramp:
 
     @property
     def share(self) -> float:
-        """For the coming update."""
+        """The share of the peak for the coming update."""
         return self.shares[-1]
 
     @property

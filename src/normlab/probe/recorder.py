@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from normlab.core.errors import describe_exception, is_from_signal_handler
-from normlab.core.readings import ROUNDING, Family
-from normlab.probe.attention import Attention, AttentionMode
+from normlab.core.readings import ROUNDING, BlockPlacement
+from normlab.probe.attention import AttentionMeasures, AttentionMode
 from normlab.probe.courier import Numbers, fetched
 from normlab.probe.internals import is_plain, local, multiplies_coarsely, unobserved
 from normlab.probe.signal import Sample, likeness, sample, signal, stacked, stream_size
@@ -24,7 +24,7 @@ _MOST_EMBEDDINGS = 4
 
 
 def _harmless(hook: Callable[..., None]) -> Callable[..., None]:
-    """It runs inside someone's forward pass, which no fault of ours may end."""
+    """Wrap a hook so that no fault of ours ends someone's forward pass."""
 
     @functools.wraps(hook)
     def guarded(recorder: "Recorder", *arguments: Any) -> None:
@@ -56,7 +56,7 @@ class Recorder:
         self.tokens: list[Tensor] = []  # what embeddings looked up
         self.sizes: dict[int, Tensor] = {}
         self.attentions: dict[int, list[Tensor]] = {}
-        self.families: list[Family] = [""] * len(blocks)
+        self.families: list[BlockPlacement] = [""] * len(blocks)
         self.ran: dict[nn.Module, None] = {}
         self.examples: int | None = None
         self.trouble = ""  # why a measure was not taken
@@ -66,7 +66,7 @@ class Recorder:
         self._running: int | None = None  # the block
         self._first_layer: nn.Module | None = None  # of that block
         self._normalized = 0  # the id of the last norm's output
-        self._attended: Attention | None = None
+        self._attended: AttentionMeasures | None = None
         self._attends_outside = False
         self._hooks, self._mode = contextlib.ExitStack(), contextlib.ExitStack()
 
@@ -85,7 +85,7 @@ class Recorder:
 
     @_harmless
     def take_inputs(self, args: Any, kwargs: dict[str, Any]) -> None:
-        """After the pass, since only then does a hook get the keyword arguments."""
+        """Take the inputs after the pass, since only then does a hook get the keyword arguments."""
         first = next((each for each in tensors_in([args, kwargs]) if each.ndim), None)
         with unobserved(self._device.type):
             if first is not None and first.numel() and is_plain(first) and not first.is_nested:
@@ -132,7 +132,7 @@ class Recorder:
         elif isinstance(module, nn.Linear):
             self._normalized = 0  # the id of a freed tensor may be used again
 
-    def _on_attention(self, attention: Attention) -> None:
+    def _on_attention(self, attention: AttentionMeasures) -> None:
         assert self._running is not None
         self.attentions[self._running].append(attention.numbers)
         self._attended = self._attended or attention
@@ -188,7 +188,7 @@ class Recorder:
             self.examples = stream.shape[self.is_time_first]
 
     def _arranged(self, stream: Tensor, is_input: bool = False) -> Tensor:
-        """With the examples first."""
+        """The stream with the examples first."""
         examples = self.examples or len(stream)
         if stream.ndim > 2 - is_input and stream.shape[1] == examples:
             is_swapped = self.is_time_first or len(stream) != examples
@@ -241,7 +241,7 @@ def by_block(numbers: Numbers, blocks: int) -> dict[str, Any]:
 
 
 def lowest_signal(recorders: Sequence[Recorder], stack_ends: Sequence[int]) -> float:
-    """Of the head and each stack's last block. NaN if none could be taken.
+    """The lowest signal of the head and each stack's last block. NaN if none could be taken.
 
     A stack that shows only rounding is left out, as one over learned queries must be.
     """

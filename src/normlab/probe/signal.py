@@ -47,7 +47,7 @@ def _thinned(rows: Tensor) -> Tensor:
 
 
 def signal(samples: Sequence[Sample]) -> Tensor:
-    """Between the examples of one pass or several. NaN without two to compare.
+    """The signal between the examples of one pass or several. NaN without two to compare.
 
     Samples that are `stacked` give a signal each.
     """

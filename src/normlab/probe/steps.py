@@ -8,7 +8,7 @@ from torch import Tensor
 
 from normlab.core.readings import ROUNDING, Reading, Setup, Step
 from normlab.probe.courier import Numbers
-from normlab.probe.gain import Loss, Tally
+from normlab.probe.gain import LossGraph, Tally
 from normlab.probe.recorder import Recorder, by_block, rounded
 from normlab.probe.weights import Place, Sampled, Unmoved, WeightChange, joined_norm
 
@@ -19,7 +19,7 @@ class OpenStep:
 
     row: Step
     is_reading: bool
-    losses: list[Loss] = field(default_factory=list)
+    losses: list[LossGraph] = field(default_factory=list)
     tensors: dict[str, Tensor] = field(default_factory=dict)
     measured: list[Sampled] = field(default_factory=list)
     recorders: list[Recorder] = field(default_factory=list)
@@ -73,7 +73,7 @@ class StepReader:
         row.unmoved = self._unmoved.causes(numbers)
         self._deliver(row)
 
-    def _add_losses(self, row: Step, losses: Sequence[Loss], numbers: Numbers) -> float:
+    def _add_losses(self, row: Step, losses: Sequence[LossGraph], numbers: Numbers) -> float:
         """Returns the factor by which the gradients are too large."""
         scale, values, tallies = None, list[float](), list[Tally]()
         for number, loss in enumerate(losses):

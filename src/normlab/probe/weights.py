@@ -38,7 +38,7 @@ class Place(NamedTuple):
 def places(
     model: nn.Module, blocks: Sequence[nn.Module], others: Iterable[nn.Module] = ()
 ) -> list[Place]:
-    """Of each weight once. `others` may hold modules that ran, but are kept in a plain list."""
+    """The place of each weight, once. `others` may hold modules that are kept in a plain list."""
     numbers = {module: index for index, block in enumerate(blocks) for module in block.modules()}
     names = {module: f"{plain_name(name)}.".lstrip(".") for name, module in model.named_modules()}
     names |= {m: f"an unregistered {type(m).__name__}'s " for m in others if m not in names}
@@ -95,13 +95,13 @@ def weights_in(*optimizers: Optimizer) -> list[Tensor]:
 
 
 def update_count(optimizer: Optimizer) -> Any:
-    """Its own count of its updates, as Adam keeps one; None if it keeps none."""
+    """An optimizer's own count of its updates, as Adam keeps one; None if it keeps none."""
     states = (each for each in optimizer.state.values() if isinstance(each, dict))
     return next((each["step"] for each in states if "step" in each), None)
 
 
 def joined_norm(parts: Sequence[tuple[float, bool]]) -> float | None:
-    """Of a block's gradient, from each weight's norm and whether it is a matrix.
+    """The norm of a block's gradient, from each weight's norm and whether it is a matrix.
 
     None where a gate at zero leaves the matrices with no gradient.
     """
@@ -168,7 +168,7 @@ class Unmoved:
         self._pushed.update(place for place, size in zip(found, sizes, strict=True) if size)
 
     def compare(self) -> dict[str, Tensor]:
-        """For each weight, whether it has moved."""
+        """Tell for each weight whether it has moved."""
         moved = {}
         for place, old in self.checksums.items():
             if (weight := place.weight) is not None:

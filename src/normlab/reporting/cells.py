@@ -58,7 +58,7 @@ class Estimate:
 
     @property
     def text(self) -> str:
-        """Such as "1.02 (0.98 to 1.06)"."""
+        """The value with its interval, such as "1.02 (0.98 to 1.06)"."""
         return f"{self.value_text} ({self.interval_text})"
 
     def __str__(self) -> str:
@@ -217,7 +217,7 @@ class CellRuns:
 
     @property
     def outcome(self) -> str:
-        """Such as "collapsed", or "2 of 3 trained, 1 of 3 diverged"."""
+        """The seeds' statuses, such as "collapsed", or "2 of 3 trained, 1 of 3 diverged"."""
         planned = self.record.runs
         counts = Counter(self.stored[s].status if s in self.stored else "missing" for s in planned)
         if len(counts) == 1:
@@ -229,7 +229,10 @@ class CellRuns:
         return any(value is not None for values in at_init for value in values)
 
     def factors_among(self, keys: Iterable[str]) -> dict[str, Value]:
-        """Its levels of these keys. Where models are mixed, it lacks those of the other kind."""
+        """The cell's levels of these keys.
+
+        Where models are mixed, it lacks those of the other kind.
+        """
         return {key: self.factors[key] for key in keys if key in self.factors}
 
     def relabelled(self, factors: dict[str, Value]) -> "CellRuns":
@@ -261,7 +264,7 @@ def varied_keys(cells: Iterable[CellRuns]) -> list[str]:
 
 
 def share_done(cells: Iterable[CellRuns]) -> str:
-    """Such as "5 of 12 runs", or nothing if every run has a result."""
+    """The progress, such as "5 of 12 runs", or nothing if every run has a result."""
     done, planned = map(sum, zip(*((len(c.runs), len(c.record.runs)) for c in cells), strict=True))
     return f"{done:,} of {planned:,} runs" if done < planned else ""
 

@@ -36,7 +36,7 @@ _ROAD, _SIDE_ROAD = "#39424e", "#8a94a0"
 _FILLS = {"norm": "#F5C242", "layer": "#CFE6F7", "scale": "#FFFFFF", "other": "#E4E4E4"}
 _MOST_RUNS, _MOST_BLOCKS, _MOST_SEEDS = 120, 24, 5
 _DECADES = 12  # that a bar spans; road.js has the same
-ROADS_READING = (
+ROADS_CAPTION = (
     "The input enters at block 1, at the bottom. Blue shows how much of it is left after each "
     "block, going up. Orange shows the gradient, the correction that comes down from the "
     "output to each block. Yellow bands are norms on the main road. Bars are logarithmic: a "
@@ -45,13 +45,13 @@ ROADS_READING = (
 
 
 def wiring_figure(wirings: Sequence[Wiring]) -> Figure:
-    reading = (
+    caption = (
         "One block, read from the top down. The wide main road is the residual path; each side "
         "road works out a change, which is added at the plus sign. A norm (yellow) on the main "
         "road rescales everything that passes. On a side road it leaves the main road open."
     )
     drawings = [_Drawing(wiring).svg for wiring in wirings]
-    return Figure("placements", "Where the norms sit", reading, drawings=drawings)
+    return Figure("placements", "Where the norms sit", caption, drawings=drawings)
 
 
 class _Drawing:
@@ -167,14 +167,14 @@ def roads_figure(
         "step": step,
         "runs": runs,
     }
-    reading = ROADS_READING
+    caption = ROADS_CAPTION
     if len(shown) < len(cells):
-        reading += f" Shown: {len(shown)} of the {len(cells)} cells."
+        caption += f" Shown: {len(shown)} of the {len(cells)} cells."
     fixed = [n for n in range(len(keys) + 1) if n != side]
     beside = [run for run in runs if all(run["levels"][n] == start["levels"][n] for n in fixed)]
     panels = [_still(run, step, name) for name in ("signal", "gradient") for run in beside[:2]]
     title = "What is left of the input, block by block"
-    figure = Figure("roads", title, reading, panels)
+    figure = Figure("roads", title, caption, panels)
     return replace(figure, controls=controls | {"sheet": figure.sheet()})
 
 

@@ -73,10 +73,10 @@ class ColourScale:
 class Figure:
     name: str  # of its files
     title: str
-    reading: str  # how to read it
+    caption: str  # how to read it
     panels: list[Spec] = field(default_factory=list)
     lines: Sequence[Line] = ()
-    ramp: ColourScale | None = None
+    colours: ColourScale | None = None
     drawings: list[str] = field(default_factory=list)  # SVG, for a figure that is no chart
     controls: Spec | None = None  # what the page's script draws in place of the panels
 
@@ -122,7 +122,7 @@ def require_chart_library() -> None:
 
 @functools.cache
 def _why_it_cannot_run() -> str:
-    """Its JavaScript engine ends the whole process if it cannot reserve its address space."""
+    """Try the chart library apart: it ends its process if it cannot reserve its address space."""
     if sys.platform == "win32":
         return ""
     import resource

@@ -56,7 +56,7 @@ def write_report(
 
 
 def _painted(figures: Sequence[Figure]) -> Iterator[tuple[Figure, str, bytes]]:
-    """Each with its SVG and its PNG. Many panels are shared out among processes."""
+    """Each figure with its SVG and its PNG. Many panels are shared out among processes."""
     require_chart_library()
     painters = min(usable_cores(), sum(len(each.panels) for each in figures) // _PANELS_A_PAINTER)
     if painters < 2:

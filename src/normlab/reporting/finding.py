@@ -67,7 +67,7 @@ def within(where: Factors, text: str) -> str:
 
 
 def warmup_length(cell: CellRuns) -> str:
-    """Such as "100 steps", or "80 to 120 steps" where each seed chose its own."""
+    """The warmup, such as "100 steps", or "80 to 120 steps" where each seed chose its own."""
     if not cell.spec.train.has_auto_warmup:
         return count(cell.spec.train.fixed_warmup, "step")
     ended = [run.warmup_steps for run in cell.runs if run.warmup_steps]

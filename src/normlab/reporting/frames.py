@@ -15,7 +15,7 @@ from normlab.reporting.cells import CellRuns, varied_keys
 Frame = dict[str, list[Any]]  # columns by name
 Frames = Mapping[str, Callable[[], Frame]]  # made on request, since `blocks` can be large
 Row = dict[str, Any]
-Runs = Sequence[tuple[CellRuns, RunRecord]]
+CellsAndRuns = Sequence[tuple[CellRuns, RunRecord]]
 
 _BLOCK_COLUMNS = ("step", "block", *MEASURES)
 _CURVE_COLUMNS = ("step", "rate", "train_loss", "validation_loss")
@@ -36,7 +36,7 @@ _RUN_COLUMNS = (
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def study_frames(runs: Runs) -> Frames:
+def study_frames(runs: CellsAndRuns) -> Frames:
     def curves(_: CellRuns, run: RunRecord) -> Frame:
         return as_frame(_curve_rows(run), _CURVE_COLUMNS)
 
@@ -89,7 +89,7 @@ def to_csv(frame: Frame) -> str:
 
 
 def _with_factors(
-    runs: Runs, frame_of: Callable[[CellRuns, RunRecord], Frame], columns: Sequence[str]
+    runs: CellsAndRuns, frame_of: Callable[[CellRuns, RunRecord], Frame], columns: Sequence[str]
 ) -> Frame:
     keys = varied_keys(cell for cell, _ in runs)
     frame: Frame = {name: [] for name in (*keys, *columns)}

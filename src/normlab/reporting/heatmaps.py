@@ -30,8 +30,8 @@ def heatmap(
     measure: str, snapshots: Mapping[str, Sequence[Snapshot]], remark: str = ""
 ) -> Figure | None:
     """A panel for each label. None if the measure was never taken."""
-    title, unit, reading, decades = CAPTIONS[measure]
-    reading += f" Early steps are stretched.{remark}"
+    title, unit, caption, decades = CAPTIONS[measure]
+    caption += f" Early steps are stretched.{remark}"
     labels = [
         label
         for label, own in snapshots.items()
@@ -39,10 +39,10 @@ def heatmap(
     ]
     if not labels:
         return None
-    reading += left_out([label for label, own in snapshots.items() if own and label not in labels])
+    caption += left_out([label for label, own in snapshots.items() if own and label not in labels])
     shown = _even_spread(labels)
     if len(shown) < len(labels):
-        reading += f" Shown: {len(shown)} of the {len(labels)} cells."
+        caption += f" Shown: {len(shown)} of the {len(labels)} cells."
     grids = [_means(snapshots[label], measure) for label in shown]
     values = [row["value"] for rows in grids for row in rows if row["value"] > 0] or [1.0]
     low, high = 0.0, max(1.0, *values)
@@ -66,7 +66,7 @@ def heatmap(
         {"title": label, "height": 170, "data": {"values": rows}, **tiles}
         for label, rows in zip(shown, grids, strict=True)
     ]
-    return Figure(measure, f"{title}, during training", reading, panels, ramp=scale)
+    return Figure(measure, f"{title}, during training", caption, panels, colours=scale)
 
 
 def _even_spread(labels: list[str]) -> list[str]:
@@ -91,7 +91,7 @@ def _means(snapshots: Sequence[Snapshot], measure: str) -> list[Spec]:
 
 
 def _mean(seeds: Sequence[float], measure: str) -> float:
-    """On a logarithmic scale, an arithmetic mean would show only the largest seed."""
+    """The seeds' mean. On a logarithmic scale, an arithmetic one would show only the largest."""
     is_log = CAPTIONS[measure].decades and min(seeds) >= 0 and max(seeds) > 0
     if not is_log or len(seeds) == 1:
         return statistics.fmean(seeds)

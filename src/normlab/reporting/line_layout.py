@@ -92,8 +92,8 @@ class Layout:
             panel = {"layer": [backdrop(members[0][1], y), panel]} if backdrop else panel
             panels.append({"title": title, "height": height, **panel})
         remark = f" Shown: the first {MOST_PANELS} of {self._total} panels."
-        reading = figure.reading + remark * (self._total > MOST_PANELS)
-        return replace(figure, reading=reading, panels=panels, lines=lines)
+        caption = figure.caption + remark * (self._total > MOST_PANELS)
+        return replace(figure, caption=caption, panels=panels, lines=lines)
 
 
 def _bands(drawn: Spec, rows: Sequence[Spec], x: str, y: Spec) -> Spec:

@@ -37,18 +37,18 @@ def loss_figure(cells: Sequence[CellRuns], compared: str | None = None) -> Figur
             steps = f"{first} to {step}" if first < step else str(step)
             yield {"step": step, "loss": short(loss), "steps": steps}
 
-    reading = (
+    caption = (
         "The grey lines are what simple guesses reach: uniform takes all tokens as equally likely, "
         "unigram knows how common each is, and bigram looks one token back. A curve that settles "
         "on the unigram line makes no use of its input."
         if any(cell.data for cell in layout.cells)
         else "The grey line is the validation loss before any update."
     )
-    reading = f"Each line is one seed's training loss, smoothed; lower is better. {reading}"
+    caption = f"Each line is one seed's training loss, smoothed; lower is better. {caption}"
     if all(cell.in_nats for cell in layout.cells):
-        reading += " Perplexity is e to the power of the loss: 4 is 55, and 6 is 403."
+        caption += " Perplexity is e to the power of the loss: 4 is 55, and 6 is 403."
     y = _loss_axis(layout.cells, [loss for curve in curves for *_, loss in _smoothed(curve, most)])
-    figure = Figure("loss", "Loss during training", reading)
+    figure = Figure("loss", "Loss during training", caption)
     tips = tooltip(steps="steps", loss="mean loss")
     return layout.fill(figure, points, (_step_axis(), y), tips, 360, _baselines)
 
@@ -71,9 +71,9 @@ def validation_figure(cells: Sequence[CellRuns], by_rate: bool = False) -> Figur
     y["title"] = f"validation {y['title']}"
     log = {"scale": {"type": "log", "nice": False}, "axis": log_axis()}
     x = quantity("rate", "learning rate", **log) if by_rate else _step_axis()
-    reading = "Each line is one seed's loss on the held-out data, with dropout off."
-    reading += " The rate rises throughout, so it stands in for the step." * by_rate
-    figure = Figure("validation", "Validation loss", reading)
+    caption = "Each line is one seed's loss on the held-out data, with dropout off."
+    caption += " The rate rises throughout, so it stands in for the step." * by_rate
+    figure = Figure("validation", "Validation loss", caption)
     tips = tooltip(step="step", rate="rate", loss="loss")
     return Layout(cells, drawn).fill(figure, points, (x, y), tips, 360, _baselines)
 
@@ -101,12 +101,12 @@ def schedule_figure(cells: Sequence[CellRuns]) -> Figure:
 
     scale = {"domain": [0, max(cell.rate for cell in cells)], "nice": True}
     axes = _step_axis(), quantity("rate", "learning rate", axis={"tickCount": 4}, scale=scale)
-    reading = (
+    caption = (
         "The rate that each update used. Warmup is the ramp at the left; without it, the very "
         "first update is at full rate."
     )
-    reading += " An automatic warmup has a line for each seed." * is_automatic
-    figure = Figure("schedule", "The learning rate", reading)
+    caption += " An automatic warmup has a line for each seed." * is_automatic
+    figure = Figure("schedule", "The learning rate", caption)
     tips = tooltip(step="step", rate="rate")
     return Layout(cells, longest, hidden).fill(figure, points, axes, tips, 140)
 
@@ -126,10 +126,10 @@ def profile_figure(cells: Sequence[CellRuns], measure: str) -> Figure | None:
 
     starts = (getattr(run.snapshots[0], measure) for cell in distinct for run in cell.runs)
     values = [0.0, *(value for each in starts for value in each if value is not None)]
-    title, unit, reading, _ = CAPTIONS[measure]
+    title, unit, caption, _ = CAPTIONS[measure]
     y = quantity("value", unit, scale={"domain": [min(values), max(values)], "nice": True})
-    reading += f" Block 1 is next to the input, and each line is one seed.{left_out(unmeasured)}"
-    figure = Figure(f"{measure}-at-init", f"{title}, before any update", reading)
+    caption += f" Block 1 is next to the input, and each line is one seed.{left_out(unmeasured)}"
+    figure = Figure(f"{measure}-at-init", f"{title}, before any update", caption)
     tips = tooltip(block="block", value=unit)
     return Layout(cells, distinct, later).fill(figure, points, (block_axis(), y), tips, 260)
 
@@ -145,11 +145,11 @@ def balance_figure(cells: Sequence[CellRuns]) -> Figure | None:
     scale = {"type": "log", "domain": [min(ratios), max(ratios)], "nice": True}
     x = early_step_axis(max(row["step"] for row in rows))
     y = quantity("ratio", "last ÷ first", scale=scale, axis=log_axis(tickCount=6))
-    reading = (
+    caption = (
         "The last block's gradient over the first block's, on a logarithmic scale. At 1, both are "
         "told equally much. Each line is one seed, and early steps are stretched."
     )
-    figure = Figure("balance", "The balance of gradients, over time", reading)
+    figure = Figure("balance", "The balance of gradients, over time", caption)
     return layout.fill(figure, points, (x, y), tooltip(step="step", ratio="ratio"), 260)
 
 

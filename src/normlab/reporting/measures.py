@@ -11,7 +11,7 @@ _MOST_NAMED = 4
 class Caption(NamedTuple):
     title: str
     unit: str
-    reading: str
+    caption: str
     decades: int = 8  # spanned by its logarithmic colour scale; 0 for a linear one
 
 

@@ -29,10 +29,10 @@ from normlab.version import FORMAT
 class Plot:
     def __init__(self, figure: Figure) -> None:
         self._figure = figure
-        self.name, self.title, self.caption = figure.name, figure.title, figure.reading
+        self.name, self.title, self.caption = figure.name, figure.title, figure.caption
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """As .svg or .png, or as .pdf at a column's width with bands for the seeds."""
+        """Save it as .svg or .png, or as .pdf at a column's width with bands for the seeds."""
         file = user_path(path)
         writers = {
             ".svg": lambda: self._figure.to_svg().encode(),

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from normlab.core.paths import command_line
-from normlab.core.readings import MEASURES, Reading, Status, WatchRecord, scalars
+from normlab.core.readings import MEASURES, Reading, WatchRecord, WatchStatus, scalars
 from normlab.core.store.folder import PAGE, Store
 from normlab.core.text import count, number, percent, rate_text
 from normlab.reporting.files import write_report
@@ -43,7 +43,7 @@ _MOST_ROWS = 24
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class WatchResult(Result):
-    status: Status
+    status: WatchStatus
     signal: float | None
     finding: str
     findings: list[dict[str, Any]]  # each with code, step, message, remedy, until and cause
@@ -100,7 +100,7 @@ def watch_result(record: WatchRecord, folder: Path | None) -> WatchResult:
 def save_watch(
     store: Store, record: WatchRecord, warn: Callable[[str], None], exports: bool
 ) -> WatchResult:
-    """Without `exports`, the figures are on the page only."""
+    """Write a watched run's report. Without `exports`, the figures are on the page only."""
     result = watch_result(record, store.out)
     return write_report(store, result, result._figures, warn, _to_csv(record), exports=exports)
 

@@ -33,7 +33,10 @@ def highest_learning(rungs: Sequence[Rung]) -> float | None:
 
 
 def toward_edge(rungs: Sequence[Rung], stride: float = RATE_STEP) -> float | None:
-    """Up or down until the outcome changes, then in between. `stride` is for while none learns."""
+    """The next rate: further until the outcome changes, then between.
+
+    `stride` is while none learns.
+    """
     ladder, safe = sorted(rungs, key=lambda each: each.rate), highest_learning(rungs)
     if safe:
         above = [each.rate for each in ladder if each.rate > safe]

@@ -15,7 +15,7 @@ from normlab.probe.judging.thresholds import FEWEST_STEPS, WEAK
 from normlab.reporting.cells import CellRuns, Factors, by_rate, grouped, minus
 from normlab.studies.ladder import highest_learning, toward_edge
 
-Step = tuple[float, Sequence[int]]  # a rate, and the seeds to run at it
+NextRuns = tuple[float, Sequence[int]]  # a rate, and the seeds to run at it
 
 LOOK_SEEDS = 2
 MOST_ADDED_RATES = 6  # to a grid, in search of its best
@@ -107,7 +107,7 @@ def never_read_input(run: RunRecord) -> bool:
     return math.isclose(run.baseline, run.loss, rel_tol=1e-6) or (head or 1) < 1e-12
 
 
-def toward_best(cells: Sequence[CellRuns], seeds: Sequence[int], given: int) -> Step | None:
+def toward_best(cells: Sequence[CellRuns], seeds: Sequence[int], given: int) -> NextRuns | None:
     """The next step toward the best rate, given a grid of `given` rates to start from.
 
     The first seed goes on past the grid's edge until its best rate is inside. The other seeds
@@ -143,7 +143,7 @@ def open_edge(cells: Sequence[CellRuns], best: CellRuns) -> CellRuns | None:
     return edge if edge is best or gap < spread else None
 
 
-def toward_highest(looks: Sequence[Look], seeds: Sequence[int]) -> Step | None:
+def toward_highest(looks: Sequence[Look], seeds: Sequence[int]) -> NextRuns | None:
     """The next step of `next_rate` on one seed, and at its end a second seed to confirm it."""
     if rate := next_rate(looks):
         return rate, seeds[:1]

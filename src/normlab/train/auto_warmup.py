@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from normlab.probe.aside import Probe, relative_change
+from normlab.probe.aside import SidePass, relative_change
 from normlab.probe.ramp import Ramp, Response
 from normlab.probe.recorder import Recorder
 from normlab.train.loop import Update
@@ -14,10 +14,10 @@ from normlab.train.problem import Problem
 
 def advancing(ramp: Ramp, updates: Iterator[Update], problem: Problem) -> Iterator[Update]:
     """The updates, after each of which the ramp moves on."""
-    probe = Probe(problem.model, problem.blocks)
+    probe = SidePass(problem.model, problem.blocks)
 
     def listen() -> list[Recorder]:
-        return probe.listen(partial(problem.loss, batch) for batch in problem.probe_batches())
+        return probe.listen(partial(problem.loss, batch) for batch in problem.fixed_batches())
 
     def head_before() -> Tensor | None:
         return listen()[-1].head_stream if ramp.is_reading_due and not ramp.is_done else None

@@ -32,12 +32,12 @@ class Problem(ABC):
     def loss(self, batch: Any) -> Loss: ...
 
     @abstractmethod
-    def probe_batch(self) -> Any:
+    def fixed_batch(self) -> Any:
         """One fixed validation batch, the same for every run."""
 
-    def probe_batches(self) -> list[Any]:
-        """That batch last, after a few more if it has one example: the signal compares them."""
-        batch = self.probe_batch()
+    def fixed_batches(self) -> list[Any]:
+        """The fixed batch, after a few more if it has one example: the signal compares examples."""
+        batch = self.fixed_batch()
         return [*(self.few_batches()[1:4] if examples_in(batch) == 1 else []), batch]
 
     @abstractmethod
@@ -46,7 +46,7 @@ class Problem(ABC):
 
     @abstractmethod
     def with_baseline(self, loss: float) -> Score:
-        """That loss, beside what is reached without reading the input."""
+        """The loss, beside what is reached without reading the input."""
 
     @abstractmethod
     def few_batches(self) -> Sequence[Any]:

@@ -36,7 +36,7 @@ _UNSCORED = -100  # cross_entropy's ignore_index
 
 
 class NextToken(Problem):
-    """For a model that maps token ids (b, t) to logits (b, t, vocab)."""
+    """Next-token prediction, for a model that maps token ids (b, t) to logits (b, t, vocab)."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class NextToken(Problem):
     def loss(self, batch: Tensor) -> Loss:
         return next_token_loss(self.model, batch, self.spec.train.z_loss, self.mean_loss)
 
-    def probe_batch(self) -> Tensor:
+    def fixed_batch(self) -> Tensor:
         return self._tensor(self._probe(self.spec.train.batch))
 
     def few_batches(self) -> Sequence[Tensor]:
@@ -87,9 +87,12 @@ class NextToken(Problem):
 
     @torch.no_grad()
     def _beside(self, loss: float, unigram: float, margin: float) -> Score:
-        """With a large vocabulary and little text, a blind model may beat the smoothed unigram."""
+        """The loss with its baseline.
+
+        With little text, a blind model may beat the smoothed unigram.
+        """
         with evaluating(self.model):
-            logits = self.model(self._inputs_and_targets(self.probe_batch())[0])
+            logits = self.model(self._inputs_and_targets(self.fixed_batch())[0])
         predicted = logits[:8, -32:].flatten(0, 1).float().softmax(dim=-1)  # (n, vocab)
         # How far the predictions differ: their mean divergence from the mean prediction.
         entropy = torch.special.entr
@@ -184,7 +187,9 @@ class MaskedToken(NextToken):
 
     @cached_property
     def _mask(self) -> int:
-        """By default the rarest token stands for a hidden one, so the model needs no spare id."""
+        """The token that stands for a hidden one: by default the rarest, so no spare id is
+        needed.
+        """
         if self.mask_token is not None:
             return self.mask_token
         frequencies = self.corpus.frequencies
@@ -269,7 +274,9 @@ def likeliest_tokens(
 
 
 def hide_some(tokens: NDArray[np.int64], mask: int, draw: np.random.Generator) -> NDArray[np.int64]:
-    """From sequences (b, t) to what the model is shown and its targets, as (b, 2, t)."""
+    """Mask tokens: from sequences (b, t) to what the model is shown and its targets, as (b,
+    2, t).
+    """
     hidden = _turns(tokens.shape, draw) == 0
     return np.stack([np.where(hidden, mask, tokens), np.where(hidden, tokens, _UNSCORED)], axis=1)
 

@@ -12,10 +12,10 @@ import torch
 
 from normlab.core.errors import DamagedFileError
 from normlab.core.readings import Snapshot, finite
-from normlab.core.records import LONGEST_LOOK, CurvePoint, RunRecord, Status, Until
+from normlab.core.records import LONGEST_LOOK, CurvePoint, RunRecord, RunStatus, Until
 from normlab.core.schedule import OwnDecay
 from normlab.core.spec import TrainSpec
-from normlab.probe.aside import Probe
+from normlab.probe.aside import SidePass
 from normlab.probe.judging.thresholds import FEWEST_STEPS, is_gone
 from normlab.probe.judging.trial import Score, TrialJudge
 from normlab.probe.ramp import Ramp
@@ -51,7 +51,7 @@ class Trial:
         self.last_step = min(spec.steps, LONGEST_LOOK) if self.is_look else spec.steps
         self.seconds_ahead = 0.0 if device == "cpu" else _SECONDS_AHEAD
         self.own_decay, self.resumed_from = own_decay, 0
-        self._can_save, self._probe = True, Probe(problem.model, problem.blocks)
+        self._can_save, self._side_pass = True, SidePass(problem.model, problem.blocks)
 
     def run(
         self,
@@ -74,7 +74,7 @@ class Trial:
         measured = look_steps(steps) if self.is_look else snapshot_steps(steps)
         next_save = started + (_LOOK_SAVES_AFTER if self.is_look else CHECKPOINT_SECONDS)
 
-        def record(status: Status, score: Score) -> RunRecord:
+        def record(status: RunStatus, score: Score) -> RunRecord:
             history.seconds = earlier_seconds + time.monotonic() - started
             return self._record(run_id, history, status, score)
 
@@ -114,7 +114,7 @@ class Trial:
         every = self.spec.validate_every
         return bool(every) and step % every == 0 and step < self.last_step and not self.is_look
 
-    def _early_outcome(self, history: History) -> tuple[Status, Score] | None:
+    def _early_outcome(self, history: History) -> tuple[RunStatus, Score] | None:
         judge, is_last = self.judge(history), history.step == self.last_step
         if not self.is_look:
             is_lost = judge.status == "collapsed" and judge.is_signal_gone
@@ -135,7 +135,7 @@ class Trial:
         return ("plateau", score) if is_last else None
 
     def judge(self, history: History) -> TrialJudge:
-        weights, ends = self.problem.model.parameters(), self._probe.stack_ends
+        weights, ends = self.problem.model.parameters(), self._side_pass.stack_ends
         is_16_bit = any(w.is_floating_point() and w.element_size() < 4 for w in weights)
         return TrialJudge(history.initial_loss, history.snapshots, history.curve, ends, is_16_bit)
 
@@ -162,8 +162,8 @@ class Trial:
         def loss(batch: Any) -> torch.Tensor:
             return self.problem.loss(batch).reported
 
-        losses = [partial(loss, batch) for batch in self.problem.probe_batches()]
-        return self._probe.snapshot(losses, step, updates, with_gradients=not self.is_look)
+        losses = [partial(loss, batch) for batch in self.problem.fixed_batches()]
+        return self._side_pass.snapshot(losses, step, updates, with_gradients=not self.is_look)
 
     def _read_in_groups(
         self, history: History, measured: set[int]
@@ -204,7 +204,7 @@ class Trial:
             return None
         return History.model_validate(content) if content else None
 
-    def _record(self, run_id: str, history: History, status: Status, score: Score) -> RunRecord:
+    def _record(self, run_id: str, history: History, status: RunStatus, score: Score) -> RunRecord:
         has_sample, problem = self.spec.steps > 0 and not self.is_look, self.problem
         gradient, ramp = history.snapshots[0].gradient or [None], history.ramp
         judge = self.judge(history)

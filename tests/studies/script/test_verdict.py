@@ -4,7 +4,7 @@ import random
 import pytest
 
 from normlab.core.readings import ProbeRecord
-from normlab.studies.script.verdict import ScriptRecord, Verdict
+from normlab.studies.script.verdict import ScriptRecord, ScriptVerdict
 
 RUN = 1600
 
@@ -26,9 +26,9 @@ def checked(own, best=3e-3, edge=2e-2, longer_edge=None, plateau=0, **options):
         )
 
     record = ScriptRecord(command=[], probes=[probe(None)], **options)
-    while wanted := Verdict(record).next_probe:
+    while wanted := ScriptVerdict(record).next_probe:
         record.probes.append(probe(*wanted))
-    return Verdict(record)
+    return ScriptVerdict(record)
 
 
 @pytest.mark.parametrize("own", [3e-5, 3e-4, 3e-3, 1e-2, 0.5])

@@ -84,7 +84,7 @@ def _ledger_path(store: Store) -> Path:
 
 
 def _read_ledger(store: Store, notes: list[str]) -> Ledger | None:
-    """None when the ledger is damaged or lost, so that normlab's files cannot be told apart."""
+    """The outputs' hashes; None if they are lost, so that normlab's files cannot be told apart."""
     try:
         ledger: Ledger = read_document(_ledger_path(store))
     except FileNotFoundError:

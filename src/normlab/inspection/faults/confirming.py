@@ -17,7 +17,7 @@ from normlab.core.errors import describe_exception
 from normlab.core.records import Issue
 from normlab.inspection.graph import Node
 from normlab.inspection.passes import (
-    Change,
+    Tampering,
     prediction_in,
     run_on_copies,
     second_step_error,
@@ -73,26 +73,29 @@ def _disturbed(value: Tensor) -> Tensor:
 
 
 def _distance(old: Tensor, new: Tensor) -> float:
-    """As a share of the first one's size. A masked logit does not count."""
+    """How far `new` is from `old`, as a share of its size. A masked logit does not count."""
     old, new = (each.float().nan_to_num(0, 0, 0) for each in (old, new))
     return float((new - old).norm() / (old * (old > -5e3)).norm().clamp_min(1e-30))
 
 
 class Experiments:
-    """Each returns nothing if it confirms its fault, and otherwise what it saw."""
+    """Second experiments. Each returns "" if it confirms its fault, and otherwise what it saw."""
 
     def __init__(self, model: nn.Module, inputs: Any) -> None:
         self._model, self._inputs = model, inputs
 
-    def _values(self, nodes: Sequence[Node], changes: Mapping[Node, Change]) -> list[Tensor]:
-        """Of these nodes, and last of the model's prediction."""
+    def _values(self, nodes: Sequence[Node], changes: Mapping[Node, Tampering]) -> list[Tensor]:
+        """The values of these nodes in a run with these changes, and last the prediction."""
         with tampered(self._model, self._inputs, changes, nodes) as (values, _, result):
             prediction = prediction_in(result)
             prediction = next(tensors_in(result)) if prediction is None else prediction
             return [*values, prediction.detach()]
 
     def _response(
-        self, node: Node, changes: Mapping[Node, Change], held: Mapping[Node, Change] | None = None
+        self,
+        node: Node,
+        changes: Mapping[Node, Tampering],
+        held: Mapping[Node, Tampering] | None = None,
     ) -> float:
         before, after = (self._values([node], {**(held or {}), **c})[0] for c in ({}, changes))
         return _distance(before, after)
@@ -216,7 +219,7 @@ class Experiments:
         return "run plainly, it trains only weights that it lists"
 
     def _prediction_with_other_weights(self) -> Tensor:
-        """With fresh weights, all outputs may be near one value that sums to 1 by chance."""
+        """Predict with shifted weights, since fresh ones may give rows that sum to 1 by chance."""
         with borrowed(self._model) as lent, torch.no_grad():
             for weight in (each for each in lent.parameters() if each.is_floating_point()):
                 weight.mul_(1.1).add_(0.01)
@@ -226,7 +229,7 @@ class Experiments:
 
 
 def _nudged(value: Tensor, axis: int | None) -> Tensor:
-    """With its first entry changed, or the one next to that along `axis`."""
+    """A copy with its first entry changed, or the one next to that along `axis`."""
     nudged = value.clone()
     place = tuple(int(each == axis) for each in range(value.ndim))
     nudged[place] += 10 * value.float().std() + 1

@@ -18,7 +18,7 @@ from normlab.probe.aside import borrowed
 from normlab.probe.internals import DispatchMode
 from normlab.probe.tensors import tensors_in
 
-Changes = Mapping[int, Tensor]  # by the tensor's number among the inputs
+OtherInputs = Mapping[int, Tensor]  # by the tensor's number among the inputs
 _TIME_FIRST = (
     "The model takes (time, batch) inputs: it mixes along their first axis, and not their second. "
     "If your data has its batch first, set batch_first=True."
@@ -45,7 +45,7 @@ class Reruns:
         self.have_lists = any(isinstance(a, list | dict) for a in (*args, *kwargs.values()))
         self._unchanged: Tensor | None = None
 
-    def output(self, changes: Changes, tape: "_Tape | None" = None) -> Tensor | None:
+    def output(self, changes: OtherInputs, tape: "_Tape | None" = None) -> Tensor | None:
         """The model's prediction on the changed inputs, or None if it refuses them."""
         if not changes and not tape and self._unchanged is not None:
             return self._unchanged
@@ -65,7 +65,7 @@ class Reruns:
         return None
 
     def first_place(
-        self, before: Changes, after: Changes, is_wrong: Callable[[Tensor, Tensor], bool]
+        self, before: OtherInputs, after: OtherInputs, is_wrong: Callable[[Tensor, Tensor], bool]
     ) -> str:
         """The first operation whose two results differ, and in a wrong way."""
         tapes = _Tape(), _Tape()
@@ -105,8 +105,8 @@ class _Tape(DispatchMode):
 
 class _Mixing(NamedTuple):
     is_by_row: bool
-    before: Changes
-    after: Changes
+    before: OtherInputs
+    after: OtherInputs
 
 
 def find_leaks(
@@ -252,7 +252,7 @@ def _by_example(output: Tensor, rows: int) -> Iterator[Tensor]:
 
 
 def _rows_differ(result: Tensor, rows: int) -> bool:
-    """In whatever layout, identical rows give each value once for each row."""
+    """True unless each value occurs once for each row, as identical rows give in any layout."""
     if result.numel() % rows:
         return False
     groups = result.flatten().float().nan_to_num(0, 0, 0).sort().values.view(-1, rows)

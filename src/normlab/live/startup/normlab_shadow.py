@@ -91,7 +91,7 @@ def _to_read(path, follows=True):
 
 
 def _to_write(path, keeps=False, follows=True):
-    """With `keeps`, the shadow starts as a copy of the real file."""
+    """The shadow to write to. With `keeps`, it starts as a copy of the real file."""
     if not (places := _places(path, follows)):
         return path
     real, shadow = places
@@ -271,7 +271,7 @@ def _to_connect(address):
 
 
 def _to_touch(path):
-    """For a change of mode or time. A real folder gets an empty shadow."""
+    """The shadow for a change of mode or time. A real folder gets an empty shadow."""
     place = _to_edit(path)
     if os.path.isdir(path):
         os.makedirs(place, exist_ok=True)

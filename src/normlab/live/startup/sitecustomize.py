@@ -37,7 +37,7 @@ class _AfterImport:
 
 
 def _attach(_torch):
-    """Not before, since a script may set OMP_NUM_THREADS and the like before it imports torch."""
+    """Attach as torch is imported, since a script may set OMP_NUM_THREADS and the like before."""
     try:
         if sys.version_info < (3, 11):
             raise RuntimeError("normlab needs Python 3.11 or newer")

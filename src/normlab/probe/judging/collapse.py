@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from normlab.core.readings import ROUNDING, Family, Reading, Step
+from normlab.core.readings import ROUNDING, BlockPlacement, Reading, Step
 from normlab.core.text import rate_text
 from normlab.probe.judging import thresholds as limit
 
@@ -51,7 +51,7 @@ class Signal:
                 self.lost_since = faint if gone is None else gone
 
     def go_on_from(self, step: int) -> None:
-        """After steps that were undone."""
+        """Count from this step, after steps that were undone."""
         self._last_progress = step
 
     def _lowest(self, reading: Reading) -> float | None:
@@ -67,7 +67,9 @@ class Signal:
         head = reading.head if self._is_head_live else None
         return min(filter(None, [head, *ends.values()]), default=None)
 
-    def describe(self, reading: Reading, names: Sequence[str], families: Sequence[Family]) -> str:
+    def describe(
+        self, reading: Reading, names: Sequence[str], families: Sequence[BlockPlacement]
+    ) -> str:
         stack = self._weakest
         text = f"Since step {self.lost_since:,} the output{_of(stack, self._stacks, names)} no "
         text += "longer depends on the input."
@@ -81,7 +83,9 @@ class Signal:
 
 
 class GradientRatio:
-    """In a collapse the gradient is multiplied away on its way back, with dropout or without."""
+    """Follows the last block's gradient over the first's, which shows a collapse under
+    dropout too.
+    """
 
     def __init__(self, stacks: Sequence[range]) -> None:
         self.value: float | None = None  # the highest of any stack, at the last step
@@ -109,7 +113,7 @@ class GradientRatio:
         elif steep is not None and step.step - steep + 1 >= limit.STEEP_STEPS:
             self.lost_since = self.lost_since or steep
 
-    def describe(self, names: Sequence[str], families: Sequence[Family]) -> str:
+    def describe(self, names: Sequence[str], families: Sequence[BlockPlacement]) -> str:
         stack, share = self._steepest, rate_text(1 / (self.value or 1), digits=1)
         return (
             f"Since step {self.lost_since:,} the output{_of(stack, self._stacks, names)} no longer "
@@ -125,7 +129,7 @@ def _of(stack: range | None, stacks: Sequence[range], names: Sequence[str]) -> s
     return f" of {names[stack[-1]].rpartition('.')[0]}"
 
 
-def _blocks(blocks: range, families: Sequence[Family]) -> str:
+def _blocks(blocks: range, families: Sequence[BlockPlacement]) -> str:
     found = set(families[blocks.start : blocks.stop])
     family = found.pop() if len(found) == 1 else ""
     if len(blocks) == 1:

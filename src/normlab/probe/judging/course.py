@@ -13,7 +13,7 @@ from normlab.probe.judging.rates import Rates
 
 
 class Gain(NamedTuple):
-    """Of some steps, as a share of the loss that ignoring the input gives."""
+    """The gain of some steps, as a share of the loss that ignoring the input gives."""
 
     share: float
     error: float
@@ -33,7 +33,7 @@ class Gain(NamedTuple):
 
 
 def median(values: Iterable[float | None]) -> float:
-    """Of those that are known; 0 if none is."""
+    """The median of the values that are known; 0 if none is."""
     ordered = sorted(value for value in values if value is not None)
     return ordered[len(ordered) // 2] if ordered else 0.0
 
@@ -170,7 +170,9 @@ class Course:
         return None
 
     def _explain(self, trend: Trend, recent: list[Step]) -> Leap | None:
-        """None if the loss is not really higher: a few bad batches can carry a median."""
+        """The leap with its cause; None if the loss is not really higher, as after a few bad
+        batches.
+        """
         losses = [(each.loss or 0.0) - trend.loss for each in recent]
         rise = max(self.level - trend.loss, self.margin(trend))
         # The onset is where the steps from there on are, in sum, furthest over half the rise.
@@ -209,7 +211,7 @@ class Course:
         return Leap(onset, recent[-1].step, trend, cause, False, evidence, is_fault)
 
     def _is_harmed(self, before: Trend, steps: Iterable[Step]) -> bool:
-        """For a rise with no known cause. Data that grows harder costs some of the gain too."""
+        """Whether a rise with no known cause did harm. Harder data costs some of the gain too."""
         gain = Gain.of([*steps][-limit.FEWEST_STEPS :])
         if before.gain is None or gain is None or self._rates.is_climbing or self.has_big_logits:
             return True
@@ -251,7 +253,9 @@ class Course:
 
 
 def _has_kept_gain(before: Trend, steps: Iterable[Step]) -> bool:
-    """Then the loss has changed its scale, and the model is no worse."""
+    """True if the gain has stayed: then the loss has changed its scale, and the model is no
+    worse.
+    """
     gain = Gain.of([*steps][-limit.FEWEST_STEPS :])
     if before.gain is None or gain is None or not before.gain.is_real:
         return False

@@ -9,7 +9,7 @@ from normlab.probe.judging.course import median
 
 
 class Gradients:
-    """It is given each update's norm, after any clipping."""
+    """Follows each update's gradient norm, after any clipping, to tell a wild one."""
 
     def __init__(self) -> None:
         self.skips = 0  # in a row

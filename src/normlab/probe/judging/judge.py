@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-from normlab.core.readings import Cause, Code, Finding, Reading, Setup, Status, Step
+from normlab.core.readings import Cause, Code, Finding, Reading, Setup, Step, WatchStatus
 from normlab.core.text import rate_text, sentence
 from normlab.probe.judging import loop
 from normlab.probe.judging import thresholds as limit
@@ -38,7 +38,7 @@ class Judge:
         self.gain: Gain | None = None  # of the recent steps
         self._names, self._standing = block_names, dict[Code, Finding]()
         self._stack_ends = stack_ends
-        self._habits, self._order = loop.Habits(), loop.Order()
+        self._habits, self._order = loop.Habits(), loop.LabelOrder()
         self._readings = deque[Reading](maxlen=8)
         self._recent = deque[Step](maxlen=limit.WINDOW)
         self._first_logit, self._non_finite_steps, self._are_weights_finite = 0.0, 0, True
@@ -48,7 +48,7 @@ class Judge:
         self._has_gained = self._has_moved = False
 
     @property
-    def status(self) -> Status:
+    def status(self) -> WatchStatus:
         is_lost = self._non_finite_steps >= limit.NON_FINITE_STEPS or not self._are_weights_finite
         if is_lost or "loss-explodes" in self._standing:
             return "diverged"
@@ -64,7 +64,7 @@ class Judge:
 
     @property
     def largest_update(self) -> float:
-        """Of any block in the last readings, as a share of its weights' size."""
+        """The largest update of any block in the last readings, as a share of its weights' size."""
         return max((size or 0.0 for each in self._readings for size in each.update), default=0.0)
 
     @property
@@ -116,7 +116,9 @@ class Judge:
         return judge
 
     def afresh(self) -> "Judge":
-        """For a training that starts over, which the last one's troubles say nothing about."""
+        """A judge for a training that starts over, which the last one's troubles say
+        nothing about.
+        """
         return self.rewound(Judge(self._stack_ends, self._names).saved(), self.step)
 
     def standing(self, *codes: Code) -> Finding | None:
@@ -153,7 +155,7 @@ class Judge:
         self._judge_collapse()
 
     def add_reading(self, reading: Reading) -> None:
-        """In place of the steps up to it."""
+        """Take a reading in place of the steps up to it."""
         self.step = reading.step
         self.rates.add(reading.step, reading.rate, may_jump=False)
         self.course.first = reading.loss if self.course.first is None else self.course.first

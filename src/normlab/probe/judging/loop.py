@@ -89,7 +89,7 @@ class Habits:
         return found
 
 
-class Order:
+class LabelOrder:
     """Whether batch after batch holds one class, and then another. One alone may just be common."""
 
     def __init__(self) -> None:
@@ -129,7 +129,7 @@ def leak(step: Step, first_loss: float, level: float) -> Words | None:
 
 
 def input_scale(setup: Setup, step: int) -> Words | None:
-    """For a run without gain."""
+    """The finding's words if the input's scale explains a run without gain."""
     signal, size = setup.input_signal, setup.input_size
     if signal is None or size is None:
         return None

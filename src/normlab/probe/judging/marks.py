@@ -76,7 +76,7 @@ class Marks:
         return names
 
     def _least_needed(self, needed: Mark | None) -> int:
-        """So that the ages of the rest are spread, each a few times the last."""
+        """The state to drop, so that the ages of the rest are spread, each a few times the last."""
         kept, now = self.kept, self.path.steps
         is_old = kept[1].has_learned and now - kept[1].path.steps >= 8 * self.gap
         if is_old and kept[0] is not needed:
@@ -89,7 +89,7 @@ class Marks:
 
 
 def has_learned(judge: Judge) -> bool:
-    """Without a gain, a loss that has fallen is all that there is to go by."""
+    """True if the run has gained or, where no gain is measured, if its loss has fallen."""
     if judge.gain is None:
         return judge.course.has_fallen
     return judge.gain.is_real and judge.step >= limit.FEWEST_STEPS

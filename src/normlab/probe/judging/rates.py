@@ -19,7 +19,7 @@ class Jump(NamedTuple):
 
 
 class Rates:
-    """Of the group with the highest rate, in constant memory."""
+    """Follows the rate of the group with the highest one, in constant memory."""
 
     def __init__(self) -> None:
         self.latest: float | None = None
@@ -51,7 +51,7 @@ class Rates:
         self.latest = rate
 
     def go_on_from(self, step: int) -> None:
-        """After steps that were undone."""
+        """Count from this step, after steps that were undone."""
         self._step = self._last_alive = self.warmed_since = step
 
     def _find_jump(self, step: int, rate: float) -> None:

@@ -10,7 +10,7 @@ from normlab.probe.judging.marks import has_learned
 
 
 class Reins:
-    """It is given the script's own rate before each update. What it decides is in the record."""
+    """Decides the share of the script's own rate for each update, and records it."""
 
     def __init__(self, record: WatchRecord) -> None:
         self.share, self.highest, self.highest_since = 1.0, 0.0, 0  # apart from a capped jump
@@ -56,7 +56,10 @@ class Reins:
         self.restraint.peak, self._harmful = Ceiling(peak), None
 
     def look_for_peak(self, harmful: float) -> None:
-        """In the coming climb. Where the model starts anew, its own scale tells the most."""
+        """Let the coming climb find its peak.
+
+        For a model that starts anew, its own scale tells most.
+        """
         self.lower(harmful)
         self._harmful, self._climbed = harmful, 0
 

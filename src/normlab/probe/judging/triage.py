@@ -37,7 +37,7 @@ class Order:
     climbs: bool = False  # with the automatic warmup, from then on
 
 
-class _Jump(NamedTuple):
+class _HeldJump(NamedTuple):
     mark: Mark  # from just before it
     rate: float  # the script's own, then
     highest: float
@@ -54,7 +54,7 @@ class Triage:
         self._first_rescue = len(record.rescues)  # those before belong to an earlier phase
         self._rescues_before = self._first_rescue if record.steps else None  # or a resume
         self._last_rate = 0.0
-        self._jump: _Jump | None = None
+        self._jump: _HeldJump | None = None
         self._pending: tuple[Mark, Rescue | None, int] | None = None
         self._has_climbed = self._has_sought_peak = self._is_spent = self._is_hopeless = False
 
@@ -87,14 +87,14 @@ class Triage:
             drops = marks.add(judge, turn.step - 1, turn.applied, self._jump_mark(turn))
             marks.kept[-1].undone = self._undone
             order = replace(order, keeps=marks.kept[-1].name, drops=drops)
-            self._jump = _Jump(marks.kept[-1], *before, is_sudden) if is_jump else self._jump
+            self._jump = _HeldJump(marks.kept[-1], *before, is_sudden) if is_jump else self._jump
             if has_learned(judge) and marks.path.steps > self._furthest + 4 * marks.gap:
                 self._rewinds = 0
         marks.path.add(turn.applied)
         return order
 
     def rewound(self, judge: Judge) -> Judge:
-        """Once every rank is sure that it can restore the state. Returns the judge of that time."""
+        """Note a rewind that every rank can make, and return the judge of that time."""
         assert self._pending
         mark, rescue, step = self._pending
         self._record.rescues += [rescue] if rescue else []
@@ -217,7 +217,7 @@ class Triage:
         is_recent = turn.step - jump.mark.step < 4 * limit.WINDOW
         return jump.mark if is_recent else None
 
-    def _is_to_blame(self, jump: _Jump, turn: Turn, trouble: Trouble) -> bool:
+    def _is_to_blame(self, jump: _HeldJump, turn: Turn, trouble: Trouble) -> bool:
         # A warm restart goes no higher than before, and is to blame only for a leap that follows.
         has_risen = self._reins.highest > 2 * jump.highest or (
             jump.is_sudden and trouble.cause == "rate"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 
 from normlab.core.readings import Reading, Snapshot
-from normlab.core.records import CurvePoint, Status, score_of
+from normlab.core.records import CurvePoint, RunStatus, score_of
 from normlab.probe.judging import thresholds as limit
 from normlab.probe.judging.judge import Judge
 
@@ -70,8 +70,8 @@ class TrialJudge(Judge):
         has_improved = score.loss < self.initial_loss or self._fits_training_data(score)
         return has_improved and self.outcome(score) == "trained"
 
-    def outcome(self, score: Score) -> Status:
-        """Its status at the end, where one that has been learning is called trained."""
+    def outcome(self, score: Score) -> RunStatus:
+        """The run's status at its end, where one that has been learning is called trained."""
         if not math.isfinite(score.loss):
             return "diverged"
         rise = self._rise(score.loss, score)
@@ -100,7 +100,7 @@ class TrialJudge(Judge):
         return score_of(loss, score.in_nats) - score_of(self.initial_loss, score.in_nats)
 
     def _fits_training_data(self, score: Score) -> bool:
-        """Then a validation loss that has risen shows overfitting, and no failure to train."""
+        """True if the training loss fell: then a higher validation loss is only overfitting."""
         loss = _mean_loss([point for point in self.curve if point.step > 0.8 * self.step])
         return loss is not None and self._rise(loss, score) < -limit.BEATS_BASELINE
 

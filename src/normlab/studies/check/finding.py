@@ -21,7 +21,7 @@ from normlab.studies.check.verdict import Need, overrun_sentence, rescued, suspi
 from normlab.studies.ladder import RATE_STEP, highest_learning
 from normlab.studies.search import Look, blocking_faults
 
-Advice = Literal["keep", "shorten", "cannot-tell"]
+WarmupAdvice = Literal["keep", "shorten", "cannot-tell"]
 _SAFETY = 2  # times the shortest warmup that sufficed, which is near the edge
 _LONGER = 3  # times a warmup that failed; of a quarter of a trial, that still fits in it
 
@@ -248,7 +248,7 @@ def _rare_collapses(seeds: int) -> str:
     )
 
 
-def advise(present: int, start: Start, need: Need) -> tuple[Advice, str]:
+def advise(present: int, start: Start, need: Need) -> tuple[WarmupAdvice, str]:
     yours = f"your warmup of {count(present, 'step')}"
     late = "A longer one may still steady a long run, which was not tested."
     if need.verdict == "not-needed":

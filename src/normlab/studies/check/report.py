@@ -18,7 +18,7 @@ from normlab.reporting.lines import loss_figure, schedule_figure
 from normlab.reporting.results import EstimateFields, StudyResult, exponentiated, study_result
 from normlab.reporting.summary import Summary, Table
 from normlab.reporting.tables import cell_table, table_of
-from normlab.studies.check.finding import Advice, advise, check_finding, rule_of_thumb
+from normlab.studies.check.finding import WarmupAdvice, advise, check_finding, rule_of_thumb
 from normlab.studies.check.verdict import CheckRecord, Need, Verdict, fitting_command
 from normlab.studies.ladder import highest_learning
 from normlab.studies.search import split_looks
@@ -32,7 +32,7 @@ class CheckResult(StudyResult):
     start: Start
     highest_safe_rate: float | None
     start_runs: list[dict[str, Any]]
-    advice: Advice | None  # on the warmup that the user has now
+    advice: WarmupAdvice | None  # on the warmup that the user has now
     findings: list[dict[str, Any]]  # of `inspect`
     warmup: int | None  # the shortest fixed one that sufficed
     steps_trained: int

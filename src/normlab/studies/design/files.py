@@ -137,7 +137,7 @@ def toml_value(value: Any) -> str:
 
 
 def to_toml(study: Study, commented: bool = False) -> str:
-    """With `commented`, every key is listed with its meaning, and unset ones are commented out."""
+    """The study as a file. With `commented`, every key is listed with its meaning."""
     counted = study.seeds == tuple(range(len(study.seeds)))
     lines = [f"title = {toml_value(study.title)}"] if study.title else []
     lines.append(f"seeds = {toml_value(len(study.seeds) if counted else study.seeds)}")

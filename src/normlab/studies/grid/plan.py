@@ -44,7 +44,7 @@ from normlab.studies.grid import rates, warmup
 from normlab.studies.grid.story import PredictionResult, first_failure, predict, story
 from normlab.studies.ladder import highest_learning
 from normlab.studies.runner.session import Cost
-from normlab.studies.search import Step, looks_by_recipe, toward_best, toward_highest
+from normlab.studies.search import NextRuns, looks_by_recipe, toward_best, toward_highest
 
 _MOST_DETAILS = 12
 
@@ -197,7 +197,7 @@ class Grid(Experiment[GridResult]):
             ]
             yield from steps
             if self.seeks_highest and not steps and any(cell.trains for cell in group):
-                first: Step = rates.best_cell(group).rate, self.seeds[:1]
+                first: NextRuns = rates.best_cell(group).rate, self.seeds[:1]
                 step = toward_highest(looks[shared], self.seeds) if shared in looks else first
                 if step:
                     yield self._look(dict(shared) | {RATE: step[0]}), step[1]

@@ -288,13 +288,13 @@ def stability_figure(cells: Sequence[CellRuns]) -> Figure:
         {"title": title, "height": 32 * len(names), "data": {"values": rows}, **shared}
         for title, rows in list(grids.items())[:MOST_PANELS]
     ]
-    reading = (
+    caption = (
         f"Validation {measure}; dark is good. The letter c marks a collapse, p a plateau, d a "
         "divergence, and * seeds that disagree."
     )
     if len(grids) > MOST_PANELS:
-        reading += f" Shown: the first {MOST_PANELS} of {len(grids)} panels."
-    return Figure("stability", "The stability map", reading, panels, ramp=scale)
+        caption += f" Shown: the first {MOST_PANELS} of {len(grids)} panels."
+    return Figure("stability", "The stability map", caption, panels, colours=scale)
 
 
 def best_figure(sweeps: Sequence[RateSweep]) -> Figure | None:
@@ -318,10 +318,10 @@ def best_figure(sweeps: Sequence[RateSweep]) -> Figure | None:
         layer("circle", {"x": x, "tooltip": tips}, color=BLUE, size=45, opacity=0.55),
     ]
     panel = {"height": 26 * len(shown), "data": {"values": rows}, "encoding": {"y": y}}
-    reading = "A dot is one seed, and a bar their geometric mean; further left is better."
+    caption = "A dot is one seed, and a bar their geometric mean; further left is better."
     if len(shown) < len(sweeps):
-        reading += f" Shown: {len(shown)} of the {len(sweeps)} recipes, without any that fail."
-    return Figure("best", "The seeds at each best rate", reading, [panel | {"layer": marks}])
+        caption += f" Shown: {len(shown)} of the {len(sweeps)} recipes, without any that fail."
+    return Figure("best", "The seeds at each best rate", caption, [panel | {"layer": marks}])
 
 
 def is_range_test(cells: Sequence[CellRuns]) -> bool:

@@ -55,7 +55,7 @@ class Failure:
 
 
 def _last_signals(run: RunRecord) -> list[tuple[float, int]]:
-    """After the last block, which is what the figures and blocks.csv show, with each step."""
+    """The signal after the last block, as the figures and blocks.csv show it, with each step."""
     ends = ((each.signal[-1], each.step) for each in run.snapshots if each.signal)
     return [(signal, step) for signal, step in ends if signal is not None]
 

@@ -198,7 +198,7 @@ class ClusterPool(Pool):
 
 
 def _connect(scheduler: Any) -> Client:
-    """From an address, a scheduler file, or a cluster object."""
+    """A client, from an address, a scheduler file, or a cluster object."""
     for part in ("client", "batched", "comm", "core"):  # a lost connection gets our words
         logging.getLogger(f"distributed.{part}").setLevel(logging.CRITICAL)
     where = {"address": scheduler}

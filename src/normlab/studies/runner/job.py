@@ -10,7 +10,7 @@ from normlab.train.user_models.parts import BuiltInModel, JobModel, Part, UserMo
 _USUAL_LOOK = 160  # steps
 
 
-class _Line(Record):
+class _JsonLine(Record):
     """Sent as one line of ASCII, which carries even a path that is not valid Unicode."""
 
     def to_line(self) -> bytes:
@@ -21,7 +21,7 @@ class _Line(Record):
         return cls.model_validate(json.loads(line))
 
 
-class Job(_Line):
+class Job(_JsonLine):
     id: str
     label: str
     seed: int
@@ -75,7 +75,7 @@ class Job(_Line):
         return train.steps + extra / train.accumulate
 
 
-class Message(_Line):
+class Message(_JsonLine):
     kind: Literal[
         "progress", "note", "done", "paused", "answered", "crashed", "unusable", "unwritable"
     ]
@@ -90,5 +90,5 @@ class Message(_Line):
 
     @property
     def is_final(self) -> bool:
-        """Each job ends in exactly one such message."""
+        """True for the one message with which a job ends."""
         return self.kind not in ("progress", "note")

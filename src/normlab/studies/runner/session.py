@@ -174,7 +174,7 @@ def _timing_job(job: Job) -> Job:
 
 
 def _is_worth_keeping(job: Job) -> bool:
-    """Only normlab's own model can be built again without running a user's code."""
+    """True if its weights can serve: only normlab's own model is built without a user's code."""
     is_small = job.spec.model.parameters(job.vocab) <= _LARGEST_KEPT
     return is_small and not job.bundles and job.spec.train.steps > 0 and job.until != "start"
 

@@ -15,7 +15,7 @@ from normlab.core.store.folder import Store
 from normlab.core.text import count, duration, number, rate_text
 from normlab.probe.judging.thresholds import PROBES_A_RUN
 from normlab.studies.script.sandbox import Sandbox
-from normlab.studies.script.verdict import ScriptRecord, Verdict, late_loss
+from normlab.studies.script.verdict import ScriptRecord, ScriptVerdict, late_loss
 
 _SECONDS_BETWEEN_LINES = 15
 _LARGEST_HASHED = 10**7  # bytes; of a larger file, the size and the time are enough
@@ -45,7 +45,7 @@ class ScriptCheck:
         try:
             if not record.probes:
                 self._probe(None, None)
-            while probe := Verdict(record).next_probe:
+            while probe := ScriptVerdict(record).next_probe:
                 self._probe(*probe)
             record.is_over = True
         except OutOfTimeError:
@@ -53,7 +53,10 @@ class ScriptCheck:
         self._save()
 
     def _take_earlier_probes(self) -> None:
-        """Only of an unfinished check, since data or anything else may have changed unseen."""
+        """Reuse an unfinished check's probes.
+
+        After a finished one, data may have changed unseen.
+        """
         with contextlib.suppress(FileNotFoundError, DamagedFileError):
             earlier = ScriptRecord.of(read_document(self._store.probes_path))
             if earlier.is_over or not earlier.probes:
@@ -85,13 +88,13 @@ class ScriptCheck:
         record.probes.append(replace(probe, code=[]) if steps else probe)
         self._save()
         loss = f", loss {number(late_loss(probe))}" * (probe.start != "collapses")
-        left = self._left(probe) if Verdict(record).next_probe else ""
+        left = self._left(probe) if ScriptVerdict(record).next_probe else ""
         self._note(
             f"[{len(record.probes)}] {name}: {probe.start} by step {probe.steps:,}{loss}{left}"
         )
 
     def _left(self, latest: ProbeRecord) -> str:
-        """At most, since the search may end sooner."""
+        """The time left at most, since the search may end sooner."""
         probes = [*self.record.probes, latest]
         whole = max(each.seconds for each in probes)
         whole = max(

@@ -32,7 +32,7 @@ from normlab.reporting.finding import GO_ON, Answer
 from normlab.reporting.line_layout import line_layers
 from normlab.reporting.results import Result
 from normlab.reporting.summary import Summary, Table
-from normlab.studies.script.verdict import ScriptRecord, Verdict, late_loss
+from normlab.studies.script.verdict import ScriptRecord, ScriptVerdict, late_loss
 
 _POINTS_A_CURVE = 50
 
@@ -57,7 +57,7 @@ class ScriptResult(Result):
 def save_script_check(
     store: Store, record: ScriptRecord, warn: Callable[[str], None]
 ) -> ScriptResult:
-    verdict = Verdict(record) if record.probes else None
+    verdict = ScriptVerdict(record) if record.probes else None
     budget = f"the budget of {duration(60 * record.minutes)} ended"
     answer = Answer(f"inconclusive: {budget} within the first probe. --minutes gives it longer.")
     fields: dict[str, Any] = {"probes": [], "findings": [], "holds_for": {}}
@@ -76,7 +76,7 @@ def save_script_check(
     return write_report(store, result, figures, warn)
 
 
-def _is_settled(verdict: Verdict) -> bool:
+def _is_settled(verdict: ScriptVerdict) -> bool:
     record = verdict.record
     if not record.search:
         return verdict.start != "unclear"
@@ -85,7 +85,7 @@ def _is_settled(verdict: Verdict) -> bool:
     return verdict.recommended_rate is not None
 
 
-def _fields(verdict: Verdict) -> dict[str, Any]:
+def _fields(verdict: ScriptVerdict) -> dict[str, Any]:
     first, safe = verdict.first, verdict.highest_safe_rate
     probes = [
         {"rate": probe.peak, "start": start, "steps": probe.steps, "gain": probe.gain}
@@ -107,14 +107,14 @@ def _fields(verdict: Verdict) -> dict[str, Any]:
     }
 
 
-def _in_order(verdict: Verdict) -> list[tuple[ProbeRecord, Start]]:
+def _in_order(verdict: ScriptVerdict) -> list[tuple[ProbeRecord, Start]]:
     """The script as written, and then by rate."""
     first, *scaled = verdict.record.probes
     ordered = sorted(scaled, key=lambda probe: probe.peak or 0)
     return [(first, first.start), *zip(ordered, (t.start for t in verdict.tried), strict=True)]
 
 
-def _answer(verdict: Verdict, budget: str) -> Answer:
+def _answer(verdict: ScriptVerdict, budget: str) -> Answer:
     record, safe, rate = verdict.record, verdict.highest_safe_rate, verdict.recommended_rate
     warmup, written = f"a warmup of {verdict.warmup:,} steps", _as_written(verdict)
     edge = ""
@@ -134,7 +134,7 @@ def _answer(verdict: Verdict, budget: str) -> Answer:
     return Answer(headline, [*filter(None, [*details, *_scope(verdict)])])
 
 
-def _why_open(verdict: Verdict, budget: str) -> str:
+def _why_open(verdict: ScriptVerdict, budget: str) -> str:
     if fault := verdict.fault:
         return f"no rate can mend {fault['code']}. {fault['message']} {fault['remedy']}"
     if verdict.record.out_of_time:
@@ -151,7 +151,7 @@ def _why_open(verdict: Verdict, budget: str) -> str:
     )
 
 
-def _as_written(verdict: Verdict) -> str:
+def _as_written(verdict: ScriptVerdict) -> str:
     first = verdict.first
     opening, steps = f"As written, with a peak of {rate_text(first.own_peak)},", first.steps
     if verdict.start == "collapses":
@@ -166,7 +166,7 @@ def _as_written(verdict: Verdict) -> str:
     return f"{opening} it has neither failed nor learned by step {steps:,}{warming}."
 
 
-def _scope(verdict: Verdict) -> Iterator[str]:
+def _scope(verdict: ScriptVerdict) -> Iterator[str]:
     first, run = verdict.first, verdict.run_steps
     yield from (
         f"{each['message']} {each['remedy']}"
@@ -194,7 +194,7 @@ def _label(probe: ProbeRecord) -> str:
     return "as written" if probe.peak is None else rate_text(probe.peak)
 
 
-def _table(verdict: Verdict) -> Table:
+def _table(verdict: ScriptVerdict) -> Table:
     probes = _in_order(verdict)
     rows = [
         [
@@ -216,13 +216,13 @@ def _table(verdict: Verdict) -> Table:
     )
 
 
-def _top(verdict: Verdict) -> float:
-    """Of the loss axis, so that a probe that diverged flattens no other."""
+def _top(verdict: ScriptVerdict) -> float:
+    """The top of the loss axis, so that a probe that diverged flattens no other."""
     losses = [loss for probe in verdict.record.probes for loss in probe.losses[:1] if loss]
     return max(losses, default=1.0)
 
 
-def _by_rate(verdict: Verdict) -> Figure | None:
+def _by_rate(verdict: ScriptVerdict) -> Figure | None:
     if not verdict.tried:
         return None
     known = [each.loss for each in verdict.tried if math.isfinite(each.loss)]
@@ -262,7 +262,7 @@ def _by_rate(verdict: Verdict) -> Figure | None:
     return Figure("rates", "The loss at each rate", reading, [panel], lines)
 
 
-def _curves(verdict: Verdict) -> Figure | None:
+def _curves(verdict: ScriptVerdict) -> Figure | None:
     probes, rows = [probe for probe, _ in _in_order(verdict)], list[Spec]()
     span = math.ceil(verdict.probe_steps / _POINTS_A_CURVE)
     for probe in probes:

@@ -106,7 +106,9 @@ class Sandbox:
 
 
 def _caches() -> list[Path]:
-    """Of downloads, which a probe may fill as a run would, so that the next need not."""
+    """The folders of downloads, which a probe may fill as a run would, so that the next
+    need not.
+    """
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     # Not the homes themselves, which may be a whole scratch disk with the user's work on it.
     home = Path(os.environ.get("HF_HOME") or cache / "huggingface")
@@ -144,7 +146,7 @@ def _is_shell(path: str) -> bool:
 
 
 def _failure(scratch: Path) -> str:
-    """For the terminal alone, since a script's output may hold secrets."""
+    """Why the command failed, for the terminal alone, since a script's output may hold secrets."""
     log = scratch / "log"
     text = log.read_text(errors="replace")[-4000:] if log.exists() else ""
     lines = [printable(line) for line in text.splitlines() if line.strip()][-_LAST_LINES:]

@@ -51,13 +51,13 @@ class Tried(NamedTuple):
 
 
 def late_loss(probe: ProbeRecord) -> float:
-    """Over its last quarter. Probes of a seeded script share their batches."""
+    """A probe's loss over its last quarter. Probes of a seeded script share their batches."""
     late = probe.losses[-max(1, len(probe.losses) // 4) :]
     known = [loss for loss in late if loss is not None]
     return fmean(known) if 2 * len(known) > len(late) else math.inf
 
 
-class Verdict:
+class ScriptVerdict:
     def __init__(self, record: ScriptRecord) -> None:
         self.record, (self.first, *scaled) = record, record.probes
         first = self.first
@@ -73,7 +73,7 @@ class Verdict:
 
     @property
     def next_probe(self) -> tuple[float, int] | None:
-        """Its rate and steps. None once the answer is in, or the probes have cost one run."""
+        """The next rate and steps; None once the answer is in, or the probes have cost one run."""
         steps, first = self.probe_steps, self.first
         left = int(max(self.run_steps or _MOST_PROBES * steps, 5 * steps)) - self.spent
         is_spent = left < steps or len(self.tried) >= _MOST_PROBES or self.longer
@@ -97,7 +97,9 @@ class Verdict:
         return ladder.toward_edge(tried, _WIDE_STRIDE)
 
     def _rate_for_longer(self) -> float | None:
-        """Where short probes mislead: their warmup sets the edge, or a plateau outlasts them."""
+        """The rate for a longer probe, if a short warmup set the edge or a plateau
+        outlasted them.
+        """
         if math.isinf(self._edge):
             return None
         if self.best:
@@ -133,7 +135,7 @@ class Verdict:
 
     @property
     def start(self) -> Start:
-        """Of the script as written. It `learns` only if a higher rate does too."""
+        """How the script starts as written. It `learns` only if a higher rate does too."""
         first = self.first
         if first.start != "learns" or self.fault:
             return "collapses" if first.start == "collapses" else "unclear"
@@ -165,7 +167,7 @@ class Verdict:
 
 
 def _tried(probes: Sequence[ProbeRecord]) -> list[Tried]:
-    """By rate. One that learns far less than a lower rate counts as a failure."""
+    """The probes by rate. One that learns far less than a lower rate counts as a failure."""
     tried, best = list[Tried](), 0.0
     for probe in sorted(probes, key=lambda each: each.peak or 0):
         start, loss, gain = probe.start, late_loss(probe), probe.gain or 0.0
@@ -180,7 +182,7 @@ def _tried(probes: Sequence[ProbeRecord]) -> list[Tried]:
 
 
 def _lowest_point(tried: Sequence[Tried], best: Tried) -> float:
-    """Of a parabola in the logarithm of the rate, through the best probe and its neighbours."""
+    """The lowest point of a parabola in the log rate, through the best probe and its neighbours."""
     index = tried.index(best)
     low, high = tried[index - 1], tried[index + 1]
     if high.start != "learns" or not math.isfinite(low.loss):

@@ -42,7 +42,7 @@ def _call(number: int, *arguments: object) -> int:
 
 
 def _confine(writable: Sequence[str]) -> None:
-    """This process and all that it starts, for good."""
+    """Confine this process and all that it starts, for good."""
     rules = _call(_CREATE_RULESET, struct.pack("Q", _WRITES), 8, 0)
     for folder in filter(os.path.isdir, writable):
         rule = struct.pack("=Qi", _WRITES, os.open(folder, os.O_PATH))

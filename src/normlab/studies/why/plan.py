@@ -112,7 +112,10 @@ class Why(Experiment[WhyResult]):
         self._confirm(driver, state)
 
     def _confirm(self, driver: Driver, state: WhyRecord) -> None:
-        """In two rounds of seeds. The arm without the step goes first, since it may settle all."""
+        """Confirm in two rounds of seeds.
+
+        The arm without the step goes first: it may settle all.
+        """
         arms = [(c.change, c.without_step, c.with_step) for c in state.candidates if c.with_step]
         preview: Preview = "now"
         for seeds in (self.fresh_seeds[:FIRST_SEEDS], self.fresh_seeds):
@@ -141,7 +144,7 @@ class Why(Experiment[WhyResult]):
         return self.study.cell(factors | {self.step: self.on if has_step else self.off})
 
     def _add(self, factors: Change, has_step: bool, seeds: Sequence[int]) -> int:
-        """On text, a run without the step stops at a collapse, whose end is known."""
+        """Add an arm. On text, a run without the step stops at a collapse, whose end is known."""
         cell = self._cell(factors, has_step)
         may_stop = self.is_text and not has_step
         self.seeded.append((replace(cell, until="collapse") if may_stop else cell, seeds))

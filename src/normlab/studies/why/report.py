@@ -182,13 +182,13 @@ def _ranking_figure(explanation: Explanation) -> Figure:
     y = category("change", None, scale=order, axis={"grid": True, "labelLimit": 170})
     encoding = {"y": y, "tooltip": tooltip(change="change", verdict="verdict", interval="gap")}
     candidates = {"data": {"values": rows}, "encoding": encoding, "layer": [interval, point]}
-    reading = (
+    caption = (
         "Each row is one change, run without the step, over the original with it. On the "
         "right-hand line it has done nothing; on the left-hand line it is as good as the step. "
         "Filled points were confirmed on fresh seeds, and hollow ones screened with one run."
     )
     panel = {"height": 26 * len(rows), "layer": [references, candidates]}
-    return Figure("ranking", "How much of the penalty each change removes", reading, [panel])
+    return Figure("ranking", "How much of the penalty each change removes", caption, [panel])
 
 
 def why_finding(plan: WhyRecord, explanation: Explanation, cells: Sequence[CellRuns]) -> Answer:

@@ -18,7 +18,7 @@ WIDEST_MARGIN = math.log(1.10)
 FIRST_SEEDS = 3  # of the fresh ones; a change whose verdict they settle gets no more
 _EARLY_STRICTNESS = 10  # a verdict on fewer than all the seeds may err a tenth as often
 
-Verdict = Literal["replaces", "reduces", "no-effect", "harms", "inconclusive"]
+ChangeVerdict = Literal["replaces", "reduces", "no-effect", "harms", "inconclusive"]
 PenaltyVerdict = Literal["present", "absent", "fails-either-way", "inconclusive"]
 
 
@@ -59,7 +59,7 @@ class Arms:
 class Effects:
     """What a change does. `gap` compares it, without the step, to the original with the step."""
 
-    verdict: Verdict
+    verdict: ChangeVerdict
     gap: Estimate | None
     remaining_penalty: Estimate | None = None
 
@@ -115,12 +115,12 @@ def judge_change(original: Arms, changed: Arms, margin: float, comparisons: int)
 
     is_loss = gain is not None and gain.below(0) and gain.mean < -margin
     if gain and changed.never_trains and not changed.with_step:
-        unchanged: Verdict = "no-effect" if is_nil(gain) else "inconclusive"
+        unchanged: ChangeVerdict = "no-effect" if is_nil(gain) else "inconclusive"
         return Effects("harms" if is_loss else unchanged, gap)
     if not (gap and remaining and reduction and gain and damage):
         return Effects("inconclusive", gap, remaining)
     # A smaller penalty is not enough: ruining the arm with the step shrinks the penalty too.
-    verdict: Verdict = "inconclusive"
+    verdict: ChangeVerdict = "inconclusive"
     # Nor is a collapse in place of a divergence a gain.
     ruins = damage.mean > (reduction.mean + remaining.mean) / 2  # half of the penalty
     if is_real(reduction) and is_real(gain) and not ruins and not changed.never_trains:

@@ -94,7 +94,7 @@ def _unseen(rows: _Labelled, train: _Labelled, source: str, notes: list[str]) ->
 
 
 def _sample(source: str, spec: DataSpec, notes: list[str]) -> _Labelled:
-    """In a fixed random order, since tables often come sorted by their label."""
+    """The rows in a fixed random order, since tables often come sorted by their label."""
     is_file = source not in CORPORA and (path := locate(source)).is_file()
     rows = rows_or_text(path, spec, spec.label, notes) if is_file else None
     if rows is None or isinstance(rows, TextFile):
@@ -136,7 +136,7 @@ def _sample(source: str, spec: DataSpec, notes: list[str]) -> _Labelled:
 
 
 def _without_gaps(rows: _Labelled, words: dict[str, str], path: str, notes: list[str]) -> _Labelled:
-    """In a column of numbers, a word marks a gap; or is a mistake, unless they are classes."""
+    """Drop the rows that mark a gap among numbers, and refuse a stray word in a quantity."""
     numbers = [label for _, label in rows if isinstance(label, float)]
     gaps = [word for word in words if _NO_NUMBER.fullmatch(word)]
     others = [word for word in words if word not in gaps]

@@ -285,7 +285,7 @@ def _as_shown(cell: Any) -> str:
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _TableShape:
     dialect: _Dialect
     names: list[str]
     above: int  # rows of titles and remarks
@@ -318,7 +318,7 @@ def delimited_rows(file: TextFile, usual: str, field: str, notes: list[str]) -> 
     raise errors[0] if errors else NoTextError(file.path, "is empty: it has no rows")
 
 
-def _raw_if_quotes_join_rows(file: TextFile, layout: _Layout, rows: int) -> _Layout:
+def _raw_if_quotes_join_rows(file: TextFile, layout: _TableShape, rows: int) -> _TableShape:
     """If every line of a TSV is a whole row, two stray quotes must not swallow those between."""
     if layout.dialect != {"delimiter": "\t"} or len(layout.names) < 2:
         return layout
@@ -348,7 +348,7 @@ def _records(file: TextFile, dialect: _Dialect, strict: bool) -> Iterator[tuple[
             raise InputError(f"{file.path}, line {line}: {cause}.") from error
 
 
-def _sniff(file: TextFile, dialect: _Dialect, wanted: str) -> _Layout | None:
+def _sniff(file: TextFile, dialect: _Dialect, wanted: str) -> _TableShape | None:
     records = itertools.islice(_records(file, dialect, strict=False), _ROWS_TO_SNIFF)
     rows = [cells for _, cells in records]
     if not rows:
@@ -364,7 +364,7 @@ def _sniff(file: TextFile, dialect: _Dialect, wanted: str) -> _Layout | None:
     if not headers:
         names = [str(number) for number in range(1, max(map(len, rows)) + 1)]
         has_columns = width > 1 and agreeing > 0.9 * len(rows)
-        return _Layout(dialect, names, 0, 0, (False, has_columns, agreeing / len(rows) / 2))
+        return _TableShape(dialect, names, 0, 0, (False, has_columns, agreeing / len(rows) / 2))
     header, above = rows[headers[0]], headers[0]
     padded = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
     if padded and "skipinitialspace" not in dialect:
@@ -372,7 +372,7 @@ def _sniff(file: TextFile, dialect: _Dialect, wanted: str) -> _Layout | None:
     body = rows[above:]
     share = sum(len(row) == len(header) for row in body) / len(body)
     fit = (bool(named), len(header) > 1, share)
-    return _Layout(dialect, _distinct(header), above, 1 + _continues_header(body[1:]), fit)
+    return _TableShape(dialect, _distinct(header), above, 1 + _continues_header(body[1:]), fit)
 
 
 def _is_like_the_rest(row: list[str], below: list[list[str]]) -> bool:
@@ -427,7 +427,7 @@ def _distinct(header: list[str]) -> list[str]:
     ]
 
 
-def _rows(file: TextFile, layout: _Layout) -> Iterator[Row]:
+def _rows(file: TextFile, layout: _TableShape) -> Iterator[Row]:
     records = _records(file, layout.dialect, strict=True)
     for line, cells in itertools.islice(records, layout.above + layout.header_rows, None):
         if len(cells) > len(layout.names):

@@ -136,7 +136,7 @@ def bind_arguments(
 def factory_for(
     code: UserCode, spec: RunSpec, vocab: int, makes_task: bool = False
 ) -> ModelFactory:
-    """With `makes_task`, the target is a factory that is known to return a Task."""
+    """The target's factory. With `makes_task`, the target is known to return a Task."""
     bundle = code.bundle
     if bundle.kind == "hub":
         return _hub_factory(bundle, spec, vocab)

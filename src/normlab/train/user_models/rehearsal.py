@@ -160,7 +160,7 @@ def _unsaved_state(trial: Trial, model: Transformer) -> Iterator[str]:
 
 
 def _own_name(path: str) -> str:
-    """As its author knows it, and the same in every block."""
+    """A weight's name as its author knows it, and the same in every block."""
     return re.sub(r"^blocks\.\d+\.(holder\.)?", "", path).replace("/", ".")
 
 

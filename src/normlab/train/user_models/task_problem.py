@@ -70,7 +70,7 @@ class TaskProblem(Problem):
         self.validation = _first_batches(source, most)
         if any(map(nn.parameter.is_lazy, model.parameters())):
             seed_streams(seed, "lazy weights")
-            self.loss(self.probe_batch())
+            self.loss(self.fixed_batch())
         self.optimizer = (
             own_optimizer(task.optimizer, model, spec.lr)
             if task.optimizer
@@ -89,7 +89,7 @@ class TaskProblem(Problem):
             raise InputError(f"The task's loss must return one number as a tensor, not {got}.")
         return Loss(loss.reshape(()), loss.reshape(()))
 
-    def probe_batch(self) -> Any:
+    def fixed_batch(self) -> Any:
         return self._copied(self.validation[0])
 
     def few_batches(self) -> Sequence[Any]:
@@ -186,7 +186,7 @@ class TaskProblem(Problem):
         return self._scored(number, batch)
 
     def _copied(self, batch: Any) -> Any:
-        """On the device, and safe from a loss that pops from it or changes it in place."""
+        """A batch on the device, and safe from a loss that pops from it or changes it in place."""
 
         def copied(part: Any) -> Any:
             if isinstance(part, Tensor):

@@ -33,7 +33,7 @@ from normlab.train.user_models.task_problem import (
 _COPIES_ON_CPU, _COPIES_ON_DEVICE = 9, 4
 _PROCESS_BYTES = 600_000_000  # Python, torch and a library of models
 _PROBED_ROWS = 2
-_Part = tuple[slice, slice]  # rows and positions
+_Piece = tuple[slice, slice]  # rows and positions
 
 _ROWS = 3
 _LEAK = 1e-4  # of the change at the positions that were altered; rounding stays well below
@@ -78,7 +78,7 @@ def validated_problem(
 
 
 def find_factory(code: UserCode, spec: RunSpec, vocab: int) -> ModelFactory:
-    """For a target of which it is not yet known whether it builds a model or a task."""
+    """The factory for a target of which it is not yet known whether it builds a model or a task."""
     factory = factory_for(code, spec, vocab)
     if code.bundle.kind == "hub" or isinstance(factory.task, Task):
         return factory
@@ -244,7 +244,7 @@ def check_token_model(
         seed_streams(0, "the same dropout")
         return model(inputs)
 
-    def leaks(altered: _Part, untouched: _Part) -> bool:
+    def leaks(altered: _Piece, untouched: _Piece) -> bool:
         other = tokens.clone()
         other[altered] = (other[altered] + torch.randint_like(other[altered], 1, vocab)) % vocab
         before, changed, after = map(logits, (tokens, other, tokens))
