@@ -3,6 +3,9 @@
 python benchmarks/check_accuracy.py [--out DIR] [--steps N]
 
 Stop it at any time: the same command goes on from the stored runs.
+
+Each check has trials of 500 steps and no search. The truth is three runs an arm of 1,000 steps.
+Safe is `not-needed` or `warmup-helps`. No rule was fitted to these cases.
 """
 
 import argparse

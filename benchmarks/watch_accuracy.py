@@ -5,6 +5,10 @@
 It judges the stored numbers of 144 small runs. With another --out it trains them again, in about 40
 minutes on two cores, and goes on from where it was. The watcher's rules and its rivals' are
 fixed on the fitted families alone.
+
+A run's lead is the nats by which its validation loss beats the best guess that ignores the input.
+It fails with a lead under 0.05, and trains well with half its family's best. The rival is the best
+of 1,056 early-stopping rules with no alarm on a fitted run that trains well.
 """
 
 import argparse

@@ -5,6 +5,10 @@
 It judges the stored numbers of 112 runs of 1,500 steps. With another --out it trains them again, in
 about 15 minutes on two cores, and goes on from where it was. The watcher's rules and its rival's
 are fixed on the fitted families alone.
+
+Half the runs meet something planned, such as a warm restart, and half a fault between steps 600 and
+970. A run fails once its validation loss has given back a quarter of its fall. The rival is the
+best of 192 rules for a leap of the loss.
 """
 
 import argparse

@@ -124,7 +124,7 @@ def test_a_terminal_gets_live_progress():
 
 
 def test_the_public_names_are_few_and_documented():
-    documented = "".join(path.read_text("utf-8") for path in (ROOT / "docs").glob("*.md"))
+    documented = "".join(path.read_text("utf-8") for path in (ROOT / "docs").rglob("*.md"))
     for name in normlab.__all__:
         assert getattr(normlab, name)
         assert f"normlab.{name}" in documented

@@ -21,7 +21,7 @@ CASES = {
     for path in sorted(Path(__file__).parent.glob("*.json"))
     for case in json.loads(path.read_text(encoding="utf-8"))
 }
-# Settled in docs/inspect.md.
+# Judgement calls.
 JUDGEMENT_CALLS = {
     "mobilebert": {"placement": "none"},
     "wav2vec2-conformer": {"placement": "mixed"},

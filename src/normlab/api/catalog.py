@@ -30,7 +30,7 @@ def catalog() -> dict[str, list[dict[str, str]]]:
             {
                 "name": name,
                 "formula": _joined([each.formula for each in wirings(name, rule, depth)]),
-                "description": str(rule.__doc__),
+                "description": str(rule.__doc__).splitlines()[0],
             }
             for name, rule in BUILT_IN.items()
         ],

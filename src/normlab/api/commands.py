@@ -33,6 +33,17 @@ def check_command(
 
     Each probe has another rate and is ended early. What it writes goes to a scratch folder.
 
+    A probe can read back what Python wrote, and the kernel refuses any other write, except to the
+    download caches of Hugging Face and torch. wandb is disabled, an HTTP request other than a read
+    raises, and all its processes are killed at its end. It starts nothing without Linux 6.2 and
+    Landlock, or if the command names a program such as `sbatch`, `ssh` or `docker`. Another network
+    client, such as gRPC, is not stopped, nor is another program's change of a file's mode. A probe
+    cannot import a module that it has just written.
+
+    Probes see one seed's training loss, and no overfitting or late failure. A script that resumes
+    is probed from there. An interrupted check goes on from its probes, unless the command, its code
+    or its environment has changed.
+
     Args:
         command: Its words, or one line that is split as a shell would.
         quick: Find whether it starts and the highest safe rate, and no best one.

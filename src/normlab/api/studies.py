@@ -120,6 +120,15 @@ def check(
 
     The arguments that are not listed here are those of `run`.
 
+    A language model maps ids (batch, context) to logits, which may be `.logits` or first in a
+    tuple. A factory's `vocab`, `vocab_size` and `context` are filled in. A model is refused if it
+    sees later tokens, mixes its batch, has too few tokens, is the same object at each call, or does
+    not fit in memory. A config may have 10 MB and 2,048 layers or experts.
+
+    A fine-tune's texts are cut at 128 tokens, and its beta2 is 0.999. A run's name covers your
+    code, the files and environment variables that it reads as it is first built, and its weights'
+    shapes. After changing anything else, such as a library, use a new `out`.
+
     Args:
         target: A function that builds the model, a `Task`, "file.py:name" or "module:name" of
             either, or a Hugging Face name, folder or config.json.

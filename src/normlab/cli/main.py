@@ -1,4 +1,10 @@
-"""The entry point: parses the command line, and turns errors into messages and exit codes."""
+"""The entry point: parses the command line, and turns errors into messages and exit codes.
+
+- 0: the work was done. A collapsed or diverged run is a result.
+- 1: a run crashed, the disk refused a write, `inspect` found a mismatch, or `--stop` ended a run.
+- 2: bad input. The message has the cause and the remedy.
+- 130 and 143: Ctrl-C and SIGTERM. Otherwise `watch` exits with its script's code.
+"""
 
 import io
 import itertools

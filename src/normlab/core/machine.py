@@ -1,4 +1,7 @@
-"""The cores and memory that this process may use, and the environment of its workers."""
+"""The cores and memory that this process may use, and the environment of its workers.
+
+joblib's count of cores is not used: it misses a nested cgroup's quota.
+"""
 
 import math
 import os

@@ -7,33 +7,47 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self
 
-WatchStatus = Literal["learning", "plateau", "collapsed", "diverged", "failing", "unknown"]
+WatchStatus = Literal[
+    "learning",  # from step 32: a gain beyond chance, and no fault; the rate may still be poor
+    "plateau",  # no gain yet, and no fault; many runs leave such a plateau
+    "collapsed",  # `signal-lost` stands
+    "diverged",  # the weights are not finite, 20 steps in a row were not, or the loss explodes
+    "failing",  # a finding stands, other than a note
+    "unknown",  # no fault and no proof: the gain is not measured, or the loss goes under zero
+]
 Code = Literal[
-    "signal-lost",
-    "non-finite",
-    "rate-stuck",
-    "weights-not-trained",
-    "attention-logits-grow",
-    "loss-explodes",
-    "loss-spike",
-    "loss-regressed",
-    "rate-jump",
-    "labels-unrelated",
-    "labels-missing",
-    "labels-leak",
-    "labels-sorted",
-    "gradients-pile-up",
-    "gradients-dropped",
-    "eval-mode",
-    "input-scale",
-    "optimizer-reset",
-    "schedule-restarted",
+    "signal-lost",  # the output no longer depends on the input, by the gradient ratio or the signal
+    "non-finite",  # a NaN or an infinity, and where it arises; a scaler's skips do not count
+    "rate-stuck",  # the rate stays near zero, or has decayed to zero long before the end
+    "weights-not-trained",  # trainable weights have never moved, and why
+    "attention-logits-grow",  # the largest is over 5,000, and ten times its first value
+    "loss-explodes",  # the loss stays over 100, and 100 times its first value
+    "loss-spike",  # the loss leapt over its trend; a new task with no gain at all looks the same
+    "loss-regressed",  # it has stayed there for 128 steps or crept up, or the weights were replaced
+    "rate-jump",  # the rate tripled within eight steps, and the loss leapt
+    "labels-unrelated",  # no gain for long; a model that cannot reach its input looks the same
+    "labels-missing",  # no label counts in the loss
+    "labels-leak",  # the labels stand in the input, unshifted or without a causal mask
+    "labels-sorted",  # eight batches in a row hold one class, and then eight hold another
+    "gradients-pile-up",  # they are not cleared between updates
+    "gradients-dropped",  # they are cleared between micro-batches, or clipped after the update
+    "eval-mode",  # a note: a model with dropout or a trained batch norm trains in eval mode
+    "input-scale",  # no gain, and the examples hardly differ beside their offset or size
+    "optimizer-reset",  # a note: a resume lost the optimizer's state
+    "schedule-restarted",  # a note: a resume went back to the first rate
 ]
 # What changed where the loss left its trend.
 Cause = Literal["", "rate", "gradient", "logits", "batch", "weights"]
 Ending = Literal["running", "finished", "stopped", "interrupted", "killed"]
-Start = Literal["collapses", "learns", "unclear"]  # how the first steps went
-Fallback = Literal["unmeasured", "plateau"]  # why an automatic warmup gave way to a fixed one
+Start = Literal[
+    "collapses",  # it stopped reading its input, or diverged, and stayed so
+    "learns",  # it starts to learn; it may still end worse than with warmup
+    "unclear",  # it is on its plateau, or near the edge, where seeds differ
+]
+Fallback = Literal[
+    "unmeasured",  # the model cannot be run again, as inside a compiled function, or in parts
+    "plateau",  # the signal has been under 1e-2 for 1,000 steps
+]
 BlockPlacement = Literal["", "pre-norm", "post-norm"]
 ROUNDING = 1e-12  # the signal that identical examples give
 MOST_READINGS = 160
@@ -50,10 +64,12 @@ class Snapshot:
     """One value a block, first to last. A measure that could not be taken is empty or None."""
 
     step: int
+    # the norm over a block's parameters, before clipping
     gradient: list[float | None] = field(default_factory=list)
-    stream: list[float | None] = field(default_factory=list)
+    stream: list[float | None] = field(default_factory=list)  # the root mean square of its output
+    # the mean cosine between two positions
     likeness: list[float | None] = field(default_factory=list)
-    signal: list[float | None] = field(default_factory=list)
+    signal: list[float | None] = field(default_factory=list)  # the share that depends on the input
     update: list[float | None] = field(default_factory=list)  # its size, over the weights'
     logit: list[float | None] = field(default_factory=list)  # the largest in attention
     entropy: list[float | None] = field(default_factory=list)  # of attention, in nats
@@ -78,9 +94,7 @@ class Reading(Snapshot):
     share: float = 1.0  # of the script's own rate, where a rate controller has lowered it
     loss: float | None = None  # the mean since the last reading
     highest_loss: float | None = None
-    gain: float | None = (
-        None  # over those steps, as a share of the loss that ignoring the input gives
-    )
+    gain: float | None = None  # over those steps, as a share of the loss without the input
     low_precision: bool = False  # 16 bits or TF32, whose rounding puts a floor under the signal
 
 

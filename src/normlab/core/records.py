@@ -10,7 +10,14 @@ from normlab.core.readings import Fallback, Finding, Snapshot, finite
 from normlab.core.wiring import Wiring
 
 Value = bool | int | float | str
-RunStatus = Literal["trained", "plateau", "collapsed", "diverged", "untrained", "failed"]
+RunStatus = Literal[
+    "trained",  # it beat its baseline; on text, by 5% of perplexity
+    "plateau",  # it neither trained nor collapsed, and may only need longer
+    "collapsed",  # it no longer reads its input
+    "diverged",  # its loss is not finite, or ended worse than it began without having overfitted
+    "untrained",  # it had no steps, and was measured at init only
+    "failed",  # it crashed, which is no result; it is tried again next time
+]
 # A run trains to its end; or stops if it collapses; or, as a quick look, also once it learns.
 Until = Literal["end", "collapse", "start"]
 
@@ -78,12 +85,13 @@ class RunRecord(Record):
     id: str
     seed: int
     status: RunStatus
+    # on validation; for text, in nats a token, with each token predicted once
     loss: Measured = None
     initial_loss: Measured = None
     baseline: Measured = None  # the loss that is reached without reading the input
     signal: Measured = None  # at the end
     stopped_early: bool = False
-    grad_ratio: Measured = None
+    grad_ratio: Measured = None  # the last block's gradient norm over the first's, at init
     steps_trained: int = 0
     resumed_from_step: int = 0
     warmup_steps: int | None = None  # that an automatic warmup took, if it ended

@@ -92,7 +92,9 @@ class ModelSpec(_Section):
     context: Whole = _key(32, "tokens in a sequence", ge=2, le=2**20)
     mlp_ratio: Number = _key(4.0, "the MLP's hidden size over the width", gt=0, le=64)
     activation: Literal["gelu", "gelu-tanh", "relu", "swiglu"] = _key("gelu", "of the MLP")
-    norm: Literal["layernorm", "rmsnorm", "dyt"] | Own = _key("layernorm", "dyt is Dynamic Tanh")
+    norm: Literal["layernorm", "rmsnorm", "dyt"] | Own = _key(
+        "layernorm", "dyt is Dynamic Tanh; your own is name(width), which gives a module"
+    )
     norm_eps: Number = _key(1e-5, "added to the variance in a norm", gt=0)
     final_norm: Annotated[Literal["auto"] | bool, BeforeValidator(_as_switch)] = _key(
         "auto", "a norm before the output; auto follows the placement"
@@ -139,9 +141,13 @@ class TrainSpec(_Section):
     warmup: Annotated[Whole, Field(ge=0)] | Literal["auto"] = _key(
         0, 'steps to reach the peak, a share of the run such as "10%", or "auto"'
     )
-    schedule: Decay | Own = _key("cosine", "what the rate does after the warmup")
+    schedule: Decay | Own = _key(
+        "cosine", "after the warmup; your own is name(step, steps), which gives a share"
+    )
     decay_to: Number = _key(0.1, "where cosine and linear end, as a share of the peak", ge=0, le=1)
-    optimizer: Literal["adamw", "radam", "sgd", "muon"] | Own = _key("adamw", "the update rule")
+    optimizer: Literal["adamw", "radam", "sgd", "muon"] | Own = _key(
+        "adamw", "the update rule; your own is an Optimizer class, or name(params, lr)"
+    )
     beta1: Number = _key(0.9, "momentum", ge=0, lt=1)
     beta2: Number = _key(0.95, "decay of Adam's second moment", ge=0, lt=1)
     eps: Number = _key(1e-8, "added to Adam's denominator", gt=0)

@@ -16,14 +16,21 @@ class Task:
     The random streams of torch, NumPy and Python are seeded before each of these is used, so
     that the arms of a seed start from the same weights and see the same batches.
 
+    A stream of your own, or state outside the weights, buffers and optimizer, breaks that pairing.
+
+    A run's baseline is its loss with the predictions shuffled among the examples. To count as
+    trained it must beat that by two standard errors, and by 0.1 nats or a tenth. Where nothing can
+    be shuffled, it must end 5% better than it began.
+
     Args:
         model: Builds the model with fresh weights.
         batches: A list or a DataLoader, which is repeated as needed; or a function that returns
             one; or a function from the step's number to its batch.
         loss: `loss(model, batch)`, the batch's mean loss as a tensor.
-        optimizer: `optimizer(model, lr)`. By default, the one that the `train.*` keys describe.
-        validation: The batches to score on, in any form that `batches` takes. By default, some
-            are drawn from `batches`.
+        optimizer: `optimizer(model, lr)` gives one or a list, which normlab schedules and clips.
+            By default, the one that the `train.*` keys describe.
+        validation: Up to 256 batches to score on, in any form that `batches` takes. By default,
+            16 are drawn from `batches`.
         in_nats: Whether the loss is a negative log-likelihood, to be compared as a perplexity.
             Any other is compared as a ratio. By default, a cross-entropy is recognised.
     """

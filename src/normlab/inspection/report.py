@@ -74,18 +74,23 @@ class InspectResult(Result):
     finding: str
     faults: list[str]  # the codes of the findings that are faults
     placement: Family
-    norm: NormKind
-    qk_norm: bool
-    embedding_norm: bool
+    norm: NormKind  # `layernorm`, `rmsnorm`, `none`, or `other`, as for BatchNorm or several kinds
+    qk_norm: bool  # queries and keys are both normalized, in some attention
+    embedding_norm: bool  # a norm comes before the first block
+    # every stack that ends a residual path has one; null if it cannot be seen
     final_norm: bool | None
+    # each with its `stack`, `block`, `kind`, `placement`, `formula`, `module`, `source`, scales,
+    # `gradient`, `stream` and `branch_to_skip`, and whether it is `counted`
     sublayers: list[dict[str, Any]]
+    # each with its `code`, `message`, `remedy` and `fault`. These are no faults: `unknown` (the two
+    # experiments disagree), `no-gradient`, `zero-gradient`, `not-recognised` and `no-residual-path`
     findings: list[dict[str, Any]]
-    mode: str
-    weights: str
+    mode: str  # `real`; or `meta` or `shrunken` for a config of over 250 million parameters
+    weights: str  # `fresh`, `trained` or `unknown`, by whether the norms' gains are still uniform
     parameters: int
-    unread_share: float
+    unread_share: float  # of the weights, which these inputs did not use
     notes: list[str]
-    mismatches: list[str]
+    mismatches: list[str]  # what `--expect`, `--against` and `--strict` found
 
 
 def inspect_result(inspection: Inspection) -> InspectResult:

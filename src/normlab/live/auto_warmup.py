@@ -37,6 +37,15 @@ class AutoWarmup(LRScheduler):
     Each update has the rate that the script has set, by a scheduler or by hand, times one share
     that rises to 1. The share moves at each `optimizer.step()`, however often this is stepped.
 
+    Use it as the scheduler of a `Trainer`, whose `lr_scheduler_type` is then the decay, or of
+    Lightning, with `"interval": "step"`. Make one on every rank. `get_last_lr()` has the real
+    rates, `warmup_steps` the length, and `paste` the warmup as code. A resume from `state_dict()`
+    is bit for bit if an update has four examples or more.
+
+    It takes 50 to 400 steps, and does not choose the peak. Its rule was tuned with AdamW on runs of
+    up to 800 steps. `ReduceLROnPlateau` needs `step(metric)`. Write `torch.compile(model)`: after
+    `model.compile()`, keyword arguments are not seen.
+
     Args:
         optimizer: One, or all of the model's. Their rates are the peak.
         model: What they train. It is measured now and then, and left as it was.

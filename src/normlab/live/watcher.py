@@ -51,6 +51,28 @@ def watch(
 ) -> "Watcher":
     """Watch the training inside a `with` block. Unless asked to help, it changes nothing.
 
+    Nothing in `out` is erased: a resumed run continues its record, any other moves that to
+    `earlier`, and a second model at once writes to `run-2`. Without `out`, a resume finds its
+    record in `normlab-runs` if only one fits. The watcher has `status`, `metrics()` and `result()`.
+
+    It cannot see:
+
+    - A gain, if the loss is compiled or written by hand. The status is then at best `unknown`.
+    - A signal, logit or placement, under dropout or after `torch.compile`. `replay` gives the
+      signal, unless the model is sharded or communicates. It cannot undo what `forward` writes
+      outside the model.
+    - Steps that a CUDA graph replays, logits of a kernel outside torch, or other ranks' shards.
+    - More than one of the models or threads that take turns, or over eight runs of under 32 steps.
+    - A process behind a container, `ssh` or `python -S`: put `normlab watch` inside.
+    - `raise SystemExit(1)`, which is stored as `finished`: call `sys.exit(1)`.
+
+    A rescue is whole or does not happen. It says so, and only watches, if the weights are updated
+    by hand, in the backward pass, in a CUDA graph or through master weights alone; if the optimizer
+    sets its own rate, is L-BFGS or hides tensors; if two models take turns; if a weight is added or
+    reshaped; or if a rank lacks a watcher or makes fewer updates. It waits for the device once a
+    step, and does not put back an EMA copy or a metric. Start it after any search for the rate that
+    the script runs itself.
+
     Args:
         model: By default, the largest module that the first training step calls.
         optimizer: One, or several. By default, every one that updates the model.

@@ -1,4 +1,9 @@
-"""Starting weights. Each comes from the seed and its own name, so all arms of a seed agree."""
+"""Starting weights. Each comes from the seed and its own name, so all arms of a seed agree.
+
+`normal` draws all from N(0, `init_std`), and `gpt2` divides both output projections by sqrt(2 x
+depth). `xavier` is Xavier uniform in the blocks, and `deepnorm` multiplies all of that but the
+queries and keys by (8 x depth)^(-1/4). `torch` takes torch's own defaults.
+"""
 
 import contextlib
 import hashlib

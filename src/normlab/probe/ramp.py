@@ -1,8 +1,12 @@
-"""The rule of a warmup that sets itself. docs/auto-warmup.md gives its reasons.
+"""The rule of a warmup that sets itself.
 
 The rate doubles until one update moves the model's output by a tenth: its foothold. From there it
 climbs on a clock. A low signal slows the clock and lowers the rate by one factor, the pace.
 Updates that move the output by much more than a tenth slow the clock alone.
+
+Simpler rules fell short. A scale from the signal's first fall misses classifiers and fine-tunes. A
+rate that only waits, and never falls, collapses the default model. A brake on the signal's share of
+its highest value lets a classifier reach its peak as it leaves the plateau.
 """
 
 import math

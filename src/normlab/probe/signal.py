@@ -3,6 +3,10 @@
 The signal is the share of a stream's energy that depends on the input: the variance between
 examples at one position, over the mean square. Variance between positions does not count, since a
 model that reads only its position embeddings has plenty of it. Nothing here waits for the device.
+
+A sound model has 0.01 to 1, and a collapsed one only rounding. Dropout's noise would pass for
+signal, so none is taken under it. Padding that a mask marks is left out, and so is a stack over
+learned queries. With batches of one, the passes of one step are compared.
 """
 
 import math

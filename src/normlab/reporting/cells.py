@@ -1,4 +1,10 @@
-"""A study's cells with the runs that the store has for them, and estimates over their seeds."""
+"""A study's cells with the runs that the store has for them, and estimates over their seeds.
+
+All cells of a seed start alike and see the same batches, so differences are paired by seed. A run's
+score is its loss, capped at a uniform guess's, so that diverged runs stay in. Intervals are
+Student's t at 95%, widened to hold together. They cover the seed alone: not the text, the size or
+the machine.
+"""
 
 import math
 from collections import Counter

@@ -124,15 +124,19 @@ class Result:
 class StudyResult(Result):
     study: str
     title: str
-    command: str
+    command: str  # that repeats the study
     finding: str
-    next_command: str | None
-    complete: bool
+    next_command: str | None  # that the finding suggests
+    complete: bool  # every run has a result
     notes: list[str]
     collapse_margin: float
+    # the first cell's hashes, token counts and `baselines`; null for a task
     data: dict[str, Any] | None
     datasets: list[dict[str, Any]]
+    # each with its `factors`, `outcome`, `settings`, `target`, and the estimates `perplexity` and
+    # `grad_ratio`. An estimate has a `value`, a 95% `interval` and its `seeds`
     cells: list[dict[str, Any]]
+    # each with its `factors`, `perplexity`, `bits_per_byte` and the fields of a run
     runs: list[dict[str, Any]]
     missing: list[dict[str, Any]]
 

@@ -47,18 +47,22 @@ class WatchResult(Result):
     signal: float | None
     finding: str
     findings: list[dict[str, Any]]  # each with code, step, message, remedy, until and cause
-    rescues: list[dict[str, Any]]  # each with step, cause, action, back_to, scale, message, times
-    advice: dict[str, Any] | None  # what to put in the script, after a rescue
+    # each with its `step`, `cause`, `message`, `action` (`skip`, `cap`, `rewind` or `give-up`),
+    # `back_to`, `scale`, `held_at` and `times`
+    rescues: list[dict[str, Any]]
+    # what to put in the script after a rescue: `text`, `peak`, `warmup`, `cap`, `clip`,
+    # `skips_non_finite` and `drops_non_finite_inputs`
+    advice: dict[str, Any] | None
     steps: int
-    ending: str
+    ending: str  # `running`, `finished`, `stopped`, `killed` or `interrupted`
     error: str
-    resumes: list[int]
-    command: str
+    resumes: list[int]  # the steps from which it was resumed
+    command: str  # without its values, apart from numbers, the program and its script
     model: str
     parameters: int
     blocks: list[str]
-    notes: list[str]
-    readings: list[dict[str, Any]]
+    notes: list[str]  # whatever could not be measured
+    readings: list[dict[str, Any]]  # the first 24, the last 24, and an even spread: 160 at most
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)

@@ -1,6 +1,10 @@
 """The search over learning rates: for the highest that starts without warmup, and for the best.
 
 A search reads the runs so far and names the next rate. `run` and `check` do the training.
+
+With `search.best_rate`, the first seed goes up to 6 rates past the grid's edge until its best is
+inside, and the others run at that rate. So that seed flatters every recipe a little. Quick looks
+find the highest rate that starts without warmup.
 """
 
 import math

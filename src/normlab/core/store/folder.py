@@ -1,4 +1,9 @@
-"""Where each stored thing lives in an output folder, and who may write there."""
+"""Where each stored thing lives in an output folder, and who may write there.
+
+`normlab-store` holds `study.json`, `runs/`, `checkpoints/`, `weights/` and `data/`; or in their
+place `watch.json`, `probes.json` or `inspection.json`. `outputs.json` has the hashes of the reports
+that normlab wrote. Each JSON file is {"format", "sha256", "content"}.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator

@@ -25,7 +25,10 @@ class ResiDual(Placement):
 
 
 class Siamese(Placement):
-    """A post-norm and a pre-norm stream that both feed, and get, every branch (SiameseNorm)."""
+    """A post-norm and a pre-norm stream that both feed, and get, every branch (SiameseNorm).
+
+    As in the authors' code for DeiT.
+    """
 
     def enter(self, x: Stream) -> Stream:
         return x, x
@@ -41,7 +44,10 @@ class Siamese(Placement):
 
 
 class Hyper(Placement):
-    """Several streams, read, mixed and written by each token's own weights (Hyper-connections)."""
+    """Several streams, read, mixed and written by each token's own weights (Hyper-connections).
+
+    The paper's dynamic form, without its scaling of the output layers at init.
+    """
 
     streams = 4
 
@@ -63,7 +69,10 @@ class Hyper(Placement):
 
 
 class ManifoldHyper(Hyper):
-    """Hyper-connections whose mixing is doubly stochastic, so that it never amplifies (mHC)."""
+    """Hyper-connections whose mixing is doubly stochastic, so that it never amplifies (mHC).
+
+    The paper's equations, with the init of DeepSeek-V4 in transformers.
+    """
 
     iterations = 20
 

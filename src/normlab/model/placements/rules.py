@@ -17,6 +17,12 @@ class Placement:
     Subclass it and write `sublayer`, or `block` if the rule spans both sublayers. Every call of
     `norm` applies a norm of its own, with its own weights. Numbers, words and switches in the
     class's body are constants, which a study sets as `model.placement_args.NAME`.
+
+    `setup`, `enter` and `leave` give it layers and streams of its own. To share a layer among
+    blocks, make it in block 1 and return it from `enter`. Its layers keep the init that it gives
+    them; all other weights are those of every arm with that seed. `sublayer_index` is 0 for
+    attention and 1 for the MLP. A rule is refused if it reads later tokens, or uses weights that
+    would not be trained.
     """
 
     number: int  # of this block, from 1
@@ -107,7 +113,10 @@ class ScaledPre(Placement):
 
 
 class Keel(Placement):
-    """Post-norm with a very heavy skip and a norm on the branch too (Keel)."""
+    """Post-norm with a very heavy skip and a norm on the branch too (Keel).
+
+    Its versions differ on which outer norms the first block drops. This one keeps both.
+    """
 
     final_norm = False
 
@@ -136,7 +145,10 @@ class Parallel(Placement):
 
 
 class BottomToTop(Placement):
-    """Post-norm with a second skip, past all but the block's last norm (B2T connection)."""
+    """Post-norm with a second skip, past all but the block's last norm (B2T connection).
+
+    As in the authors' code, without their rescaled init for very deep models.
+    """
 
     final_norm = False
 
@@ -146,7 +158,10 @@ class BottomToTop(Placement):
 
 
 class Hybrid(Placement):
-    """Normalized queries, keys and values, and one norm on the residual path (HybridNorm)."""
+    """Normalized queries, keys and values, and one norm on the residual path (HybridNorm).
+
+    The paper's main rule, with no special first block.
+    """
 
     init = "gpt2"
     qkv_norm = True
@@ -157,7 +172,11 @@ class Hybrid(Placement):
 
 
 class Admin(Placement):
-    """Post-norm with a learned skip, which starts as large as all branches below it (Admin)."""
+    """Post-norm with a learned skip, which starts as large as all branches below it (Admin).
+
+    As in the authors' code, one pass at init sets the weights. The first also scales the embeddings
+    to the unit variance that theirs have.
+    """
 
     final_norm = False
     init = "xavier"
@@ -172,7 +191,10 @@ class Admin(Placement):
 
 
 class LayerScale(Placement):
-    """Pre-norm with a learned gain for each channel of each branch, from small (CaiT)."""
+    """Pre-norm with a learned gain for each channel of each branch, from small (CaiT).
+
+    The start is the paper's for up to 18 blocks. For 24 it takes 1e-5.
+    """
 
     start = 0.1
 

@@ -1,4 +1,4 @@
-"""The judge of every run: watched, in a study or under `check`. docs/watch.md states its rules."""
+"""The judge of every run: watched, in a study or under `check`."""
 
 import itertools
 import math

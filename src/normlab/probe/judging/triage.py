@@ -1,4 +1,11 @@
-"""What a rescue does at each update: the least that works. docs/rescue.md states its rules."""
+"""What a rescue does at each update: the least that works.
+
+It skips an update whose gradient is wild, and holds a rate that jumps. After a collapse, an
+explosion, growing logits, a long stall or a leap that lasts, it goes back to a good state and
+climbs again with the automatic warmup. From the start, the model's foothold sets the new peak. From
+a state that had learned, it is half of that state's rate. It leaves bad batches alone, and gives up
+on a fault of the loop or of the labels.
+"""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""The status of a trial, from its signal and its baseline. docs/results.md states the rules."""
+"""The status of a trial, from its signal and its baseline."""
 
 import math
 from collections.abc import Sequence

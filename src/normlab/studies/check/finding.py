@@ -21,7 +21,11 @@ from normlab.studies.check.verdict import Need, overrun_sentence, rescued, suspi
 from normlab.studies.ladder import RATE_STEP, highest_learning
 from normlab.studies.search import Look, blocking_faults
 
-WarmupAdvice = Literal["keep", "shorten", "cannot-tell"]
+WarmupAdvice = Literal[
+    "keep",  # it is at most twice the shortest that sufficed, or the model collapses without
+    "shorten",  # under half of it sufficed, or none is needed
+    "cannot-tell",  # anything else, as after a look alone
+]
 _SAFETY = 2  # times the shortest warmup that sufficed, which is near the edge
 _LONGER = 3  # times a warmup that failed; of a quarter of a trial, that still fits in it
 

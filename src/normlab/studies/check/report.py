@@ -29,21 +29,21 @@ _TORCH_NAMES = {"adamw": "AdamW", "radam": "RAdam", "sgd": "SGD"}
 @dataclass(frozen=True, repr=False, kw_only=True)
 class CheckResult(StudyResult):
     verdict: Verdict | None  # --quick gives none
-    start: Start
-    highest_safe_rate: float | None
-    start_runs: list[dict[str, Any]]
+    start: Start  # the quick look's answer
+    highest_safe_rate: float | None  # without warmup, and with its margin under the edge
+    start_runs: list[dict[str, Any]]  # the looks
     advice: WarmupAdvice | None  # on the warmup that the user has now
     findings: list[dict[str, Any]]  # of `inspect`
     warmup: int | None  # the shortest fixed one that sufficed
     steps_trained: int
-    gap: EstimateFields | None
-    rule_of_thumb: int | None
-    rate_that_trains: float | None
+    gap: EstimateFields | None  # the perplexity without warmup over that with it
+    rule_of_thumb: int | None  # 2 / (1 - beta2) steps
+    rate_that_trains: float | None  # if the given one does not
     holds_for: dict[str, Any]
     thresholds: dict[str, float]
     stand_in: bool
     out_of_time: bool
-    paste: dict[str, str] | None
+    paste: dict[str, str] | None  # the warmup as lines for `pytorch` and `transformers`
 
 
 def check_report(

@@ -2,6 +2,11 @@
 
 A safe verdict asks for more evidence than a cautious one: a needless warmup costs a few steps,
 and a missing one costs the run.
+
+The gap is the perplexity without warmup over that with it. Seeds are added, from 3 to 8, while the
+verdict is open, and the interval is widened for that. A plateau is not yet a collapse, and
+overfitting is no failure to train. A task with rare labels or no baseline is called safe only after
+further tests.
 """
 
 import math
@@ -16,7 +21,13 @@ from normlab.core.text import duration
 from normlab.reporting.cells import CellRuns, minus
 from normlab.studies.search import blocking_faults, never_read_input
 
-Verdict = Literal["needs-warmup", "warmup-helps", "not-needed", "fails-either-way", "inconclusive"]
+Verdict = Literal[
+    "needs-warmup",  # a run without it fails where its pair trains, or the gap is surely over 1.5
+    "warmup-helps",  # every run without it trains, and the gap lies between 1.05 and 1.5
+    "not-needed",  # every run without it trains, and the gap is surely under 1.05
+    "fails-either-way",  # every run fails, and not for want of steps
+    "inconclusive",  # anything else; the finding says why, and what to try
+]
 Reason = Literal[
     "rescued",  # a run without warmup failed where its pair trained
     "gap",

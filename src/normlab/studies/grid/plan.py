@@ -55,12 +55,14 @@ class GridRecord(Record):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class GridResult(StudyResult):
+    # each placement's gain from warmup over pre-norm's, with a `verdict`
     interactions: list[dict[str, Any]]
-    rate_sweeps: list[dict[str, Any]]
+    rate_sweeps: list[dict[str, Any]]  # each recipe's `best_rate`, `highest_rate` and `sensitivity`
+    # the rates at which every seed trains with warmup, and none without
     windows: list[dict[str, Any]]
-    highest_safe_rates: list[dict[str, Any]]
-    start_runs: list[dict[str, Any]]
-    survived_rates: list[dict[str, Any]]
+    highest_safe_rates: list[dict[str, Any]]  # with `search.highest_rate`, as `check` gives it
+    start_runs: list[dict[str, Any]]  # the looks behind those
+    survived_rates: list[dict[str, Any]]  # in a range test
     _cells: Sequence[CellRuns] = ()
 
     def predict(self, prompt: str, top: int = 5) -> PredictionResult:

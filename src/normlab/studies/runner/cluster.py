@@ -3,6 +3,9 @@
 Each Dask task calls `relay`, which hands its job to an ordinary normlab worker beside it. That
 trains for some seconds and returns its checkpoint, so the driver always holds a recent one. This is
 why a cluster needs no shared disk, and why losing a worker costs so little.
+
+Every worker needs the very same normlab, and any file that a user's code opens. Its processes are
+outside Dask's memory limit, so choose `--nthreads` to fit.
 """
 
 import contextlib

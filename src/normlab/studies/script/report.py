@@ -42,8 +42,8 @@ class ScriptResult(Result):
     verdict: Literal["settled", "inconclusive"] = "inconclusive"
     finding: str
     start: Start = "unclear"  # of the script as written
-    own_rate: float | None = None  # its peak
-    highest_safe_rate: float | None = None
+    own_rate: float | None = None  # its peak; every rate here is that of the group with the highest
+    highest_safe_rate: float | None = None  # two thirds of the highest that learned
     recommended_rate: float | None = None
     recommended_warmup: int | None = None  # which the highest safe rate needs too
     steps_trained: int = 0

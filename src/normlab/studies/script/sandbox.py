@@ -1,4 +1,9 @@
-"""Runs one probe of a command, so that it costs its user nothing."""
+"""Runs one probe of a command, so that it costs its user nothing.
+
+A probe is fenced twice. A shadow in each Python process moves its writes, so that the script still
+works, and Landlock refuses whatever gets past that. An overlay mount would do both, but containers
+forbid it.
+"""
 
 import contextlib
 import json

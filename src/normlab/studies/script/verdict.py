@@ -1,4 +1,11 @@
-"""What a script's probes say: which to run next, and the answer. docs/check.md has the rules."""
+"""What a script's probes say: which to run next, and the answer.
+
+The first probe is the script as written. Each later one is a run in small: an eighth of the steps,
+half of them warmup. The rate moves tenfold until one learns, threefold until the best has two
+neighbours, and on to where they fail. The answer is the lowest point of the losses, at most a
+quarter of that edge. If the probes still gained steeply at the edge, or none left its plateau, one
+longer probe decides. Together they take no more steps than one run, or five probes.
+"""
 
 import math
 from collections.abc import Sequence

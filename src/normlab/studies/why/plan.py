@@ -1,4 +1,11 @@
-"""Three stages: measure the penalty of removing the step, screen candidates, confirm the best."""
+"""Three stages: measure the penalty of removing the step, screen candidates, confirm the best.
+
+The recipe that loses most without the step is explained. Each candidate change gets one run without
+the step. The best three, pre-norm and a control are then trained on fresh seeds, with the step and
+without. A run stops once it has collapsed, and a change gets no more runs than its verdict needs.
+The margin is 10% of perplexity, or a third of the penalty. The intervals hold together; one that
+settles a verdict early is made ten times as strict.
+"""
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence

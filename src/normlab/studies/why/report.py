@@ -51,12 +51,15 @@ class WhyResult(StudyResult):
     step: str
     on: Value
     off: Value
-    recipe: dict[str, Value]
+    recipe: dict[str, Value]  # the combination of the varied keys that is explained
+    # an estimate, and a `verdict`: `present`, `absent`, `fails-either-way` or `inconclusive`
     penalty: dict[str, Any] | None
-    margin: float
+    margin: float  # the ratio that counts as no difference
     fresh_seeds: list[int]
+    # best first: `change`, `verdict`, `confirmed`, the share of the penalty `removed`, and the
+    # estimates `gap`, `remaining_penalty` and `perplexity`
     candidates: list[dict[str, Any]]
-    settings: dict[str, Value] | None  # to paste
+    settings: dict[str, Value] | None  # the best change, to paste
 
 
 def why_report(

@@ -18,7 +18,13 @@ WIDEST_MARGIN = math.log(1.10)
 FIRST_SEEDS = 3  # of the fresh ones; a change whose verdict they settle gets no more
 _EARLY_STRICTNESS = 10  # a verdict on fewer than all the seeds may err a tenth as often
 
-ChangeVerdict = Literal["replaces", "reduces", "no-effect", "harms", "inconclusive"]
+ChangeVerdict = Literal[
+    "replaces",  # as `reduces`, and what is left of the penalty is surely under the margin
+    "reduces",  # the penalty really shrinks, because the arm without the step improves
+    "no-effect",  # the penalty stays within the margin, or that arm fails just as before
+    "harms",  # an arm really gets worse, with no gain in the other that makes up for it
+    "inconclusive",  # anything else, and every change that was only screened
+]
 PenaltyVerdict = Literal["present", "absent", "fails-either-way", "inconclusive"]
 
 

@@ -1,4 +1,10 @@
-"""Reads a table of texts with labels, and holds some of its texts out."""
+"""Reads a table of texts with labels, and holds some of its texts out.
+
+Labels are classes if they are words, or whole numbers that are at most 20 or count from 0. Other
+numbers are a quantity, which is standardized. A row with no label, or with a mark such as NA among
+numbers, is left out. Up to 50,000 rows are drawn, and a tenth of their texts, from 32 to 512, is
+held out.
+"""
 
 import math
 import random

@@ -1,4 +1,15 @@
-"""Reads a built-in corpus, a file or a folder into one cleaned text."""
+"""Reads a built-in corpus, a file or a folder into one cleaned text.
+
+- Tables are CSV, TSV, JSON, JSON Lines, Parquet and Excel or OpenDocument workbooks. Title rows,
+  empty rows and a header of two rows or none are allowed. Any other file is plain text. Text may be
+  compressed with gzip, bzip2 or xz.
+- The text column is `data.field`, which may join several, as `question+answer`. Else it is `text`,
+  a chat, an instruction with its answer, or the only column of prose.
+- A byte-order mark decides the encoding, then `data.encoding`, then chardet. Line ends and accents
+  are normalized, so the same text gives the same runs however it was saved.
+- A folder is read in order of name, less hidden, empty and binary files. A damaged file is an error
+  with its line.
+"""
 
 import os
 import unicodedata

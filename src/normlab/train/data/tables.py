@@ -1,4 +1,7 @@
-"""The rows of JSON, Parquet, CSV and spreadsheet files, and the column that holds their text."""
+"""The rows of JSON, Parquet, CSV and spreadsheet files, and the column that holds their text.
+
+csv.Sniffer is not used: it picks the wrong delimiter for four of the tested forms of a table.
+"""
 
 import contextlib
 import csv

@@ -123,7 +123,7 @@ def bind_arguments(
                 raise InputError(
                     f"The factory needs its argument {name}, an object that no flag can give. Name "
                     "a function that builds it, such as `def build(vocab, context): return "
-                    f"{getattr(factory, '__name__', 'Model')}(Config(...))`. docs/own-models.md "
+                    f"{getattr(factory, '__name__', 'Model')}(Config(...))`. examples/gpt.py "
                     "has an example."
                 )
             raise InputError(
