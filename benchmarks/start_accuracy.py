@@ -1,92 +1,90 @@
-"""How often `normlab check --quick --no-search` is right, against whole runs on other seeds.
+"""How often `normlab check --quick` is right, against whole runs on other seeds.
 
-python benchmarks/start_accuracy.py [--out DIR] [--jobs N]
+    python benchmarks/start_accuracy.py [--families NAME ...]
+    python benchmarks/start_accuracy.py --safe-rates
 
-Stop it at any time: the same command goes on from the stored runs.
+It judges the stored numbers, and trains whatever is missing. The truth is two seeds in a plain
+loop, for 600 steps without warmup (150 for a fine-tune). A case is safe if each ends 0.05 under
+the best guess that ignores the input. With --safe-rates, each held-out family's
+`highest_safe_rate` is put to that test in five seeds.
 """
 
 import argparse
-import csv
-import json
 import multiprocessing
-import re
 import statistics
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from scipy.stats import beta
-from start_cases import FAMILIES
-from start_truth import truth
-from watch_families import PACKAGES, source_lines
+from start_cases import FAMILIES, FITTED, HELD_OUT
+from start_runs import FamilyRuns
+from watch_runs import prepare_process
 
-import normlab
-from normlab.core.machine import usable_cores
-
-CASES = Path(__file__).with_name("start_cases.py")
+LOOK_SEEDS, TRUTH_SEEDS, FRESH_SEEDS = (0, 1), (100, 101), range(200, 205)
+LEAST_LEAD = 0.05
 
 
-def arguments(name, folder):
-    """The target and options of `check`, with the plain loop's recipe."""
-    family = FAMILIES[name]
-    recipe = {"train.steps": family.steps, "train.weight_decay": 0.01}
-    if family.config:
-        (folder / "config.json").write_text(json.dumps(family.config))
-        return str(folder / "config.json"), {"set": recipe}
-    if not family.pretrained:
-        return f"{CASES}:task", {"set": recipe | {"model.args.family": name}}
-    with (table := folder / "lines.csv").open("w", newline="", encoding="utf-8") as file:
-        pools = zip(PACKAGES, source_lines()[False], strict=True)
-        rows = [(line, package) for package, lines in pools for line in lines]
-        csv.writer(file).writerows([("text", "package"), *rows])
-    recipe |= {"model.context": 16, "train.batch": 16, "train.beta2": 0.95}
-    return family.pretrained, {"pretrained": True, "data": table, "label": "package", "set": recipe}
+def opened(name, out):
+    prepare_process()
+    warnings.simplefilter("ignore")
+    return FamilyRuns(name, out)
 
 
 def examine(name, lr, out):
-    folder = out / re.sub(r"[^\w.]+", "-", f"{name}-{lr:g}")
-    found = truth(name, lr, folder)
-    target, options = arguments(name, folder)
-    look = normlab.check(
-        target, lr, quick=True, search=False, out=folder / "look", jobs=1, progress=False, **options
-    )
-    gains = ", ".join(f"{gain:.2f}" for gain in found["gains"])
-    outcome = "safe" if found["is_safe"] else "unsafe"
-    print(f"| {name} | {lr:g} | {outcome} ({gains}) | {look.start} | {look.steps_trained} |")
-    return found | {"start": look.start, "steps": look.steps_trained, "name": name}
+    runs = opened(name, out)
+    statuses, marginal, steps = zip(*(runs.look(lr, seed) for seed in LOOK_SEEDS), strict=True)
+    answer = "learns" if set(statuses) == {"trained"} and not any(marginal) else "unclear"
+    answer = "collapses" if set(statuses) <= {"collapsed", "diverged"} else answer
+    leads = [runs.lead(lr, seed) for seed in TRUTH_SEEDS]
+    print(f"| {name} | {lr:g} | {leads} | {answer} | {sum(steps)} |", flush=True)
+    alarms = {"Post needs warmup": FAMILIES[name].is_post}
+    alarms["Over the critical rate"] = runs.is_over_critical_rate(lr)
+    answers = {rule: "collapses" if alarm else "learns" for rule, alarm in alarms.items()}
+    return min(leads) > LEAST_LEAD, {"`check --quick`": answer, **answers}, sum(steps)
 
 
-def tally(name, answers, cases):
-    pairs = [(answer, case["is_safe"]) for answer, case in zip(answers, cases, strict=True)]
-    unsafe, unclear = sum(not case["is_safe"] for case in cases), answers.count("unclear")
-    falsely_safe, alarms = pairs.count(("learns", False)), pairs.count(("collapses", True))
-    bound = beta.ppf(0.95, falsely_safe + 1, unsafe - falsely_safe) if falsely_safe < unsafe else 1
-    right = len(cases) - unclear - falsely_safe - alarms
-    print(f"| {name} | {right} | {unclear} | {alarms} | {falsely_safe} (under {bound:.0%}) |")
+def try_safe_rate(name, out):
+    runs = opened(name, out)
+    rate = runs.highest_safe_rate()
+    leads = [runs.lead(rate, seed) for seed in FRESH_SEEDS] if rate else []
+    print(f"| {name} | {rate} | {leads} |", flush=True)
+    return rate and min(leads) > LEAST_LEAD
+
+
+def tally(title, cases):
+    unsafe = sum(not is_safe for is_safe, *_ in cases)
+    steps = statistics.median(steps for *_, steps in cases)
+    print(f"\n{title}: {len(cases)} cases, {unsafe} unsafe. A look took {steps:.0f} steps.\n")
+    print("| Rule | Right | Unclear | False `collapses` | False `learns` |")
+    for rule in cases[0][1]:
+        pairs = [(answers[rule], is_safe) for is_safe, answers, _ in cases]
+        unclear = sum(answer == "unclear" for answer, _ in pairs)
+        wrong = pairs.count(("collapses", True)), pairs.count(("learns", False))
+        print(
+            f"| {rule} | {len(cases) - unclear - sum(wrong)} | {unclear} | {wrong[0]} | "
+            f"{wrong[1]} |"
+        )
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("normlab-runs/start-accuracy"))
-    parser.add_argument("--jobs", type=int, default=usable_cores())
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "raw/start-accuracy")
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
+    parser.add_argument("--safe-rates", action="store_true")
+    parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
-    print("| Model | Rate | Truth (gains) | `check --quick` | Steps |\n|---|---|---|---|---|")
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        pairs = [(name, lr) for name, family in FAMILIES.items() for lr in family.rates]
-        jobs = [pool.submit(examine, *pair, options.out) for pair in pairs]
-        cases = [job.result() for job in jobs]
-    unsafe = [case for case in cases if not case["is_safe"]]
-    pre_norm = sum(not FAMILIES[case["name"]].is_post for case in unsafe)
-    print(f"\n{len(cases)} cases; {len(unsafe)} are unsafe, {pre_norm} of them not post-norm.\n")
-    print("| Rule | Right | Unclear | False alarms | Falsely safe (95% bound) |")
-    print("|---|---|---|---|---|")
-    tally("`check --quick`", [case["start"] for case in cases], cases)
-    rivals = {
-        "Post needs warmup": [FAMILIES[case["name"]].is_post for case in cases],
-        "Over the critical rate": [case["over_critical_rate"] for case in cases],
-    }
-    for name, alarms in rivals.items():
-        tally(name, ["collapses" if alarm else "learns" for alarm in alarms], cases)
-    print(f"\nA look trained a median of {statistics.median(c['steps'] for c in cases):.0f} steps.")
+        if options.safe_rates:
+            names = [name for name in options.families if name in HELD_OUT]
+            passed = [*pool.map(try_safe_rate, names, [options.out] * len(names))]
+            print(f"{sum(map(bool, passed))} of {len(names)} train in every seed.")
+            return
+        pairs = [(name, lr) for name in options.families for lr in FAMILIES[name].rates]
+        jobs = {pair: pool.submit(examine, *pair, options.out) for pair in pairs}
+        cases = {pair: job.result() for pair, job in jobs.items()}
+    for title, half in (("Fitted", FITTED), ("Held out", HELD_OUT)):
+        if own := [case for (name, _), case in cases.items() if name in half]:
+            tally(title, own)
 
 
 if __name__ == "__main__":

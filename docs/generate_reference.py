@@ -52,6 +52,7 @@ METHODS = {
     "Inits": "model.init",
     "Intervals": "reporting.cells",
     "Searching the rate": "studies.search",
+    "The quick look": "probe.judging.look",
     "`check`": "studies.check.verdict",
     "`check -- COMMAND`": "studies.script.verdict",
     "`why`": "studies.why.plan",

@@ -13,6 +13,7 @@ FORMAT = 1
 # tests/train/test_reference_curves.py detects, so that stale runs are never reused.
 NUMERICS = 1
 WARMUP_RULE = 2  # likewise, for the runs with an automatic warmup alone
+LOOK_RULE = 2  # likewise, for quick looks
 
 IDENTITY: str  # what a cluster's workers must agree on with the driver
 

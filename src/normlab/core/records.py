@@ -91,6 +91,7 @@ class RunRecord(Record):
     baseline: Measured = None  # the loss that is reached without reading the input
     signal: Measured = None  # at the end
     stopped_early: bool = False
+    is_marginal: bool = False  # a look that learned, but near an edge
     grad_ratio: Measured = None  # the last block's gradient norm over the first's, at init
     steps_trained: int = 0
     resumed_from_step: int = 0

@@ -47,7 +47,7 @@ class Worker:
         await self.process.wait()
         if self.listener:
             text = "A process that was training has ended, perhaps for lack of memory. Reload."
-            await self.listener({"kind": "refused", "text": text})
+            await self.listener({"kind": "cutOff", "text": text})
 
 
 class Workshop:
@@ -96,7 +96,11 @@ class Workshop:
             for _ in range(2):
                 workers.append(self._idle.pop() if self._idle else await self._new_worker())
             with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
-                yield Bench(self, workers, Path(folder), send)
+                bench = Bench(self, workers, Path(folder), send)
+                try:
+                    yield bench
+                finally:
+                    bench.leave()
         finally:
             for worker in workers:
                 worker.listener = None
@@ -114,6 +118,11 @@ class Bench:
         self._corpus: tuple[str, str] | None = None
         for worker in workers:
             worker.listener = self._pass_on
+
+    def leave(self) -> None:
+        """Stop keeping a study. Its folder has the file that goes on with it."""
+        for task in self._keeping:
+            task.cancel()
 
     async def _pass_on(self, news: dict[str, Any]) -> None:
         """A worker may still tell of its last page's run."""
@@ -160,7 +169,12 @@ class Bench:
         text = f"Training {count(runs, 'run')} from the start with these settings, into {out}…"
         await self._send(news | {"text": text, "busy": True})
         process = await self._shop.start(*words, stdout=asyncio.subprocess.DEVNULL, stderr=_PIPE)
-        said = (await process.communicate())[1].decode(errors="replace").strip()
+        try:
+            said = (await process.communicate())[1].decode(errors="replace").strip()
+        except asyncio.CancelledError:
+            with contextlib.suppress(ProcessLookupError):
+                process.terminate()
+            raise
         if process.returncode or not (out / PAGE).exists():
             last = said.rpartition("\n")[2]
             await self._send(news | {"text": f"It stopped. {last} This command goes on with it:"})

@@ -6,6 +6,7 @@ import errno
 import json
 import signal
 import socket
+import sys
 import tempfile
 import threading
 import webbrowser
@@ -57,8 +58,9 @@ async def _serve(
     listener: socket.socket, scratch: Path, opens: bool, say: Callable[[str], None]
 ) -> None:
     port, shop, stopped = listener.getsockname()[1], Workshop(scratch), asyncio.Event()
-    with contextlib.suppress(NotImplementedError):  # on Windows
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopped.set)
+    if sys.platform != "win32":
+        for ending in (signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(ending, stopped.set)
     runner = web.AppRunner(_application(shop, port), access_log=None, shutdown_timeout=0.2)
     try:
         await shop.open()
@@ -135,5 +137,5 @@ async def _converse(shop: Workshop, line: web.WebSocketResponse) -> None:
                     about = {name: about.get(name) for name in ("do", "side", "run")}
                     await send({"kind": "refused", "text": str(error), **about})
     except InputError as error:
-        await send({"kind": "full", "text": str(error)})
+        await send({"kind": "cutOff", "text": str(error)})
         await line.close()

@@ -46,6 +46,7 @@ def main() -> None:
                     run = None
                 elif order["do"] == "rate":
                     run.set_rate(order["rate"])
+                    send("dragged", rate=order["rate"])
                 elif order["do"] == "rescue":
                     run.rescue()
                 else:

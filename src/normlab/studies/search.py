@@ -15,7 +15,8 @@ from normlab.core.readings import Start
 from normlab.core.records import Issue, RunRecord
 from normlab.core.spec import RATE
 from normlab.core.text import rounded
-from normlab.probe.judging.thresholds import FEWEST_STEPS, WEAK
+from normlab.probe.judging.look import has_dipped
+from normlab.probe.judging.thresholds import FEWEST_STEPS, SAFE_MARGIN, WEAK
 from normlab.reporting.cells import CellRuns, Factors, by_rate, grouped, minus
 from normlab.studies.ladder import highest_learning, toward_edge
 
@@ -66,14 +67,22 @@ class Look:
             return "collapses"
         is_done = len(self.runs) >= max(1, len(self.cell.record.runs))
         is_long_enough = self.cell.spec.train.steps >= FEWEST_STEPS
-        trains = all(run.status == "trained" for run in self.runs)
+        trains = all(run.status == "trained" and not run.is_marginal for run in self.runs)
         return "learns" if is_done and is_long_enough and trains else "unclear"
+
+    @property
+    def answer(self) -> Start:
+        """What the user is told. Looks whose seeds disagree are at the edge, and so unclear."""
+        is_proven = not self.cell.is_look or any(run not in self.cell.runs for run in self.failures)
+        is_split = 0 < len(self.failures) < len(self.runs)
+        return "unclear" if is_split and not is_proven else self.start
 
     @property
     def is_slow(self) -> bool:
         """Unclear though healthy, so that a higher rate is likelier to start than a lower one."""
         return self.start == "unclear" and all(
             (run.signal is None or run.signal >= WEAK)
+            and not has_dipped([each.head for each in run.snapshots])
             and (run.loss or 0) <= (run.initial_loss or 0)
             for run in self.runs
         )
@@ -98,6 +107,11 @@ def next_rate(looks: Sequence[Look]) -> float | None:
     if not all(look.cell.is_done for look in looks) or all(map(never_read_input, first.runs)):
         return None
     return toward_edge(looks)
+
+
+def safe_rate(looks: Sequence[Look]) -> float | None:
+    """The highest rate that is safe without warmup, with its margin under the edge."""
+    return rounded(highest / SAFE_MARGIN, 2) if (highest := highest_learning(looks)) else None
 
 
 def blocking_faults(cell: CellRuns) -> list[Issue]:

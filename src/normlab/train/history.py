@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from normlab.core.readings import Snapshot
 from normlab.core.records import CurvePoint
+from normlab.probe.judging.look import Glance
 from normlab.probe.ramp import Ramp
 
 _CURVE_POINTS = 200
@@ -33,7 +34,7 @@ class History(BaseModel):
     step: int = 0
     loss_since_point: float = 0.0
     seconds: float = 0.0
-    was_learning: bool = False  # at a quick look's last snapshot
+    glances: list[Glance] = []  # of a quick look
     ramp: Ramp | None = None  # of an automatic warmup
 
     def add(self, step: int, rate: float, loss: float, steps: int) -> None:

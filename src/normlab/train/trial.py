@@ -16,7 +16,8 @@ from normlab.core.records import LONGEST_LOOK, CurvePoint, RunRecord, RunStatus,
 from normlab.core.schedule import OwnDecay
 from normlab.core.spec import TrainSpec
 from normlab.probe.aside import SidePass
-from normlab.probe.judging.thresholds import FEWEST_STEPS, is_gone
+from normlab.probe.judging.look import Glance, is_marginal, look_outcome
+from normlab.probe.judging.thresholds import FIRST_EVIDENCE, is_gone
 from normlab.probe.judging.trial import Score, TrialJudge
 from normlab.probe.ramp import Ramp
 from normlab.probe.weights import WeightChange
@@ -33,7 +34,6 @@ _SAVING_SHARE = 0.05  # a large model saves less often, so that saving stays thi
 _SECONDS_AHEAD = 0.25  # how long updates are queued on an accelerator before their losses are read
 _LOOK_SAVES_AFTER = 120.0  # seconds; most end sooner, and a large model is slow to save
 _TIME_TO_RECOVER = 0.25  # of a run; near the edge, a signal that was gone may come back
-_FIRST_EVIDENCE = 112  # steps; a doomed run may learn for a while
 
 
 class Trial:
@@ -116,23 +116,21 @@ class Trial:
 
     def _early_outcome(self, history: History) -> tuple[RunStatus, Score] | None:
         judge, is_last = self.judge(history), history.step == self.last_step
+        is_lost = judge.status == "collapsed" and judge.is_signal_gone
         if not self.is_look:
-            is_lost = judge.status == "collapsed" and judge.is_signal_gone
             may_stop = _TIME_TO_RECOVER * self.last_step <= history.step < self.last_step
             return ("collapsed", self.problem.brief_score()) if is_lost and may_stop else None
-        has_failed = judge.status in ("collapsed", "diverged")
-        may_learn = history.step >= _FIRST_EVIDENCE and not judge.is_signal_weak
-        was_learning, history.was_learning = history.was_learning, False
-        if not (has_failed or may_learn or is_last):
-            return None
-        score = self.problem.brief_score()
-        history.was_learning = history.step >= FEWEST_STEPS and judge.is_learning(score)
-        if history.was_learning and (was_learning or is_last):
-            return "trained", score
-        status = judge.outcome(score)
-        if status in ("collapsed", "diverged") and (has_failed or score.is_blind or is_last):
-            return status, score
-        return ("plateau", score) if is_last else None
+        is_lost = is_lost or judge.status == "diverged"
+        glance, score = Glance(history.step, judge.signal.value, is_lost), Score(math.nan)
+        if is_lost or is_last or (history.step >= FIRST_EVIDENCE and not judge.is_signal_weak):
+            score = self.problem.brief_score()
+            outcome, lead = judge.outcome(score), judge.lead(score)
+            is_lost = (is_lost or score.is_blind) and outcome in ("collapsed", "diverged")
+            glance = glance._replace(is_lost=is_lost, outcome=outcome, lead=lead)
+        history.glances.append(glance)
+        return (
+            (status, score) if (status := look_outcome(history.glances, self.last_step)) else None
+        )
 
     def judge(self, history: History) -> TrialJudge:
         weights, ends = self.problem.model.parameters(), self._side_pass.stack_ends
@@ -219,6 +217,7 @@ class Trial:
             findings=judge.findings,
             signal=judge.signal.value if math.isfinite(score.loss) else None,
             stopped_early=history.step < self.spec.steps and math.isfinite(score.loss),
+            is_marginal=self.is_look and status == "trained" and is_marginal(history.glances),
             grad_ratio=gradient[-1] / gradient[0] if gradient[0] and gradient[-1] else None,
             steps_trained=history.step,
             resumed_from_step=self.resumed_from,

@@ -1,9 +1,12 @@
 import math
 import random
+from pathlib import Path
 
 import pytest
 
 from normlab.core.readings import ProbeRecord
+from normlab.core.store.folder import Store
+from normlab.studies.script.report import save_script_check
 from normlab.studies.script.verdict import ScriptRecord, ScriptVerdict
 
 RUN = 1600
@@ -72,7 +75,9 @@ def test_a_longer_probe_gets_past_an_edge_that_only_a_short_warmup_sets():
     assert longer.warmup >= longer.longer.planned / 2 and longer.spent <= RUN
 
 
-def test_a_longer_probe_outlasts_a_plateau():
+def test_a_longer_probe_outlasts_a_plateau(no_figure_files):
     verdict = checked(3e-2, plateau=300)
     assert 1e-3 < verdict.recommended_rate < 6e-3 and verdict.spent <= RUN
+    result = save_script_check(Store(Path("out")), verdict.record, print)
+    assert "a longer probe at" in result.finding and result.probes[-1]["steps"] == 600
     assert checked(3e-2, plateau=RUN).recommended_rate is None

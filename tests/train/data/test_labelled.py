@@ -100,9 +100,10 @@ def test_a_quantity_with_gaps_is_the_quantity_without_those_rows(gap):
     assert found.classes == 0 and "left out 20" in notes
 
 
-@pytest.mark.parametrize("form", ["${}", "{}%", "{} €"])
+@pytest.mark.parametrize("form", ["${}", "{}%", "{} €", '"$1,00{}"'])
 def test_a_quantity_may_have_its_unit(form):
-    assert read(table([(t, form.format(y)) for t, y in RATED]))[0] == read(table(RATED))[0]
+    found, plain = read(table([(t, form.format(y)) for t, y in RATED]))[0], read(table(RATED))[0]
+    assert dict(found.train) == pytest.approx(dict(plain.train))
 
 
 def test_a_stray_word_among_numbers_is_named_and_none_among_words_is_a_class():
@@ -110,12 +111,16 @@ def test_a_stray_word_among_numbers_is_named_and_none_among_words_is_a_class():
         read(table([RATED[0], ("Odd", "tbd"), *RATED[1:]]))
     degrees = [(text, ["none", "mild", "-"][n % 3]) for n, (text, _) in enumerate(RATED)]
     assert read(table(degrees))[0].classes == 3
+    counts = [(text, ["none", 1, 2, "3+"][n % 4]) for n, (text, _) in enumerate(RATED)]
+    assert read(table(counts))[0].classes == 4
 
 
 def test_no_held_out_text_is_trained_on():
     found, _ = read(table(ROWS * 4 + [(f" {text.upper()}", label) for text, label in ROWS]))
     train, held_out = ({t.lower() for t, _ in rows} for rows in (found.train, found.validation))
     assert (len(train), len(held_out), train & held_out) == (68, 32, set())
+    found, _ = read(table(ROWS + [("[deleted]", "other")] * 50))
+    assert [text for text, _ in found.train].count("[deleted]") == 50
     other = saved(table([*ROWS[:9], ("New", "good")]), "other.csv")
     found, notes = read(table(), validation=str(other))
     assert found.validation == [("New", 1)] and "left out 9 that training has too" in notes

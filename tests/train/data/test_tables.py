@@ -218,6 +218,8 @@ ASKED = "What is six times seven, please?"
         {"prompt": ASKED, "completion": 0},
         {"prompt": ASKED, "completion": "0", "id": 17},
         {"instruction": ASKED, "input": "", "output": "0"},
+        {"instruction": ASKED, "input": float("nan"), "output": "0"},
+        {"question": f"{ASKED}\n0", "choices": ["the first of them", "the second of them"]},
     ],
 )
 def test_all_that_a_chat_or_an_instruction_says_is_read(row):

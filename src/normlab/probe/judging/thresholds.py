@@ -74,6 +74,13 @@ ROUGH_UPDATE = 0.05  # likewise; runs that left a long plateau by themselves had
 STALLED_STEPS = 96  # without a gain at the full rate, with such updates or big logits
 MOST_REWINDS = 5  # without getting further than before
 
+# A quick look
+FIRST_EVIDENCE = 112  # steps; a doomed run may learn for a while
+STEADY_GLANCES = 3  # in a row
+WIDE_LEAD = 3.0  # margins; a deep BERT with two went on to collapse
+KEPT_LEAD = 0.5  # of its best; at too high a rate a run gains, and loses it again
+SAFE_MARGIN = 2.0  # under the highest rate that learns, since another seed's edge is elsewhere
+
 # A probe of a script
 PROBES_A_RUN = 8  # together they take no more steps than one run
 PROBE_STEPS = 64, 1000  # shorter ones are nearly flat in the rate

@@ -65,10 +65,14 @@ class TrialJudge(Judge):
     def is_signal_weak(self) -> bool:
         return self.signal.value is not None and self.signal.value < limit.WEAK
 
-    def is_learning(self, score: Score) -> bool:
-        """Positive evidence: it beats the baseline, and is better than it began."""
+    def lead(self, score: Score) -> float:
+        """By how many margins it beats its baseline, or else its start. 0 unless it is learning."""
         has_improved = score.loss < self.initial_loss or self._fits_training_data(score)
-        return has_improved and self.outcome(score) == "trained"
+        if not has_improved or self.step < limit.FEWEST_STEPS or self.outcome(score) != "trained":
+            return 0.0
+        if score.baseline is None:
+            return -self._rise(score.loss, score) / limit.BEATS_BASELINE
+        return (score.baseline - score.loss) / score.margin
 
     def outcome(self, score: Score) -> RunStatus:
         """The run's status at its end, where one that has been learning is called trained."""

@@ -4,11 +4,13 @@ const MARKS = { learning: "✓", collapsed: "✗", diverged: "✗", plateau: "�
 const rateText = (rate) => (rate < 0.01 ? rate.toExponential() : String(rate));
 const keyOf = ({ placement, warmup, depth, rate }, setting) => [setting, placement, warmup, depth, rate].join(" ");
 
-function noteOutcome(recipe, setting, status) {
-  const isNew = tried[keyOf(recipe, setting)]?.status !== status;
-  tried[keyOf(recipe, setting)] = { ...recipe, status };
-  if (isNew) sessionStorage.tried = JSON.stringify(tried);
-  return isNew;
+// What a run showed on its way never replaces how an earlier one ended.
+function noteOutcome(recipe, setting, status, isFinal) {
+  const known = tried[keyOf(recipe, setting)];
+  if (!isFinal && (known?.isFinal || known?.status === status)) return false;
+  tried[keyOf(recipe, setting)] = { ...recipe, status, isFinal };
+  sessionStorage.tried = JSON.stringify(tried);
+  return true;
 }
 
 // `setting` names the text and the seed. `choose` is given a square's depth and rate.

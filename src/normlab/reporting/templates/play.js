@@ -2,13 +2,15 @@
 const { guide, stops, map, steps, chart, placements, longestText } = JSON.parse(document.getElementById("given").textContent);
 const NAMES = ["left", "right"], FAILED = ["collapsed", "diverged"];
 const REDRAW = 200; // milliseconds; drawing more often would take a core from the training
+const CHOOSING = 1500; // milliseconds
 const SMOOTHING = 0.3, SETTLED_STEP = 96;
 const $ = (selector) => document.querySelector(selector);
 const forms = [...document.querySelectorAll(".side")], outcomes = [...document.querySelectorAll(".outcome")];
 const isOff = (button) => button.ariaDisabled === "true"; // a disabled one would drop the keyboard's focus
 
 let lesson, sides, seed, isPaused, view, baseline, isStale;
-let text = "", pastedText, lastRun = 0;
+let text = "", lastRun = 0;
+const pasted = []; // that the server has yet to answer
 const runs = [];
 const line = new WebSocket(`ws://${location.host}/runs`);
 const send = (order) => line.readyState === WebSocket.OPEN && line.send(JSON.stringify(order));
@@ -63,7 +65,7 @@ function showMap() {
 }
 
 function start(n) {
-  runs[n] = { number: ++lastRun, points: [], undone: [], attempt: 0, step: 0, isUntouched: true };
+  runs[n] = { number: ++lastRun, points: [], undone: [], attempt: 0, step: 0, isUntouched: true, dragsUnderWay: 0 };
   send({ do: "start", side: n, run: lastRun, recipe: sides[n], seed, paused: isPaused });
   outcomes[n].querySelectorAll(".remark, .sample, .written").forEach((part) => part.replaceChildren());
   showVerdict(n, "starting", "");
@@ -108,7 +110,7 @@ const aboutRun = {
     const before = run.points.at(-1)?.loss ?? loss;
     if (loss !== null) {
       const smoothed = step <= 8 ? loss : before + SMOOTHING * (loss - before);
-      run.points.push({ series: NAMES[side], step, loss: +smoothed.toPrecision(4), rate: +rate.toPrecision(2), raw: loss });
+      run.points.push({ series: NAMES[side], step, loss: +smoothed.toPrecision(4), rate: +rate.toPrecision(2) });
     }
     showStep(side);
     isStale = true;
@@ -120,7 +122,7 @@ const aboutRun = {
     const rows = roadRows(blocks, signal.toReversed(), gradient.toReversed(), run.hasRoadNorm);
     outcomes[side].querySelector(".road").replaceChildren(...rows);
     const isSettled = over || (step >= SETTLED_STEP && status !== "plateau");
-    if (run.isUntouched && isSettled && noteOutcome(sides[side], currentSetting, status)) showMap();
+    if (run.isUntouched && isSettled && noteOutcome(sides[side], currentSetting, status, over)) showMap();
   },
   sample(run, { side, step, prompt, sample }) {
     outcomes[side].querySelector(".written").textContent = `What it writes, at step ${step}`;
@@ -134,6 +136,13 @@ const aboutRun = {
     [sides[side], isStale] = [recipe, true];
     showSettings();
   },
+  dragged(run, { side, rate }) {
+    run.isUntouched = false;
+    outcomes[side].querySelector(".remark").textContent = `You changed the rate at step ${run.step}.`;
+    if (--run.dragsUnderWay) return;
+    sides[side] = { ...sides[side], rate }; // a rescue may have come between
+    showSettings();
+  },
   crashed: (run, { side, text }) => showVerdict(side, "stopped", text),
   refused(run, { side, text }) {
     run.isOver = true;
@@ -143,7 +152,7 @@ const aboutRun = {
 
 const aboutPage = {
   text({ notes }) {
-    text = pastedText;
+    text = pasted.shift();
     try {
       sessionStorage.text = text;
     } catch {} // too long to outlast a reload
@@ -160,10 +169,13 @@ const aboutPage = {
     if (news.do === "keep") aboutPage.kept(news);
     else if (news.do === "text") $("#text-news").textContent = news.text;
     else trouble(news.text);
+    if (news.do === "text") pasted.shift();
     if (news.do === "text" && !runs.length) restart();
   },
-  full({ text }) {
+  cutOff({ text }) {
     line.onclose = null;
+    line.close();
+    document.body.classList.add("is-cut-off");
     trouble(text);
   },
 };
@@ -174,10 +186,8 @@ line.onmessage = ({ data }) => {
   else if (news.run === run?.number) aboutRun[news.kind](run, news);
 };
 line.onopen = () => paste(($("textarea").value = sessionStorage.text ?? ""));
-line.onclose = () => {
-  document.body.classList.add("is-cut-off");
-  trouble("This page has lost its server, so the runs have stopped. Start normlab play again, and reload.");
-};
+line.onclose = () =>
+  aboutPage.cutOff({ text: "This page has lost its server, so the runs have stopped. Start normlab play again, and reload." });
 addEventListener("pagehide", () => line.close()); // a browser may keep a page that it has left
 addEventListener("pageshow", (event) => event.persisted && location.reload());
 
@@ -187,7 +197,8 @@ function paste(given) {
     return;
   }
   $("#text-news").textContent = "Reading…";
-  send({ do: "text", text: (pastedText = given) });
+  pasted.push(given);
+  send({ do: "text", text: given });
 }
 
 function press(action, paused) {
@@ -206,9 +217,13 @@ forms.forEach((form, n) => {
   form.oninput = ({ target: { name, value } }) => {
     sides[n] = { ...sides[n], [name]: stops[name] ? stops[name][value] : value };
     showSettings();
-    if (name !== "rate" || !runs[n]?.step || runs[n].isOver) return start(n);
-    runs[n].isUntouched = false;
-    outcomes[n].querySelector(".remark").textContent = `You changed the rate at step ${runs[n].step}.`;
+    // A slider that has just started a run is still choosing its rate.
+    if (name !== "rate" || !runs[n]?.step || runs[n].isOver || performance.now() < runs[n].isChosenBy) {
+      start(n);
+      runs[n].isChosenBy = performance.now() + CHOOSING;
+      return;
+    }
+    Object.assign(runs[n], { isUntouched: false, dragsUnderWay: runs[n].dragsUnderWay + 1 });
     send({ do: "rate", side: n, rate: sides[n].rate });
   };
   outcomes[n].querySelector(".rescue").onclick = ({ target }) => {

@@ -19,7 +19,7 @@ from normlab.reporting.finding import (
 )
 from normlab.studies.check.verdict import Need, overrun_sentence, rescued, suspicion
 from normlab.studies.ladder import RATE_STEP, highest_learning
-from normlab.studies.search import Look, blocking_faults
+from normlab.studies.search import Look, blocking_faults, safe_rate
 
 WarmupAdvice = Literal[
     "keep",  # it is at most twice the shortest that sufficed, or the model collapses without
@@ -41,29 +41,29 @@ def rule_of_thumb(cell: CellRuns) -> int | None:
 def check_finding(need: Need, looks: Sequence[Look]) -> Answer:
     on, look, rules = need.with_warmup, looks[0], need.rules
     if rules.quick:
-        headline, details = f"{look.start}: {start_sentence(looks)}", []
+        headline, details = f"{look.answer}: {start_sentence(looks)}", []
     else:
         headline = f"{need.verdict}: {_cut_short(need) or _answer(need)}"
         details = [*_evidence(need), *_searches(need)]
         if look.runs and not need.without_warmup.runs:
-            details.append(f"The quick look says {look.start}: {start_sentence(looks)}")
+            details.append(f"The quick look says {look.answer}: {start_sentence(looks)}")
     if on.spec.model.stand_in:
         headline = f"For a smaller stand-in, which may differ from the model itself, {headline}"
     if rules.search and look.cell.is_look:
         details += search_sentences(looks)
     if rules.present_warmup:
-        details.append(advise(rules.present_warmup, look.start, need)[1])
-    elif rules.quick and look.start == "learns":
+        details.append(advise(rules.present_warmup, look.answer, need)[1])
+    elif rules.quick and look.answer == "learns":
         details.append("It may still end far worse than with warmup. Whole trials measure that.")
     if not suspicion([each.cell for each in looks]):
-        details.append(_offer_auto_warmup(look.start, need))
+        details.append(_offer_auto_warmup(look.answer, need))
     details += fallback_sentences([on])
     if (faults := blocking_faults(on)) and faults[0].code not in headline:
         details.append(
             f"Mend the fault {faults[0].code} first: this answer is for the model with it."
         )
     details.append(_leak_warning([need.without_warmup, on, look.cell]))
-    if need.verdict in ("not-needed", "warmup-helps") or (rules.quick and look.start == "learns"):
+    if need.verdict in ("not-needed", "warmup-helps") or (rules.quick and look.answer == "learns"):
         details.append(_rare_collapses(len(look.runs)))
     scored = [cell for cell in (need.without_warmup, on) if cell.scores]
     details += [_scope(cell) for cell in (on, look.cell) if cell.runs][:1]
@@ -209,20 +209,25 @@ def start_sentence(looks: Sequence[Look]) -> str:
 def _start_evidence(looks: Sequence[Look]) -> str:
     look, seeds = looks[0], count(len(looks[0].runs), "seed")
     steps = max((run.steps_trained for run in look.runs), default=0)
-    if look.start == "learns":
+    if look.answer == "learns":
         evidence = "it beats what can be reached without its input"
         if any(run.baseline is None for run in look.runs):
             evidence = "its loss has fallen, though it has no baseline"
         return f"the model starts to learn in {seeds}: after {steps:,} steps {evidence}."
     if blame := suspicion([each.cell for each in looks]):
         return f"the model fails, and the rate is not to blame. {blame}"
-    if look.start == "collapses":
+    if look.answer == "collapses":
         run = min(look.failures, key=lambda run: run.steps_trained)
         how = "diverges" if run.status == "diverged" else "stops reading its input"
         failed = f"{len(look.failures)} of {seeds} failed"
         return f"the model {how} within {count(run.steps_trained, 'step')} ({failed})."
     if len(look.runs) < len(look.cell.record.runs):
         return f"a run crashed or is unfinished. {GO_ON}"
+    if look.failures or any(run.is_marginal for run in look.runs):
+        seen = f"{len(look.failures)} of {seeds} failed"
+        seen = seen if look.failures else "a seed learned only narrowly, or nearly collapsed"
+        remedy = f"Keep a warmup, or check a rate of {rate_text(look.rate / RATE_STEP)}"
+        return f"the model is near its edge: {seen}. {remedy}; whole trials would settle it."
     if steps < FEWEST_STEPS:
         return f"{count(steps, 'step')} are too few to say. Raise train.steps to {FEWEST_STEPS}."
     said = f"after {steps:,} steps a seed has neither collapsed nor made use of its input"
@@ -233,12 +238,12 @@ def _start_evidence(looks: Sequence[Look]) -> str:
 
 def search_sentences(looks: Sequence[Look]) -> Iterator[str]:
     rates = sorted(look.rate for look in looks if look.runs)
-    if safe := highest_learning(looks):
-        above = [value_label(rate) for rate in rates if rate > safe]
-        edge = f"{above[0]} did not" if above else "no higher one was tried"
+    if (safe := safe_rate(looks)) and (highest := highest_learning(looks)):
+        above = [value_label(rate) for rate in rates if rate > highest]
+        edge = f"{above[0]} did not surely" if above else "no higher one was tried"
         yield (
-            f"The highest rate seen to start without warmup is {value_label(safe)}; {edge}. "
-            "It is near the edge, and need not be the best, so take less."
+            f"The highest safe rate without warmup is {value_label(safe)}: "
+            f"{value_label(highest)} started, and {edge}. It need not be the best."
         )
     elif len(rates) > 1:
         yield f"No rate from {rates[0]:g} to {rates[-1]:g} was seen to start without warmup."

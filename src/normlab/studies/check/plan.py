@@ -118,7 +118,7 @@ class Check(Experiment[CheckResult]):
         try:
             self._first_look = looks = self._look(self.recipe.lr)
             if self.rules.search or not self.rules.quick:  # else the result itself comes next
-                driver.note(f"The quick look says {looks[0].start}: {start_sentence(looks)}")
+                driver.note(f"The quick look says {looks[0].answer}: {start_sentence(looks)}")
             for stage in stages if self._searches_first else reversed(stages):
                 with contextlib.suppress(_IncompleteError):
                     stage()

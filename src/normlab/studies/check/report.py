@@ -20,8 +20,7 @@ from normlab.reporting.summary import Summary, Table
 from normlab.reporting.tables import cell_table, table_of
 from normlab.studies.check.finding import WarmupAdvice, advise, check_finding, rule_of_thumb
 from normlab.studies.check.verdict import CheckRecord, Need, Verdict, fitting_command
-from normlab.studies.ladder import highest_learning
-from normlab.studies.search import split_looks
+from normlab.studies.search import safe_rate, split_looks
 
 _TORCH_NAMES = {"adamw": "AdamW", "radam": "RAdam", "sgd": "SGD"}
 
@@ -51,8 +50,8 @@ def check_report(
 ) -> tuple[CheckResult, list[Figure]]:
     rules = CheckRecord.model_validate(study.experiment[1])
     trials, looks = split_looks(cells)
-    need, start = Need(rules, trials), looks[0].start
-    on, best, safe = need.with_warmup, need.shortest, highest_learning(looks)
+    need, start = Need(rules, trials), looks[0].answer
+    on, best, safe = need.with_warmup, need.shortest, safe_rate(looks)
     quick_cells = [look.cell for look in looks if look.cell.is_look]
     listed = trials if on.record.runs else quick_cells
     ordered = [need.without_warmup, on, *need.shorter, *need.other_rates]
@@ -106,7 +105,7 @@ def _look_table(cells: Sequence[CellRuns]) -> Table:
         {
             "Rate": value_label(cell.rate),
             "Seed": str(run.seed),
-            "Status": run.status,
+            "Status": run.status + " near the edge" * run.is_marginal,
             "Steps": f"{run.steps_trained:,}",
             "Signal": "n/a" if run.signal is None else percent(run.signal),
             "Loss": number(run.loss),

@@ -42,9 +42,8 @@ from normlab.studies.design.grid import BEST_RATE, HIGHEST_RATE, Cell, Seeded, S
 from normlab.studies.driver import Driver, Experiment, Preview
 from normlab.studies.grid import rates, warmup
 from normlab.studies.grid.story import PredictionResult, first_failure, predict, story
-from normlab.studies.ladder import highest_learning
 from normlab.studies.runner.session import Cost
-from normlab.studies.search import NextRuns, looks_by_recipe, toward_best, toward_highest
+from normlab.studies.search import NextRuns, looks_by_recipe, safe_rate, toward_best, toward_highest
 
 _MOST_DETAILS = 12
 
@@ -127,8 +126,7 @@ def grid_report(
         ],
         windows=[vars(each) | {"factors": dict(each.factors)} for each in rates.windows(trials)],
         highest_safe_rates=[
-            {"factors": dict(recipe), "rate": highest_learning(own)}
-            for recipe, own in by_recipe.items()
+            {"factors": dict(recipe), "rate": safe_rate(own)} for recipe, own in by_recipe.items()
         ],
         start_runs=[run_fields(cell, run) for cell in looks for run in cell.stored.values()],
         survived_rates=[

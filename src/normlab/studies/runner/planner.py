@@ -35,7 +35,7 @@ from normlab.train.user_models.parts import (
     load_part,
     resolve_part,
 )
-from normlab.version import NUMERICS, WARMUP_RULE
+from normlab.version import LOOK_RULE, NUMERICS, WARMUP_RULE
 
 _FINE_TUNE_CONTEXT, _FINE_TUNE_BETA2 = 128, 0.999
 
@@ -95,7 +95,7 @@ def run_id(
         content["text"] = [data.sha256, data.validation_sha256, data.scored_tokens]
         content["tokenizer"] = data.tokenizer_sha256
     if cell.until == "start":  # a run that stops at a collapse is the first part of the whole one
-        content["until"] = cell.until
+        content["until"] = [cell.until, LOOK_RULE]
     return digest(content)[:20]
 
 

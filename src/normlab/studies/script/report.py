@@ -108,23 +108,26 @@ def _fields(verdict: ScriptVerdict) -> dict[str, Any]:
 
 
 def _in_order(verdict: ScriptVerdict) -> list[tuple[ProbeRecord, Start]]:
-    """The script as written, and then by rate."""
+    """The script as written, the short probes by rate, and any longer one."""
     first, *scaled = verdict.record.probes
-    ordered = sorted(scaled, key=lambda probe: probe.peak or 0)
-    return [(first, first.start), *zip(ordered, (t.start for t in verdict.tried), strict=True)]
+    short = sorted((p for p in scaled if p is not verdict.longer), key=lambda p: p.peak or 0)
+    judged = zip(short, (each.start for each in verdict.tried), strict=True)
+    longer = [(verdict.longer, verdict.longer.start)] if verdict.longer else []
+    return [(first, first.start), *judged, *longer]
 
 
 def _answer(verdict: ScriptVerdict, budget: str) -> Answer:
     record, safe, rate = verdict.record, verdict.highest_safe_rate, verdict.recommended_rate
     warmup, written = f"a warmup of {verdict.warmup:,} steps", _as_written(verdict)
     edge = ""
-    if safe and verdict.highest:
-        above = [rate_text(each.rate) for each in verdict.tried if each.rate > verdict.highest]
-        seen = f"one at {above[0]} did not" if above else "no higher one was tried"
-        edge = (
-            f"The highest safe rate, with {'that warmup' if rate else warmup}, is {rate_text(safe)}"
-            f": a probe at {rate_text(verdict.highest)} learned, and {seen}."
-        )
+    if safe:
+        above = [each.rate for each in verdict.tried if each.rate > (verdict.highest or 0)]
+        seen = f"one at {rate_text(above[0])} did not" if above else "no higher one was tried"
+        evidence = f"a probe at {rate_text(verdict.highest or 0)} learned, and {seen}"
+        if proven := verdict.proven_by_longer:
+            evidence = f"a longer probe at {rate_text(proven)} learned, where short ones did not"
+        with_warmup = f"with {'that warmup' if rate else warmup}"
+        edge = f"The highest safe rate, {with_warmup}, is {rate_text(safe)}: {evidence}."
     if not _is_settled(verdict) and (record.search or record.out_of_time):
         headline, details = f"inconclusive: {_why_open(verdict, budget)}", [written, edge]
     elif rate:
@@ -190,15 +193,17 @@ def _scope(verdict: ScriptVerdict) -> Iterator[str]:
     )
 
 
-def _label(probe: ProbeRecord) -> str:
-    return "as written" if probe.peak is None else rate_text(probe.peak)
+def _label(probe: ProbeRecord, verdict: ScriptVerdict) -> str:
+    if probe.peak is None:
+        return "as written"
+    return rate_text(probe.peak) + ", longer" * (probe is verdict.longer)
 
 
 def _table(verdict: ScriptVerdict) -> Table:
     probes = _in_order(verdict)
     rows = [
         [
-            sentence(_label(probe)),
+            sentence(_label(probe, verdict)),
             "learns far less" if start != probe.start else start,
             f"{probe.steps:,}",
             number(loss) if math.isfinite(loss := late_loss(probe)) else "n/a",
@@ -269,13 +274,16 @@ def _curves(verdict: ScriptVerdict) -> Figure | None:
         for start in range(0, len(probe.losses), span):
             if known := [loss for loss in probe.losses[start : start + span] if loss is not None]:
                 step = min(start + span, len(probe.losses))
-                rows.append({"series": _label(probe), "step": step, "loss": short(fmean(known))})
+                rows.append(
+                    {"series": _label(probe, verdict), "step": step, "loss": short(fmean(known))}
+                )
     if not rows:
         return None
     looks = ((ink, dash) for dash in DASHES for ink in PALETTE)
     looks_in_order = itertools.chain([(GREY, DASHES[2])], looks)
     lines = [
-        Line(_label(probe), *look) for probe, look in zip(probes, looks_in_order, strict=False)
+        Line(_label(probe, verdict), *look)
+        for probe, look in zip(probes, looks_in_order, strict=False)
     ]
     low, top = min(row["loss"] for row in rows), _top(verdict)
     y = quantity("loss", "loss", scale={"domain": [low, top + (top - low) / 5], "nice": False})

@@ -129,7 +129,7 @@ class ScriptVerdict:
         return bool(best and is_last and lower[-1].gain < _STEEP * best.gain)
 
     @property
-    def _proven_by_longer(self) -> float | None:
+    def proven_by_longer(self) -> float | None:
         longer, least = self.longer, self.best.gain if self.best else 0.0
         has_learned = longer and longer.start == "learns" and (longer.gain or 0) >= least
         return longer.peak if longer and has_learned else None
@@ -152,7 +152,7 @@ class ScriptVerdict:
 
     @property
     def highest_safe_rate(self) -> float | None:
-        highest = self._proven_by_longer or self.highest
+        highest = self.proven_by_longer or self.highest
         return rounded(highest / _MARGIN, 2) if highest and self.record.search else None
 
     @property
@@ -160,7 +160,7 @@ class ScriptVerdict:
         best, safe = self.best, self.highest_safe_rate
         if not safe or self.record.quick or (best and ladder.around(best.rate, self.tried)):
             return None
-        if not best or self._is_cut_off:
+        if not best or (self._is_cut_off and (self.proven_by_longer or not self.longer)):
             return safe
         lowest = _lowest_point(self.tried, best)
         return min(safe, rounded(min(lowest, self._edge / _UNDER_EDGE), 2))

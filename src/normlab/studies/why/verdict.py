@@ -190,6 +190,8 @@ class Explanation:
             strictness = comparisons * (_EARLY_STRICTNESS if is_early else 1)
             effects = judge_change(fresh_arms, changed, self.margin, strictness)
             erratic = is_erratic(fresh_arms, off, seeds, comparisons)
+            if erratic and effects.gap:  # its scores lie in two heaps, which no interval describes
+                effects = Effects("inconclusive", Estimate(effects.gap.mean, effects.gap.seeds))
             cannot_replace = effects.gap is not None and effects.gap.mean > 2 * self.margin
             is_clear = effects.verdict != "inconclusive" and cannot_replace
             return Candidate(
@@ -198,7 +200,7 @@ class Explanation:
                 _share_removed(fresh_arms, off.scores),
                 off,
                 on,
-                may_help=not (erratic or off.fails),
+                may_help=bool(on.runs) or not (erratic or off.fails),  # both arms share their seeds
                 is_settled=erratic or is_clear,
             )
 

@@ -29,11 +29,14 @@ _LONGEST_TEXT = 8000  # characters
 _MOST_NUMBERED_CLASSES = 20  # more whole numbers than this are a quantity, unless they count from 0
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?")
 _THOUSANDS_OR_DECIMAL = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-_UNITS = re.compile(r"^[$€£¥]\s*|\s*[%$€£¥]$")
+_GROUPED = re.compile(r"[-+]?\d{1,3}(,\d{3})+\.\d+")
+_UNITS = re.compile(r"(?:^|(?<=^-))[$€£¥]\s*|\s*[%$€£¥]$")
 # The marks of pandas, R, SQL and spreadsheets for a missing value.
 _NO_LABEL = re.compile(r"|nan|n/a|#n/a|null|<na>|<null>|\\n|#[\w/]+[!?]")
 # Among numbers these mean the same. Among words each may be a class.
 _NO_NUMBER = re.compile(r"n\.?a|none|nil|nat|missing|unknown|[-+]?inf|\W+")
+
+_MAY_BE_A_CLASS = ("none", "nil", "unknown")
 
 _Labelled = list[tuple[str, str | float]]
 
@@ -85,7 +88,7 @@ def _split_by_text(rows: _Labelled, source: str) -> tuple[_Labelled, _Labelled]:
             f"{source} has only {len(sizes)} different texts. Give at least {_FEWEST_ROWS}."
         )
     wanted = min(_MOST_HELD_OUT, max(_FEWEST_HELD_OUT, len(sizes) // 10))
-    chosen = set(list(sizes)[:wanted])
+    chosen = set(sorted(sizes, key=sizes.__getitem__)[:wanted])  # a frequent text stays in training
     held_out = [row for row in rows if _key(row[0]) in chosen]
     return [row for row in rows if _key(row[0]) not in chosen], held_out[:_MOST_HELD_OUT]
 
@@ -116,7 +119,11 @@ def _sample(source: str, spec: DataSpec, notes: list[str]) -> _Labelled:
         if (label := _label(written, f"{path}, {place}")) is None:
             unlabelled.append(place)
             continue
-        if isinstance(label, float) and "," in (number := str(written).strip()):
+        if (
+            isinstance(label, float)
+            and "," in (number := str(written).strip())
+            and "." not in number
+        ):
             commas.setdefault(
                 bool(_THOUSANDS_OR_DECIMAL.fullmatch(_UNITS.sub("", number))), f"{place}: {number}"
             )
@@ -148,7 +155,9 @@ def _without_gaps(rows: _Labelled, words: dict[str, str], path: str, notes: list
     others = [word for word in words if word not in gaps]
     if len(set(numbers)) < 2 or len(numbers) < sum(label in others[:99] for _, label in rows):
         return rows
-    if others and _is_quantity(numbers):
+    if others and not _is_quantity(numbers):  # beside 1, 2 and "3+", "none" is a class too
+        gaps = [word for word in gaps if word not in _MAY_BE_A_CLASS]
+    elif others:
         raise InputError(
             f"{path}, {words[others[0]]}: the label {others[0][:40]!r} is no number, though most "
             "are. Mend it, or leave its cell empty."
@@ -174,9 +183,10 @@ def _label(written: Any, place: str) -> str | float | None:
     if isinstance(written, list | dict):
         raise InputError(f"{place}: the label is a {type(written).__name__}. Give each row one.")
     word = "" if written is None else unicodedata.normalize("NFKC", str(written)).strip().casefold()
-    digits = _UNITS.sub("", word).replace("−", "-")
+    digits = _UNITS.sub("", word.replace("−", "-"))
+    digits = digits.replace(",", "") if _GROUPED.fullmatch(digits) else digits
     if _NUMBER.fullmatch(digits) and math.isfinite(number := float(digits.replace(",", "."))):
-        return number
+        return number / 100 if word.endswith("%") else number
     return None if _NO_LABEL.fullmatch(word) else word.removesuffix(".") or word
 
 

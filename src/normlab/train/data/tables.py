@@ -8,6 +8,7 @@ import csv
 import io
 import itertools
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -30,7 +31,6 @@ _USUAL_SHAPES = (
     ("messages",),
     ("conversations",),
     ("conversation",),
-    ("contents",),
     ("instruction", "input", "context", "output"),
     ("instruction", "input", "context", "response"),
     ("prompt", "completion"),
@@ -123,11 +123,13 @@ def _guessed(path: Path, names: list[str], sample: list[Row]) -> list[str]:
         name: [v for _, row in sample if (v := _said(row.get(name)) or "").strip()]
         for name in names
     }
+    lists = {name for name in names if any(isinstance(row.get(name), list) for _, row in sample)}
     wordy = [n for n in names if 2 * sum(not _is_number(v) for v in strings[n]) > len(strings[n])]
     filled = [n for n in names if any(_said(row.get(n)) for _, row in sample)]
     for shape in _USUAL_SHAPES:
         if _match(wordy, shape[0]) and _match(filled, shape[-1]):  # an answer may be a number
             return [column for name in shape if (column := _match(filled, name))]
+    wordy = [name for name in wordy if name not in lists] or wordy
     # Failing prose, short phrases will do. Identifiers will not, unless there is nothing else.
     phrases = [n for n in wordy if len(names) == 1 or any(map(_has_words, strings[n]))]
     fitting = [name for name in wordy if _is_prose(strings[name])] or phrases
@@ -235,6 +237,8 @@ def _conversation(turns: Any) -> str | None:
 
 def _said(value: Any) -> str | None:
     """The text of a string, a number, a turn or a list of them. None for anything else."""
+    if isinstance(value, float) and not math.isfinite(value):  # how pandas writes a gap
+        return ""
     if isinstance(value, str | int | float):
         return value if isinstance(value, str) else json.dumps(value)
     if isinstance(value, dict):  # a picture or a call of a tool says nothing
