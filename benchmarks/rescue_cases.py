@@ -82,13 +82,13 @@ class Gated(nn.Module):
         return self.head(self.gru(self.words(x))[0].mean(1))
 
 
-def fine_tune(name):
+def fine_tune(name, **fields):
     """Its embeddings are frozen."""
 
     def build():
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         model = transformers.AutoModelForSequenceClassification.from_pretrained(
-            name, num_labels=4, ignore_mismatched_sizes=True
+            name, num_labels=4, ignore_mismatched_sizes=True, **fields
         )
         model.base_model.embeddings.requires_grad_(False)
         options = {"padding": True, "truncation": True, "max_length": 12, "return_tensors": "pt"}

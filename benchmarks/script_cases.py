@@ -16,7 +16,8 @@ import rescue_cases
 import torch
 from torch import nn
 
-FAMILIES = rescue_cases.FAMILIES | {"E5 fine-tune": rescue_cases.fine_tune("intfloat/e5-small-v2")}
+_E5 = rescue_cases.fine_tune("intfloat/e5-small-v2", num_hidden_layers=3)  # its first blocks
+FAMILIES = rescue_cases.FAMILIES | {"E5 fine-tune": _E5}
 
 
 def adamw(model, lr):

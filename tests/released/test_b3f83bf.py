@@ -41,10 +41,12 @@ def test_a_watched_run_reports_the_same():
     assert not [path for path in files if b"SECRET" in path.read_bytes()]
 
 
-def test_a_study_reuses_every_run(cli):
+def test_looks_by_the_old_rule_are_taken_again_and_none_is_lost(cli):
+    stored = {path: path.read_bytes() for path in Path("quick/normlab-store/runs").iterdir()}
     code, output, errors = cli(*shlex.split(COMMANDS["quick"]), "--json")
-    assert (code, "Training" in errors) == (0, False)
-    assert_keeps(json.loads(output), printed_then("quick"), but={"bytes_needed", "finding"})
+    now, then = json.loads(output), printed_then("quick")
+    assert (code, "Training" in errors, now["start"]) == (0, True, then["start"])
+    assert all(path.read_bytes() == content for path, content in stored.items())
 
 
 def test_only_the_runs_of_the_automatic_warmups_old_rule_are_trained_again_and_none_is_lost(cli):
@@ -59,11 +61,12 @@ def test_only_the_runs_of_the_automatic_warmups_old_rule_are_trained_again_and_n
     assert all(path.read_bytes() == content for path, content in stored.items())
 
 
-def test_a_fine_tune_with_the_released_settings_reuses_its_run(cli):
+def test_a_fine_tune_with_the_released_settings_has_the_same_model_and_rows(cli):
     settings = ["--set", "model.context=32", "--set", "train.beta2=0.95"]
     code, output, errors = cli(*shlex.split(COMMANDS["fine-tune"]), *settings, "--json")
-    assert (code, "Training" in errors) == (0, False)
-    assert_keeps(json.loads(output)["start_runs"], printed_then("fine-tune")["start_runs"])
+    now, then = json.loads(output), printed_then("fine-tune")
+    assert code == 0, errors
+    assert now["cells"][0]["target"]["id"] == then["cells"][0]["target"]["id"]
 
 
 @pytest.mark.parametrize(("name", "rows"), [("auto-warmup", 8), ("auto-warmup-small-batches", 2)])

@@ -53,7 +53,7 @@ def test_the_search_finds_the_shortest_halving_that_suffices(enough, found):
 
 def test_where_both_arms_fail_a_rate_that_trains_is_found():
     result = checked(lambda _, rate, seed: 50 if rate < 2e-3 / (1 + seed) else PLATEAU, lr=0.1)
-    assert (result.verdict, result.rate_that_trains) == ("fails-either-way", 3.3e-4)
+    assert (result.verdict, result.rate_that_trains) == ("fails-either-way", 3.2e-4)
 
 
 def test_no_other_rate_is_sought_if_this_one_trains_without_warmup():
@@ -69,7 +69,7 @@ def test_a_plateau_that_no_rate_leaves_is_not_called_a_collapse():
 
 def test_a_rate_too_low_for_a_trial_is_not_called_a_failure():
     result = checked(lambda _, rate, __: 50 if rate > 1e-4 else 1020, lr=1e-6)
-    assert (result.verdict, result.rate_that_trains) == ("inconclusive", 3e-4)
+    assert (result.verdict, result.rate_that_trains) == ("inconclusive", 3.2e-4)
 
 
 def test_a_run_only_a_little_later_off_the_plateau_than_its_pair_is_no_failure():

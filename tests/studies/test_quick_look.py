@@ -6,6 +6,37 @@ import random
 import pytest
 from made_up_checks import PLATEAU, SLOW, assessed, carried_out, checked, two_arms
 
+from normlab.probe.judging.look import Glance, is_marginal, look_outcome
+
+
+def look_at(*leads, signals=()):
+    """How a look ends that has these leads from step 112 on, after these signals."""
+    glances = [Glance(n, signal, False) for n, signal in enumerate(signals)]
+    for number, lead in enumerate(leads):
+        glances.append(
+            Glance(112 + 16 * number, 0.5, False, "trained" if lead else "plateau", lead)
+        )
+        if status := look_outcome(glances, last_step=96 + 16 * len(leads)):
+            return status, number, is_marginal(glances)
+    raise AssertionError
+
+
+def test_a_look_goes_on_until_its_lead_is_wide_and_steady():
+    assert look_at(4, 5, 6, 7) == ("trained", 2, False)
+    assert look_at(2, 2, 2, 2, 0, 0)[:2] == ("plateau", 5)
+    assert look_at(2, 2, 2, 2) == look_at(20, 20, 5, 5) == ("trained", 3, True)
+
+
+def test_a_look_that_nearly_lost_its_signal_is_marginal_unless_it_began_so_low():
+    assert look_at(9, 9, 9, signals=(0.9, 1e-5))[2]
+    assert not look_at(9, 9, 9, signals=(5e-5, 2e-5))[2]
+
+
+def test_seeds_that_disagree_are_told_as_the_edge_and_bound_the_search():
+    result = checked(lambda _, rate, seed: PLATEAU if rate >= 4e-3 and seed else 50, quick=True)
+    assert result.start == "unclear" and "near its edge: 1 of 2 seeds failed" in result.finding
+    assert result.highest_safe_rate < 2e-3
+
 
 def edge_at(highest):
     return lambda _, rate, __: 50 if rate <= highest else PLATEAU
@@ -15,8 +46,9 @@ def edge_at(highest):
     ("seeds", "start"),
     [
         ((50, 50), "learns"),
-        ((50, PLATEAU), "collapses"),
-        ((5000, 50), "collapses"),
+        ((5000, PLATEAU), "collapses"),
+        ((50, PLATEAU), "unclear"),
+        ((5000, 50), "unclear"),
         ((50, SLOW), "unclear"),
         ((50, None), "unclear"),
     ],
@@ -28,8 +60,8 @@ def test_learns_needs_evidence_from_every_seed(seeds, start):
 
 
 @pytest.mark.parametrize("edge", [1e-4, 1e-3, 4e-3, 0.02, 0.3])
-def test_the_search_ends_within_a_factor_of_two_under_the_edge(edge):
-    assert edge / 2 < checked(edge_at(edge), quick=True).highest_safe_rate <= edge
+def test_the_safe_rate_has_its_margin_under_the_edge(edge):
+    assert edge / 4 < checked(edge_at(edge), quick=True).highest_safe_rate <= edge / 2
 
 
 def test_a_whole_trial_that_collapses_overrules_the_looks_at_and_above_its_rate():

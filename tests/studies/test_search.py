@@ -103,7 +103,7 @@ def test_the_highest_rate_without_warmup_is_bracketed_by_short_runs():
     driver = MadeUpDriver(Looking(study), perplexity_of)
     result, _ = grid_report(driver.study, gather(driver.study, driver.runs), [])
     for name, rate in by_placement(result.highest_safe_rates, "rate").items():
-        assert CEILING[name] / 2 < rate <= CEILING[name]
+        assert CEILING[name] / 4 < rate <= CEILING[name] / 2
     assert result.start_runs and by_placement(result.rate_sweeps, "best_rate") == BEST
 
 

@@ -1,6 +1,4 @@
-"""The search over learning rates: for the highest that starts without warmup, and for the best.
-
-A search reads the runs so far and names the next rate. `run` and `check` do the training.
+"""A study's runs as rungs of the search, for the highest safe rate and for the best one.
 
 With `search.best_rate`, the first seed goes up to 6 rates past the grid's edge until its best is
 inside, and the others run at that rate. So that seed flatters every recipe a little. Quick looks
@@ -18,7 +16,7 @@ from normlab.core.text import rounded
 from normlab.probe.judging.look import has_dipped
 from normlab.probe.judging.thresholds import FEWEST_STEPS, SAFE_MARGIN, WEAK
 from normlab.reporting.cells import CellRuns, Factors, by_rate, grouped, minus
-from normlab.studies.ladder import highest_learning, toward_edge
+from normlab.studies.ladder import Rung, around, highest_learning, toward_edge, toward_learning
 
 NextRuns = tuple[float, Sequence[int]]  # a rate, and the seeds to run at it
 
@@ -88,6 +86,14 @@ class Look:
         )
 
 
+def rungs_of(looks: Sequence[Look]) -> list[Rung]:
+    return [Rung(look.rate, look.start, look.is_slow) for look in looks]
+
+
+def highest_start(looks: Sequence[Look]) -> float | None:
+    return highest_learning(rungs_of(looks))
+
+
 def split_looks(cells: Sequence[CellRuns]) -> tuple[list[CellRuns], list[Look]]:
     """The whole trials, and the looks: first at the user's rate, then in the search's order."""
     trials = [cell for cell in cells if not cell.is_look]
@@ -98,7 +104,7 @@ def split_looks(cells: Sequence[CellRuns]) -> tuple[list[CellRuns], list[Look]]:
 
 def next_rate(looks: Sequence[Look]) -> float | None:
     """The rate to look at next: up or down until the outcome changes, then once in between."""
-    safe, first = highest_learning(looks), looks[0]
+    safe, first = highest_start(looks), looks[0]
     is_faulty = not safe and bool(blocking_faults(first.cell))
     fruitless = sum(is_faulty or look.start == "unclear" for look in looks)
     is_spent = len(looks) >= _MOST_RATES or fruitless >= _MOST_FRUITLESS
@@ -106,12 +112,12 @@ def next_rate(looks: Sequence[Look]) -> float | None:
         return None
     if not all(look.cell.is_done for look in looks) or all(map(never_read_input, first.runs)):
         return None
-    return toward_edge(looks)
+    return toward_edge(rungs_of(looks))
 
 
 def safe_rate(looks: Sequence[Look]) -> float | None:
     """The highest rate that is safe without warmup, with its margin under the edge."""
-    return rounded(highest / SAFE_MARGIN, 2) if (highest := highest_learning(looks)) else None
+    return rounded(highest / SAFE_MARGIN, 2) if (highest := highest_start(looks)) else None
 
 
 def blocking_faults(cell: CellRuns) -> list[Issue]:
@@ -137,18 +143,18 @@ def toward_best(cells: Sequence[CellRuns], seeds: Sequence[int], given: int) -> 
     trained = [cell for cell in cells if cell.stored[first].status == "trained"]
     ranked = sorted(trained, key=lambda cell: cell.scores[first])[:_MOST_CONFIRMED]
     best = next((cell for cell in ranked if cell.trains), None)
+    is_slow = [cell.stored[first].status == "plateau" for cell in cells]
+    rungs = [Rung(rate, "unclear", slow) for rate, slow in zip(rates, is_slow, strict=True)]
+    edge = open_edge(cells, best) if best else None
+    is_low = edge is cells[0] if best else not is_slow[0]
+    outer, *inner = rates if is_low else rates[::-1]
+    stride = max(outer / inner[0], inner[0] / outer) if inner else _USUAL_RATIO
     if best:
-        edge = open_edge(cells, best)
-        is_low, is_high = edge is cells[0], edge is cells[-1]
+        rate = around(edge.rate, rungs, stride, digits=3) if edge else None
     else:
-        are_slow = [cell.stored[first].status == "plateau" for cell in cells]
-        is_low, is_high = not (ranked or are_slow[0]), all(are_slow)
-    if (is_low or is_high) and len(cells) < given + MOST_ADDED_RATES:
-        outer, *inner = rates if is_low else rates[::-1]
-        ratio = outer / inner[0] if inner else _USUAL_RATIO ** (-1 if is_low else 1)
-        rate = rounded(outer * ratio, 3)
-        if rate not in rates:
-            return rate, [first]
+        rate = None if ranked else toward_learning(rungs, stride, digits=3)
+    if rate and rate not in rates and len(cells) < given + MOST_ADDED_RATES:
+        return rate, [first]
     return (best.rate, seeds) if best and len(best.record.runs) < len(seeds) else None
 
 
@@ -165,7 +171,7 @@ def toward_highest(looks: Sequence[Look], seeds: Sequence[int]) -> NextRuns | No
     """The next step of `next_rate` on one seed, and at its end a second seed to confirm it."""
     if rate := next_rate(looks):
         return rate, seeds[:1]
-    safe, both = highest_learning(looks), seeds[:LOOK_SEEDS]
+    safe, both = highest_start(looks), seeds[:LOOK_SEEDS]
     is_unconfirmed = any(look.rate == safe and len(look.runs) < len(both) for look in looks)
     return (safe, both) if safe and is_unconfirmed else None
 

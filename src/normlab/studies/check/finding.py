@@ -18,8 +18,8 @@ from normlab.reporting.finding import (
     warmup_length,
 )
 from normlab.studies.check.verdict import Need, overrun_sentence, rescued, suspicion
-from normlab.studies.ladder import RATE_STEP, highest_learning
-from normlab.studies.search import Look, blocking_faults, safe_rate
+from normlab.studies.ladder import RATE_STEP
+from normlab.studies.search import Look, blocking_faults, highest_start, safe_rate
 
 WarmupAdvice = Literal[
     "keep",  # it is at most twice the shortest that sufficed, or the model collapses without
@@ -238,7 +238,7 @@ def _start_evidence(looks: Sequence[Look]) -> str:
 
 def search_sentences(looks: Sequence[Look]) -> Iterator[str]:
     rates = sorted(look.rate for look in looks if look.runs)
-    if (safe := safe_rate(looks)) and (highest := highest_learning(looks)):
+    if (safe := safe_rate(looks)) and (highest := highest_start(looks)):
         above = [value_label(rate) for rate in rates if rate > highest]
         edge = f"{above[0]} did not surely" if above else "no higher one was tried"
         yield (

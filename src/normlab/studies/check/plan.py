@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from normlab.core.errors import InputError, OutOfTimeError
@@ -11,7 +11,7 @@ from normlab.core.labels import value_label
 from normlab.core.records import Value
 from normlab.core.spec import RATE, WARMUP
 from normlab.core.text import count, duration, listing, rounded, sentence
-from normlab.reporting.cells import CellRuns
+from normlab.reporting.cells import CellRuns, by_rate
 from normlab.studies.check.finding import search_sentences, start_sentence
 from normlab.studies.check.report import CheckResult, check_report
 from normlab.studies.check.verdict import (
@@ -27,12 +27,13 @@ from normlab.studies.check.verdict import (
 )
 from normlab.studies.design.grid import Cell, Seeded, Study
 from normlab.studies.driver import Driver, Experiment
+from normlab.studies.ladder import Rung, toward_learning
 from normlab.studies.runner.session import Cost, TimingError
 from normlab.studies.search import LOOK_SEEDS, Look, blocking_faults, next_rate, split_looks
 
 SEED_COUNTS = (3, 5, 8)  # more are run only while the verdict is open
 TRIAL_WARMUP = "25%"
-_RATE_STEPS = (3, 10, 30, 100, 300, 1e3, 3e3, 1e4, 3e4, 1e5)
+_STRIDE, _MOST_RATES = 10**0.5, 14
 _RATES_AT_ONCE = 2  # fixed, so that the answer does not depend on the number of workers
 _FEWEST_STEPS = 200  # shorter trials mostly end on the plateau
 _FILLED = 0.7  # of a budget, since timings vary and more seeds may follow
@@ -183,38 +184,19 @@ class Check(Experiment[CheckResult]):
             untried = untried[middle + 1 :] if is_enough else untried[:middle]
 
     def _find_rate(self, need: Need) -> None:
-        """Looks downwards until the trial gets too slow, and then upwards until it diverges."""
-        start = need.with_warmup
-
-        def diverges(cell: CellRuns, _before: CellRuns) -> bool:
-            return any(run.status == "diverged" for run in cell.runs)
-
-        is_faulty = bool(blocking_faults(start))  # then a wide search is a waste
-        lower = (1 / step for step in _RATE_STEPS[: 2 * _RATES_AT_ONCE if is_faulty else None])
-        found = self._try_rates(lower, start, is_too_slow)
-        if not found and not is_faulty and start.fails and not diverges(start, start):
-            self._try_rates(iter(_RATE_STEPS), start, diverges)
-
-    def _try_rates(
-        self,
-        factors: Iterator[float],
-        last: CellRuns,
-        is_dead_end: Callable[[CellRuns, CellRuns], bool],
-    ) -> bool:
-        """Tries rates with warmup on one seed, and a promising one on all. True if one trains."""
-        while rates := [self._rate(f) for f in itertools.islice(factors, _RATES_AT_ONCE)]:
+        """Tries rates with warmup on one seed, and a promising one on all, until one trains."""
+        tried = [need.with_warmup]
+        most = 2 * _RATES_AT_ONCE if blocking_faults(tried[0]) else _MOST_RATES
+        while len(tried) <= most and (rates := _next_rates(tried)):
             self.driver.note(f"Trying the rates {listing([*map(value_label, rates)])}.")
             added = [self._add({RATE: rate}, self.study.seeds[:1]) for rate in rates]
             cells = self._train()
+            tried += [cells[index] for index in added]
             for index in sorted(added, key=lambda index: cells[index].mean_score):
                 if cells[index].trains:
                     self.seeded[index] = self.seeded[index][0], self.study.seeds
                     if self._train()[index].trains:
-                        return True
-            if is_dead_end(cells[-1], last):
-                return False
-            last = cells[-1]
-        return False
+                        return
 
     def _add(self, change: dict[str, Value], seeds: Sequence[int]) -> int:
         self.seeded.append((self.study.cell({WARMUP: self.recipe.warmup} | change), seeds))
@@ -231,3 +213,23 @@ class Check(Experiment[CheckResult]):
 
     def _rate(self, factor: float) -> float:
         return rounded(self.recipe.lr * factor, 2)
+
+
+def _next_rates(tried: Sequence[CellRuns]) -> list[float]:
+    """A trial on its plateau may have too high a rate, so none counts as slow before the lowest."""
+    lowest, *higher = by_rate(tried)
+    has_floor = bool(higher) and is_too_slow(lowest, higher[0])
+    rungs = [
+        Rung(cell.rate, "unclear", has_floor and cell.fails and not _diverges(cell))
+        for cell in higher
+    ]
+    rungs.append(Rung(lowest.rate, "unclear", has_floor))
+    rates: list[float] = []
+    while len(rates) < _RATES_AT_ONCE and (rate := toward_learning(rungs, _STRIDE)):
+        rates.append(rate)
+        rungs.append(Rung(rate, "unclear", has_floor))
+    return rates
+
+
+def _diverges(cell: CellRuns) -> bool:
+    return any(run.status == "diverged" for run in cell.runs)

@@ -36,8 +36,7 @@ from normlab.reporting.line_layout import MOST_PANELS
 from normlab.reporting.summary import Table
 from normlab.reporting.tables import estimate_columns, table_of
 from normlab.studies.grid.warmup import model_name, warmup_pair
-from normlab.studies.ladder import highest_learning
-from normlab.studies.search import Look, open_edge, safe_rate
+from normlab.studies.search import Look, highest_start, open_edge, safe_rate
 
 _MARKS = {"plateau": "p", "collapsed": "c", "diverged": "d"}
 _MOST_DRAWN = 60
@@ -234,9 +233,9 @@ def window_table(found: Sequence[Window]) -> Table:
 
 def highest_rate_table(looks: dict[Factors, list[Look]]) -> Table:
     rows = []
-    for recipe, own in sorted(looks.items(), key=lambda item: -(highest_learning(item[1]) or 0)):
+    for recipe, own in sorted(looks.items(), key=lambda item: -(highest_start(item[1]) or 0)):
         collapses = min((look.rate for look in own if look.start == "collapses"), default=None)
-        rates = (safe_rate(own), highest_learning(own), collapses)
+        rates = (safe_rate(own), highest_start(own), collapses)
         rows.append([cell_label(dict(recipe)), *(value_label(r or "none seen") for r in rates)])
     note = (
         f"From the short runs of check --quick, which need {FEWEST_STEPS} steps, on one or two "

@@ -11,12 +11,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from normlab.core.readings import ProbeRecord, Start
 from normlab.core.text import rounded
 from normlab.probe.judging import thresholds as limit
 from normlab.studies import ladder
+from normlab.studies.ladder import Rung
 
 _WIDE_STRIDE = 10.0  # between rates, while none has learned
 _POOR = 0.5  # of the best probe's progress; a higher rate with less has begun to fail
@@ -47,14 +48,6 @@ class ScriptRecord:
     def of(cls, stored: dict[str, Any]) -> Self:
         parts: dict[str, Any] = {"probes": [ProbeRecord(**each) for each in stored["probes"]]}
         return cls(**stored | parts)
-
-
-class Tried(NamedTuple):
-    rate: float
-    start: Start
-    is_slow: bool
-    loss: float
-    gain: float
 
 
 def late_loss(probe: ProbeRecord) -> float:
@@ -173,9 +166,9 @@ class ScriptVerdict:
         return int(rounded(min(steps, (self.run_steps or math.inf) / 2), 2))
 
 
-def _tried(probes: Sequence[ProbeRecord]) -> list[Tried]:
+def _tried(probes: Sequence[ProbeRecord]) -> list[Rung]:
     """The probes by rate. One that learns far less than a lower rate counts as a failure."""
-    tried, best = list[Tried](), 0.0
+    tried, best = list[Rung](), 0.0
     for probe in sorted(probes, key=lambda each: each.peak or 0):
         start, loss, gain = probe.start, late_loss(probe), probe.gain or 0.0
         if start == "learns" and gain < _POOR * best:
@@ -184,11 +177,11 @@ def _tried(probes: Sequence[ProbeRecord]) -> list[Tried]:
         is_better = loss < min((each.loss for each in tried), default=-math.inf)
         is_gentle = is_better or probe.update < limit.SLOW_UPDATE
         is_slow = start == "unclear" and not best and is_gentle
-        tried.append(Tried(probe.peak or 0.0, start, is_slow, loss, gain))
+        tried.append(Rung(probe.peak or 0.0, start, is_slow, loss, gain))
     return tried
 
 
-def _lowest_point(tried: Sequence[Tried], best: Tried) -> float:
+def _lowest_point(tried: Sequence[Rung], best: Rung) -> float:
     """The lowest point of a parabola in the log rate, through the best probe and its neighbours."""
     index = tried.index(best)
     low, high = tried[index - 1], tried[index + 1]
