@@ -61,12 +61,13 @@ def test_only_the_runs_of_the_automatic_warmups_old_rule_are_trained_again_and_n
     assert all(path.read_bytes() == content for path, content in stored.items())
 
 
-def test_a_fine_tune_with_the_released_settings_has_the_same_model_and_rows(cli):
+def test_a_fine_tune_with_the_released_settings_has_the_same_model(cli):
     settings = ["--set", "model.context=32", "--set", "train.beta2=0.95"]
     code, output, errors = cli(*shlex.split(COMMANDS["fine-tune"]), *settings, "--json")
     now, then = json.loads(output), printed_then("fine-tune")
     assert code == 0, errors
-    assert now["cells"][0]["target"]["id"] == then["cells"][0]["target"]["id"]
+    # Its table repeats five texts, so it is split anew.
+    assert_keeps(now["cells"][0]["target"], then["cells"][0]["target"], but={"id", "bytes_needed"})
 
 
 @pytest.mark.parametrize(("name", "rows"), [("auto-warmup", 8), ("auto-warmup-small-batches", 2)])

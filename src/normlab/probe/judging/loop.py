@@ -94,7 +94,7 @@ class LabelOrder:
 
     def __init__(self) -> None:
         self._label: int | None = None
-        self._streak = self._mixed = 0
+        self._streak = 0
         self._earlier: tuple[int, int] | None = None  # a class, and its steps in a row
 
     def add(self, step: Step) -> dict[Code, Words | None]:
