@@ -222,12 +222,13 @@ def _is_another_stream(inner: Join, outer: Join, joins: Joins) -> bool:
     """True if attention only reads it, as its context: it began elsewhere, and has its own road."""
     road = stream_before(inner.fork, joins)
     while road[-1] in joins:
-        road = stream_before(joins[road[-1]].fork, joins)
-    return not road[-1].comes_from(outer.fork) and inner.node.size != outer.node.size
+        road += stream_before(joins[road[-1]].fork, joins)
+    is_its_own = outer.fork in road or road[-1].comes_from(outer.fork)
+    return not is_its_own and inner.node.size != outer.node.size
 
 
 def _is_stack(inner: list[Join], outer: Join, joins: Joins) -> bool:
-    weighted = {join.node for join in inner if join.weighted_layers}
+    weighted = {join.node for join in outer.inner if join.weighted_layers}
     in_series = any(stream_before(joins[node].fork, joins)[-1] in weighted for node in weighted)
     covered = {node for join in inner for node in join.branch_nodes}
     return in_series and all(node in covered for node in outer.branch_nodes if is_attention(node))

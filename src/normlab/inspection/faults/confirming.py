@@ -138,6 +138,8 @@ class Experiments:
         assert norm.norm
         if norm.norm.label == "BatchNorm":
             module = copy.deepcopy(self._model.get_submodule(norm.module)).train()
+            for weight in module.parameters():  # a gain that starts at zero would hide it
+                nn.init.ones_(weight)
             value = self._values([norm.norm.entry], {})[0]
             moved = (module(_nudged(value, None)) != module(value.clone())).sum()
             return "in training mode too, each value is normalized alone" * bool(moved < 2)
