@@ -2,10 +2,11 @@
 
     pip install --no-deps timm==1.0.32 vit-pytorch==1.26.14 monai==1.6.2
     pip install ".[benchmarks]" diffusers==0.43.0
-    python benchmarks/inspect_accuracy.py [fitted | held_out]
+    # and what the last files in inspect_cases name
+    python benchmarks/inspect_accuracy.py [fitted | held_out | unseen]
 
 A reading is right if its placement, block count, QK-norm and final norm all are, and it reports no
-fault that the model lacks. The rules were fitted on the first set alone.
+fault that the model lacks. The rules were fitted on the first two sets, and never on the last.
 """
 
 import argparse

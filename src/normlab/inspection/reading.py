@@ -207,7 +207,8 @@ def _describe_sublayers(
             # A block ends at the first feed-forward after something that mixes tokens.
             ends_block = mixed_yet and unit in feed_forward
             starts_block = not feed_forward or "+" in unit.kind or ends_block
-            mixed_yet = not starts_block and (mixed_yet or unit not in feed_forward)
+            mixes = unit not in feed_forward and not (unit.exception and unit.kind == "Conv")
+            mixed_yet = not starts_block and (mixed_yet or mixes)
             sublayers.append(_describe(unit, number, block, gradients, measured))
     return sublayers
 
@@ -232,7 +233,7 @@ def _feed_forward(units: Sequence[Unit]) -> set[Unit]:
         across = {u: is_transposed(between(u.join.fork, u.join.layers[:1])) for u in units}
         mlps = {unit for unit in units if across[unit] == across[units[-1]]}
     elif not mlps:
-        mlps = set(filter(_is_convolutional_mlp, units))
+        mlps = {unit for unit in units if _is_convolutional_mlp(unit) or unit.kind == "Linear"}
     return mlps if len(mlps) < len(units) else set()
 
 

@@ -108,7 +108,7 @@ def find_stacks(joins: Sequence[Join], nodes: Sequence[Node]) -> list[Stack]:
         if neighbour in open_stacks:
             open_stacks[neighbour].units.append(unit)
             stack, units[neighbour].after = open_stacks[neighbour], road
-        elif start in open_stacks:
+        elif start in open_stacks and not _begins_a_stage(unit, open_stacks[start]):
             stack, units[start].after = open_stacks.pop(start), path
             stack.units.append(unit)
         else:
@@ -127,6 +127,13 @@ def find_stacks(joins: Sequence[Join], nodes: Sequence[Node]) -> list[Stack]:
         _read_tail(stack)
         _mark_ends(stack)
     return stacks
+
+
+def _begins_a_stage(unit: Unit, before: Stack) -> bool:
+    """True for a plain convolution after the final norm of pre-norm attention blocks."""
+    is_plain = unit.kind == "Conv" and not unit.has_branch_norm and unit.forks_from_a_norm
+    are_pre = all(each.has_branch_norm and not each.stream_norms for each in before.units)
+    return is_plain and are_pre and any("Attention" in each.kind for each in before.units)
 
 
 def _side_by_side(nodes: Sequence[Node], joins: Joins) -> dict[Node, tuple[Node, list[Node]]]:
@@ -161,13 +168,16 @@ def _mark_strays(stacks: Sequence[Stack]) -> None:
     stacked = [unit for stack in stacks if len(stack.units) > 1 for unit in stack.units]
     if len(lone) * 2 <= len(stacked):
         for unit in lone:
-            alike = (each for each in stacked if each.join.node.source == unit.join.node.source)
-            if not any(_numberless(each.module) == _numberless(unit.module) for each in alike):
+            if not any(_is_same_layer(unit, each) for each in stacked):
                 unit.exception = "outside the stack of blocks"
 
 
-def _numberless(path: str) -> list[str]:
-    return [part for part in path.split(".") if not part.isdigit()]
+def _is_same_layer(unit: Unit, other: Unit) -> bool:
+    """True if one module holds both, or one line sums both in modules that differ by number."""
+    if unit.module == other.module:
+        return bool(unit.module)
+    paths = ([part for part in u.module.split(".") if not part.isdigit()] for u in (unit, other))
+    return unit.join.node.source == other.join.node.source and next(paths) == next(paths)
 
 
 def _norm_opens_its_block(unit: Unit, stack: Stack) -> bool:
