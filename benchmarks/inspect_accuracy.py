@@ -30,7 +30,7 @@ def outcome(case, model):
     fields = ("placement", "blocks", "qk_norm", "final_norm")
     wrong = [f"{n} {read[n]}, not {vars(case)[n]}" for n in fields if read[n] != vars(case)[n]]
     false_faults, missed = set(result.faults) - case.faults, case.faults - set(result.faults)
-    if result.placement == "unknown" and not false_faults:
+    if result.placement == "unknown" != case.placement and not false_faults:
         return "unknown", result.finding
     if wrong or false_faults:
         return "wrong", [*wrong, *false_faults]
