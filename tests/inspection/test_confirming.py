@@ -92,6 +92,26 @@ def test_where_the_two_experiments_disagree_it_is_unknown_and_says_why():
     assert normlab.inspect(Stack(head=head[0]), X).faults == ["missing-final-norm"]
 
 
+def test_a_head_that_starts_at_zero_hides_no_missing_norm_and_stays_at_zero():
+    head = nn.Linear(WIDTH, 4)
+    nn.init.zeros_(head.weight)
+    assert normlab.inspect(Stack(head=head), X).faults == ["missing-final-norm"]
+    assert not head.weight.any()
+
+
+def test_a_backward_pass_that_raises_only_in_eval_mode_is_no_fault():
+    def refuse(_):
+        raise TypeError("no random state was recorded")
+
+    def rule(block, x, _):
+        if not block.training and x.requires_grad:
+            x.register_hook(refuse)
+        return block(x)
+
+    result = normlab.inspect(Stack(rule), X)
+    assert result.faults == [] and "backward-fails is unknown" in unknown(result)
+
+
 def test_without_weights_no_fault_is_confirmed():
     result = normlab.inspect(Stack(head=nn.Linear(WIDTH, 4)).to("meta"), X)
     assert result.faults == [] and "no weights to run" in unknown(result)

@@ -223,7 +223,8 @@ def _is_another_stream(inner: Join, outer: Join, joins: Joins) -> bool:
     road = stream_before(inner.fork, joins)
     while road[-1] in joins:
         road += stream_before(joins[road[-1]].fork, joins)
-    is_its_own = outer.fork in road or road[-1].comes_from(outer.fork)
+    is_shared = not set(road).isdisjoint(stream_before(outer.fork, joins))
+    is_its_own = is_shared or road[-1].comes_from(outer.fork)
     return not is_its_own and inner.node.size != outer.node.size
 
 

@@ -203,11 +203,11 @@ def describe_inputs(inputs: Any) -> str:
     return "; ".join([*map(summary, args), *named])
 
 
-def second_step_error(model: nn.Module, inputs: Any) -> Exception | None:
+def second_step_error(model: nn.Module, inputs: Any, training: bool = False) -> Exception | None:
     """The error of a second step, as when a kept result drags along a graph that was freed."""
     with borrowed(model) as lent:
-        for module in filter(_drops_in_place, lent.modules()):
-            module.training = True
+        for module in lent.modules():
+            module.training = training
         try:
             for _ in range(2):
                 results = tensors_in(run_on_copies(lent, inputs))

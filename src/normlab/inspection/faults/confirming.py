@@ -125,7 +125,11 @@ class Experiments:
 
     def output_grows(self, end: Node) -> str:
         changes = (lambda x: x, _tripled, _disturbed)
-        usual, larger, other = (self._values([], {end: change})[-1] for change in changes)
+        with borrowed(self._model) as lent:
+            for weight in (each for each in lent.parameters() if each.ndim > 1 and not each.any()):
+                nn.init.normal_(weight, std=0.02)  # a head that starts at zero would hide it
+            woken = Experiments(lent, self._inputs)
+            usual, larger, other = (woken._values([], {end: change})[-1] for change in changes)
         grows = _distance(usual, larger) > _distance(usual, other) / 2
         return "the output hardly changes when the stream is tripled there" * (not grows)
 
@@ -200,8 +204,8 @@ class Experiments:
         return "run plainly, it is finite" * all(each.isfinite().all() for each in dense)
 
     def backward_raises(self) -> str:
-        error = second_step_error(self._model, self._inputs)
-        return "two plain steps of training raise nothing" * (error is None)
+        error = second_step_error(self._model, self._inputs, training=True)
+        return "two plain steps in training mode raise nothing" * (error is None)
 
     def output_has_no_gradient(self) -> str:
         with borrowed(self._model) as lent:
