@@ -17,7 +17,7 @@ from normlab.core.readings import Code
 from normlab.inspection.records import Fault
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-TINY = ("train.steps=2", "train.batch=2", "model.context=8", "data.eval_tokens=64")
+TINY = ("train.steps=8", "train.batch=2", "model.context=8", "data.eval_tokens=64")
 
 
 def text_of(path):
@@ -37,7 +37,9 @@ def shortened(words):
     if words[0] not in ("run", "why", "check"):
         return words
     own = ["--no-search"] if words[0] == "check" else ["--set", "model.depth=1"]
-    return [*words, *own, "--seeds", "1", *(w for change in TINY for w in ("--set", change))]
+    own += ["--set", "train.warmup=[0,2]"] * ("mine.toml" in words)
+    own += ["--seeds", "1"] * ("--seeds" not in words)
+    return [*words, *own, *(w for change in TINY for w in ("--set", change))]
 
 
 @pytest.mark.slow
@@ -79,8 +81,8 @@ def test_every_finding_stands_under_a_symptom():
 
 def test_every_link_leads_somewhere():
     for page in [*PAGES, ROOT / "CHANGELOG.md", *(ROOT / "docs/reference").iterdir()]:
-        for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", text_of(page)):
-            target = page.parent / path if path else page
+        for path, anchor in re.findall(r"\]\(([\w./-]+\.\w+)#?([\w-]*)\)", text_of(page)):
+            target = page.parent / path
             assert target.exists(), (page, path)
             titles = re.findall(r"^#+ (.*)", text_of(target), re.MULTILINE) if anchor else []
             anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in titles]

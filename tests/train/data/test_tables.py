@@ -215,7 +215,7 @@ ASKED = "What is six times seven, please?"
         {"messages": [{"content": {"parts": [ASKED]}}, {"content": [{"text": 0}, {"image": "x"}]}]},
         {"contents": [{"role": "user", "parts": [ASKED]}, {"role": "model", "parts": [0]}]},
         {"conversation": [[ASKED, "0"]]},
-        {"prompt": ASKED, "completion": 0},
+        {"prompt": ASKED, "completion": 0.0},
         {"prompt": ASKED, "completion": "0", "id": 17},
         {"instruction": ASKED, "input": "", "output": "0"},
         {"instruction": ASKED, "input": float("nan"), "output": "0"},

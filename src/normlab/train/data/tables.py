@@ -134,7 +134,7 @@ def _guessed(path: Path, names: list[str], sample: list[Row]) -> list[str]:
     phrases = [n for n in wordy if len(names) == 1 or any(map(_has_words, strings[n]))]
     fitting = [name for name in wordy if _is_prose(strings[name])] or phrases
     if not fitting:
-        reason = f"has no column of text among: {', '.join(names)}"
+        reason = f"has no column of text among: {', '.join(names) or 'no others'}"
         raise NoTextError(path, reason, "Add one, or name it in data.field.")
     if len(fitting) > 1:
         raise InputError(
@@ -240,7 +240,7 @@ def _said(value: Any) -> str | None:
     if isinstance(value, float) and not math.isfinite(value):  # how pandas writes a gap
         return ""
     if isinstance(value, str | int | float):
-        return value if isinstance(value, str) else json.dumps(value)
+        return _as_shown(value)
     if isinstance(value, dict):  # a picture or a call of a tool says nothing
         return next(filter(None, (_said(value.get(key)) for key in _SAID)), None)
     if not isinstance(value, list):
