@@ -13,6 +13,7 @@ import subprocess
 import tempfile
 import time
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 
 from measuring import NORMLAB
@@ -24,7 +25,8 @@ RIGHT = "The left learns, and the right has collapsed."
 def timed(playwright, seed):
     began = time.monotonic()
     command = [*NORMLAB, "play", "--no-open", "--port", str(PORT)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server, ExitStack() as ending:
+        ending.callback(server.terminate)
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page()
 
@@ -44,7 +46,6 @@ def timed(playwright, seed):
             shown = "document.querySelector('.road').querySelectorAll('.block').length"
             answers.append(until(f"{shown} === {blocks}", pressed))
         browser.close()
-        server.terminate()
     print(
         f"| {seed} | {first:.1f} s | {settled:.1f} s | {verdict == RIGHT} | {max(answers):.2f} s |"
     )

@@ -27,7 +27,8 @@ BROKEN_WORDS = """() => {
     const broken = [], range = new Range();
     while (texts.nextNode()) {
         if (texts.currentNode.parentElement.closest("pre, script, .unspaced")) continue;
-        for (const word of texts.currentNode.data.matchAll(/(?<!\\S)[A-Za-z]{3,}(?=[.,:]?(\\s|$))/g)) {
+        const plain = /(?<!\\S)[A-Za-z]{3,}(?=[.,:]?(\\s|$))/g;
+        for (const word of texts.currentNode.data.matchAll(plain)) {
             range.setStart(texts.currentNode, word.index);
             range.setEnd(texts.currentNode, word.index + word[0].length);
             if (range.getClientRects().length > 1) broken.push(word[0]);

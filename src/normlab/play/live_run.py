@@ -121,13 +121,14 @@ class LiveRun:
         """Tell the page how it stands. The slow parts come last, and only now and then."""
         problem, history = self._trial.problem, self._history
         step, snapshot = history.step, history.snapshots[-1]
-        is_scored = step > 0 and not is_quick and (step % _SCORE_EVERY == 0 or self.is_over)
+        every = _SCORE_EVERY // 2 if self._status == "plateau" and step > 32 else _SCORE_EVERY
+        is_scored = step > 0 and not is_quick and (step % every == 0 or self.is_over)
         if is_scored:
             self._score = problem.brief_score() if math.isfinite(self._loss) else Score(math.nan)
         self._status, text = self._verdict()
         shown: dict[str, Any] = {"signal": snapshot.signal, "gradient": snapshot.gradient}
         self._send("reading", step=step, status=self._status, text=text, over=self.is_over, **shown)
-        if is_scored and self._status == "learning" and not self.is_over:
+        if is_scored and self._status == "learning" and not (step % _SCORE_EVERY or self.is_over):
             path = self._folder / f"state-{step // _SCORE_EVERY % (_KEPT_STATES + 1)}.safetensors"
             save_checkpoint(path, problem.model, problem.optimizer, history.model_dump())
             self._states.append(_State(path, self._recipe))
@@ -138,6 +139,8 @@ class LiveRun:
     def _verdict(self) -> tuple[str, str]:
         """The judge's status, in the words of a watched run, and its sentence."""
         judge, score = self._trial.judge(self._history), self._score
+        if not (score and score.reads_input):
+            judge.weigh_gradients(self._history.snapshots)
         outcome = judge.outcome(score) if score else "plateau"
         if judge.status in _FAILED and (finding := judge.standing("signal-lost", "non-finite")):
             return judge.status, finding.message

@@ -25,7 +25,7 @@ PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 BLUE, VERMILION, GREEN, _, ORANGE, _ = PALETTE
 GREY = "#777777"  # shows on white, and in the dark theme
 VIRIDIS = ["#440154", "#3b528b", "#21918c", "#5ec962", "#fde725"]
-DASHES = ([1, 0], [7, 4], [2, 3])
+DASHES = ([1000, 0], [7, 4], [2, 3])  # a solid line of short dashes is slow to paint
 FONT = "Liberation Sans, Helvetica, Arial, sans-serif"
 
 _TITLES = {"titleFontSize": 13, "titleFontWeight": "normal"}

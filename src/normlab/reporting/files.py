@@ -36,13 +36,12 @@ def write_report(
     exports: bool = True,
 ) -> ResultT:
     """The page, results.json, `table` as results.csv and, with `exports`, all other files."""
-    texts = {"results.json": to_json(result.to_dict())} | ({"results.csv": table} if table else {})
-    frames = (name for name in result._frames if exports or name == "runs")
-    texts |= {CSV_FILES[name]: to_csv(result.frame(name)) for name in frames}
-    files = {name: text.encode(errors="replace") for name, text in texts.items()}
     summary = result._summary
+    with ThreadPoolExecutor(1) as aside:  # the tables are made while other processes paint
+        painting = aside.submit(list, _painted(figures) if exports else ())
+        files = _data_files(result, table, exports)
     try:
-        for figure, svg, png in _painted(figures) if exports else ():
+        for figure, svg, png in painting.result():
             files |= {f"figures/{figure.name}.svg": svg.encode(), f"figures/{figure.name}.png": png}
         page = render_page(summary, figures, cells, [*files])
     except DrawingError as error:
@@ -53,6 +52,13 @@ def write_report(
     for warning in write_outputs(store, files, lambda name: not name.startswith(FOLDER)):
         warn(warning)
     return replace(result, report_path=store.out / PAGE, _figures=figures)
+
+
+def _data_files(result: Result, table: str | None, exports: bool) -> dict[str, bytes]:
+    texts = {"results.json": to_json(result.to_dict())} | ({"results.csv": table} if table else {})
+    frames = (name for name in result._frames if exports or name == "runs")
+    texts |= {CSV_FILES[name]: to_csv(result.frame(name)) for name in frames}
+    return {name: text.encode(errors="replace") for name, text in texts.items()}
 
 
 def _painted(figures: Sequence[Figure]) -> Iterator[tuple[Figure, str, bytes]]:

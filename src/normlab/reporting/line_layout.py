@@ -1,5 +1,6 @@
 """How cells become lines: their colours, dashes and panels."""
 
+import math
 import statistics
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
@@ -162,10 +163,17 @@ def line_layers(
     dash = series | {"scale": {"domain": domain, "range": [line.dash for line in lines]}}
     points: Spec = {"size": 40, "opacity": 1} if dots else _HOVER_ONLY
     strokes = {"strokeDash": dash, "detail": {"field": split}}
-    curves = layer("line", strokes, strokeWidth=1.8, opacity=0.85, clip=True)
+    curves = layer("line", strokes, strokeWidth=1.8, strokeOpacity=0.85, clip=_leaves(rows, y))
     circles = layer("circle", {"tooltip": tips}, clip=not dots, **points)
     both = [curves, circles if dots else circles | {FOR_HOVER: True}]
     return {"data": {"values": rows}, "encoding": {"x": x, "y": y, "color": colour}, "layer": both}
+
+
+def _leaves(rows: Sequence[Spec], y: Spec) -> bool:
+    """True if a line may leave its axis. A clipped line takes several times as long to paint."""
+    low, high = y.get("scale", {}).get("domain", (-math.inf, math.inf))
+    values = (row.get(y["field"]) for row in rows)
+    return not rows or any(value is not None and not low <= value <= high for value in values)
 
 
 def early_step_axis(last: int) -> Spec:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from normlab.core.readings import ROUNDING, BlockPlacement, Reading, Step
+from normlab.core.readings import ROUNDING, BlockPlacement, Reading
 from normlab.core.text import rate_text
 from normlab.probe.judging import thresholds as limit
 
@@ -94,23 +94,23 @@ class GradientRatio:
         self._steep_since: int | None = None
         self._level_since: int | None = None
 
-    def add(self, step: Step, is_gaining: bool) -> None:
+    def add(self, step: int, gradient: Sequence[float | None], is_gaining: bool) -> None:
         """A model that gains reads its input, so its last stack is then sound, or is no stack."""
         ratios = {}
         for stack in self._stacks:
             # A block that is frozen, skipped or behind a closed gate has no gradient.
-            norms = [*filter(None, step.gradient[stack.start : stack.stop])]
+            norms = [*filter(None, gradient[stack.start : stack.stop])]
             if len(norms) > 1 and math.isfinite(ratio := norms[-1] / norms[0]):
                 ratios[stack] = 1.0 if is_gaining and stack == self._stacks[-1] else ratio
         if not ratios:
             return
         self._steepest = max(ratios, key=ratios.__getitem__)
         self.value = ratios[self._steepest]
-        steep = self._steep_since = since(self._steep_since, step.step, self.value > limit.STEEP)
-        level = self._level_since = since(self._level_since, step.step, self.value < limit.LEVEL)
-        if level is not None and step.step - level >= limit.FEWEST_STEPS:
+        steep = self._steep_since = since(self._steep_since, step, self.value > limit.STEEP)
+        level = self._level_since = since(self._level_since, step, self.value < limit.LEVEL)
+        if level is not None and step - level >= limit.FEWEST_STEPS:
             self.lost_since = None
-        elif steep is not None and step.step - steep + 1 >= limit.STEEP_STEPS:
+        elif steep is not None and step - steep + 1 >= limit.STEEP_STEPS:
             self.lost_since = self.lost_since or steep
 
     def describe(self, names: Sequence[str], families: Sequence[BlockPlacement]) -> str:

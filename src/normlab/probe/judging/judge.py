@@ -138,7 +138,8 @@ class Judge:
             self._recent.append(step)
             self._first_weight_norm = self._first_weight_norm or step.weight_norm
             self._labels += step.labels or limit.NO_GAIN_LABELS // limit.NO_GAIN_STEPS
-            self.ratio.add(step, self.gain is not None and self.gain.share > limit.LUCKY_GAIN)
+            is_gaining = self.gain is not None and self.gain.share > limit.LUCKY_GAIN
+            self.ratio.add(step.step, step.gradient, is_gaining)
             self.course.add(step)
             for code, words in self._order.add(step).items():
                 self._set(code, words)

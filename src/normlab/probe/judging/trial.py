@@ -57,6 +57,12 @@ class TrialJudge(Judge):
                 Reading(**vars(snapshot), rate=rate, loss=loss, low_precision=low_precision)
             )
 
+    def weigh_gradients(self, snapshots: Sequence[Snapshot]) -> None:
+        """Count the gradient ratio too, as a watched run does. It tells a collapse sooner."""
+        for snapshot in snapshots:
+            self.ratio.add(snapshot.step, snapshot.gradient, is_gaining=False)
+        self._judge_collapse()
+
     @property
     def is_signal_gone(self) -> bool:
         return limit.is_gone(self.signal.value, self.low_precision)
