@@ -92,8 +92,11 @@ def score(name, options):
     rivals.insert(1, (stored.once("range test", lambda: range_test(script)), tenth))
     shares = [gain / grid[lr, warmup] for gain in (*own, *(stored.gain(*r, 0) for r in rivals))]
     own, rivals = shares[: len(own)], shares[len(own) :]
+    # The best of a noisy grid is partly luck, which its other seeds show.
+    again = [stored.gain(lr, warmup, seed) / grid[lr, warmup] for seed in SEEDS[1:]]
     print(
-        f"| {name} | {verdict.start} | {lr:g}, {warmup} | {rate}, {verdict.warmup} "
+        f"| {name} | {verdict.start} | {lr:g}, {warmup} "
+        f"| {', '.join(f'{each:.0%}' for each in again)} | {rate}, {verdict.warmup} "
         f"| {verdict.spent / script.steps:.2f} | {', '.join(f'{each:.0%}' for each in own)} "
         f"| {' | '.join(f'{each:.0%}' for each in rivals)} |",
         flush=True,
@@ -108,11 +111,8 @@ def main():
     parser.add_argument("--probes-only", action="store_true", help="and the grid, to fix rules by")
     parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
-    print(
-        "| Script | `start` | Best of the grid | Recommended | Cost | Its gain, by seed ",
-        end="",
-    )
-    print("| As written | The range test | 3e-4 |")
+    print("| Script | `start` | Best of the grid | Its gain in other seeds | Recommended ", end="")
+    print("| Cost | Its gain, by seed | As written | The range test | 3e-4 |")
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         jobs = {name: pool.submit(score, name, options) for name in options.scripts}
         scores = {name: job.result() for name, job in jobs.items()}

@@ -119,6 +119,28 @@ def two_post_norm_roads(m, x):
     return x
 
 
+def closed(m, x):
+    return norm(m.body(x))
+
+
+def two_closed_stacks(m, x):
+    return m.second(m.first(x))
+
+
+def one_block_and_its_norm(m, x):
+    attention, feed = m.blocks[0]
+    x = x + attention(norm(x))
+    return norm(x + feed(norm(x)))
+
+
+def streams_that_read_each_other(m, x):
+    one, other = m.left(x), m.right(x)
+    for ours, theirs in m.reads:
+        one = one + ours(norm(one), norm(other))
+        other = other + theirs(norm(other), norm(one))
+    return norm(one), norm(other)
+
+
 def twice(make):
     return nn.ModuleList([make(), make()])
 
@@ -157,6 +179,18 @@ CASES = [
         {"local": twice(lambda: nn.Linear(WIDTH, WIDTH))},
         ("post", 2, 6, 1, False),
     ),
+    (two_closed_stacks, {"first": Model(closed), "second": Model(closed)}, ("pre", 4, 8, 2, True)),
+    (
+        two_closed_stacks,
+        {"first": Model(one_block_and_its_norm), "second": Model(one_block_and_its_norm)},
+        ("mixed", 2, 4, 1, False),
+    ),
+    (
+        streams_that_read_each_other,
+        {"left": nn.Linear(WIDTH, WIDTH), "right": nn.Linear(WIDTH, WIDTH)}
+        | {"reads": twice(lambda: twice(Attention))},
+        ("pre", 4, 4, 2, True),
+    ),
 ]
 X = torch.randn(2, 6, WIDTH)
 
@@ -168,6 +202,27 @@ def test_structure(rule, parts, truth):
     blocks, stacks = (len({row[key] for row in rows}) for key in ("block", "stack"))
     assert (result.placement, blocks, len(rows), stacks, result.final_norm) == truth
     assert result.faults == [] and not result.embedding_norm
+
+
+def test_taking_away_a_moving_average_begins_no_block():
+    def decomposed(m, x):
+        for layer in m.layers():
+            x = x + layer(x)
+            x = x - functional.avg_pool1d(x.mT, 3, 1, 1).mT
+        return x
+
+    rows = normlab.inspect(Model(decomposed), X).sublayers
+    assert [row["block"] for row in rows if row["counted"]] == [1, 1, 2, 2]
+
+
+def test_a_stream_that_each_block_normalizes_lacks_no_final_norm():
+    def opened(m, x):
+        for attention, feed in m.blocks:
+            x = (h := norm(x)) + attention(h)
+            x = x + feed(norm(x))
+        return x
+
+    assert "missing-final-norm" not in normlab.inspect(Model(opened), X).faults
 
 
 @pytest.mark.parametrize(("axis", "faults"), [(1, []), (3, ["norm-mixes-positions"])])

@@ -43,6 +43,21 @@ def test_a_small_gain_alone_is_no_collapse(perplexity, signal, steps, status):
     assert course(signal, steps).outcome(score) == status
 
 
+@pytest.mark.parametrize(
+    ("first_gradients", "status"),
+    [((1, 1e-4, 1e-5), "collapsed"), ((1, 1e-4, 0.5), "plateau"), ((1, 0.01, 0.01), "plateau")],
+)
+def test_a_gradient_that_stays_steep_tells_a_collapse_before_the_signal(first_gradients, status):
+    snapshots = [
+        Snapshot(step=8 * n, gradient=[first, 1], stream=[], likeness=[], signal=[0.5, 1e-6])
+        for n, first in enumerate(first_gradients)
+    ]
+    judge = TrialJudge(math.log(1030), snapshots, stack_ends=[2])
+    assert judge.status == "plateau"
+    judge.weigh_gradients(snapshots)
+    assert judge.status == status
+
+
 class Classifier(nn.Module):
     def __init__(self, is_blind=False):
         super().__init__()

@@ -34,6 +34,7 @@ from normlab.inspection.stacks import Stack, Unit, find_stacks, is_transposed, m
 from normlab.inspection.tracing import definition_line
 
 _MORE = Operation("other", "+ ...")  # something else joins the stream, such as a long skip
+_FILTERS = ("Conv", "Pooling")
 
 
 @dataclass(frozen=True)
@@ -207,7 +208,7 @@ def _describe_sublayers(
             # A block ends at the first feed-forward after something that mixes tokens.
             ends_block = mixed_yet and unit in feed_forward
             starts_block = not feed_forward or "+" in unit.kind or ends_block
-            mixes = unit not in feed_forward and not (unit.exception and unit.kind == "Conv")
+            mixes = unit not in feed_forward and not (unit.exception and unit.kind in _FILTERS)
             mixed_yet = not starts_block and (mixed_yet or mixes)
             sublayers.append(_describe(unit, number, block, gradients, measured))
     return sublayers

@@ -1,6 +1,7 @@
 """Groups residual sums into stacks, gives each norm to a sublayer, and sees what it covers."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
@@ -130,10 +131,21 @@ def find_stacks(joins: Sequence[Join], nodes: Sequence[Node]) -> list[Stack]:
 
 
 def _begins_a_stage(unit: Unit, before: Stack) -> bool:
-    """True for a plain convolution after the final norm of pre-norm attention blocks."""
-    is_plain = unit.kind == "Conv" and not unit.has_branch_norm and unit.forks_from_a_norm
+    """True after the final norm of pre-norm attention blocks, though the stream goes on."""
+    kinds = Counter(each.kind for each in before.units)
     are_pre = all(each.has_branch_norm and not each.stream_norms for each in before.units)
-    return is_plain and are_pre and any("Attention" in each.kind for each in before.units)
+    if not (unit.forks_from_a_norm and are_pre and any("Attention" in kind for kind in kinds)):
+        return False
+    if unit.kind == "Conv" and not unit.has_branch_norm:
+        return True
+    # One module holds the blocks and their norm. A Conformer's holds one block, and comes again.
+    norm = next(node for node in unit.before if node.norm)
+    holders = [scope for scope in before.units[-1].join.node.scopes if scope in norm.scopes]
+    if not holders or holders[-1] in unit.join.node.scopes or len(before.units) < 2:
+        return False
+    inside = Counter(u.kind for u in before.units if holders[-1] in u.join.node.scopes)
+    is_new = all(unit.join.node.source != each.join.node.source for each in before.units)
+    return inside == kinds and (is_new or min(kinds.values()) > 1)
 
 
 def _side_by_side(nodes: Sequence[Node], joins: Joins) -> dict[Node, tuple[Node, list[Node]]]:
@@ -247,6 +259,9 @@ def _mark_ends(stack: Stack) -> None:
     for unit in units if any(unit.kind != "Conv" for unit in units) else ():
         if unit.kind == "Conv" and unit.family == "none" and len(unit.join.layers) == 1:
             unit.exception = "a convolution without a norm, such as a position encoding"
+    for unit in units:
+        if unit.kind == "Pooling" and unit.family == "none" and unit.branches[0].scale.number < 0:
+            unit.exception = "it only takes away a moving average"
     if first.exception:
         return
     borrows_norm = [unit for unit in units if unit.family == "none" and unit.forks_from_a_norm]

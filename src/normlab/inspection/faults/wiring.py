@@ -61,7 +61,9 @@ def wiring_faults(stacks: Sequence[Stack], mixing: Sequence[PlacedNorm]) -> Iter
         last = stack.units[-1]
         ends_bare = not (stack.final_norms or stack.obscured_by or stack.leads_on or last.exception)
         is_resnet = last.family == "branch-post" and all(u.kind == "Conv" for u in stack.units)
-        if ends_bare and last.family in _NEEDS_FINAL_NORM and not is_resnet:
+        peers = [unit for unit in stack.units[:-1] if unit.kind == last.kind]
+        is_clear = not (peers and peers[-1].stream_norms)  # else the stream grew for one block only
+        if ends_bare and is_clear and last.family in _NEEDS_FINAL_NORM and not is_resnet:
             yield Suspect(
                 "missing-final-norm",
                 f"No norm follows the last sum, in {_where([last])}, so the stream leaves at "

@@ -256,7 +256,7 @@ def _window(cell: CellRuns) -> str:
         f"This failure was seen with {size}, at a learning rate of {rate_text(train.lr)}, on this "
         "text. Such a result holds only within a window of rates and depths. With a lower rate or "
         "fewer blocks, a model may train without any help; at a far higher rate, none does. "
-        "`normlab play` lets you move both, and maps the window."
+        "The command normlab play lets you move both, and maps the window."
     )
 
 
