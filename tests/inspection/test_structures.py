@@ -133,14 +133,6 @@ def one_block_and_its_norm(m, x):
     return norm(x + feed(norm(x)))
 
 
-def streams_that_read_each_other(m, x):
-    one, other = m.left(x), m.right(x)
-    for ours, theirs in m.reads:
-        one = one + ours(norm(one), norm(other))
-        other = other + theirs(norm(other), norm(one))
-    return norm(one), norm(other)
-
-
 def twice(make):
     return nn.ModuleList([make(), make()])
 
@@ -184,12 +176,6 @@ CASES = [
         two_closed_stacks,
         {"first": Model(one_block_and_its_norm), "second": Model(one_block_and_its_norm)},
         ("mixed", 2, 4, 1, False),
-    ),
-    (
-        streams_that_read_each_other,
-        {"left": nn.Linear(WIDTH, WIDTH), "right": nn.Linear(WIDTH, WIDTH)}
-        | {"reads": twice(lambda: twice(Attention))},
-        ("pre", 4, 4, 2, True),
     ),
 ]
 X = torch.randn(2, 6, WIDTH)

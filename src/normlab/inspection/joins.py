@@ -220,19 +220,12 @@ def _on_residual_streams(joins: dict[Node, Join]) -> list[Join]:
 
 def _is_another_stream(inner: Join, outer: Join, joins: Joins) -> bool:
     """True if attention only reads it, as its context: it began elsewhere, and has its own road."""
-    road = _whole_road(inner, joins)
-    if road[-1].comes_from(outer.fork):
-        return False
-    is_alike = inner.node.size == outer.node.size  # as the two halves of a reversible block are
-    other = _whole_road(outer, joins) if is_alike else stream_before(outer.fork, joins)
-    return set(road).isdisjoint(other)
-
-
-def _whole_road(join: Join, joins: Joins) -> list[Node]:
-    road = stream_before(join.fork, joins)
+    road = stream_before(inner.fork, joins)
     while road[-1] in joins:
         road += stream_before(joins[road[-1]].fork, joins)
-    return road
+    is_shared = not set(road).isdisjoint(stream_before(outer.fork, joins))
+    is_its_own = is_shared or road[-1].comes_from(outer.fork)
+    return not is_its_own and inner.node.size != outer.node.size
 
 
 def _is_stack(inner: list[Join], outer: Join, joins: Joins) -> bool:

@@ -179,8 +179,10 @@ def _mark_strays(stacks: Sequence[Stack]) -> None:
     lone = [stack.units[0] for stack in stacks if len(stack.units) == 1]
     stacked = [unit for stack in stacks if len(stack.units) > 1 for unit in stack.units]
     if len(lone) * 2 <= len(stacked):
+        attending = [unit for unit in lone if "Attention" in unit.kind and unit.has_branch_norm]
         for unit in lone:
-            if not any(_is_same_layer(unit, each) for each in stacked):
+            peers = [*stacked, *(each for each in attending if each is not unit)]
+            if not any(_is_same_layer(unit, each) for each in peers):
                 unit.exception = "outside the stack of blocks"
 
 
