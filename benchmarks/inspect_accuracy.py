@@ -3,10 +3,11 @@
     pip install --no-deps timm==1.0.32 vit-pytorch==1.26.14 monai==1.6.2
     pip install ".[benchmarks]" diffusers==0.43.0
     # and what the last files in inspect_cases name
-    python benchmarks/inspect_accuracy.py [fitted | held_out | unseen]
+    python benchmarks/inspect_accuracy.py [--earlier]
 
 A reading is right if its placement, block count, QK-norm and final norm all are, and it reports no
-fault that the model lacks. The rules were fitted on the first two sets, and never on the last.
+fault that the model lacks. inspect_cases/drawn.py is the latest held-out set. Each of the other
+files was held out once, and has been fitted to since.
 """
 
 import argparse
@@ -47,13 +48,12 @@ def takes_made_up_inputs(model):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument(
-        "set", choices=["fitted", "held_out", "unseen"], nargs="?", default="unseen"
-    )
+    parser.add_argument("--earlier", action="store_true", help="the fitted models")
     parser.add_argument("--only", default="", help="a part of the models' names")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    paths = sorted(Path(__file__).parent.glob(f"inspect_cases/*{options.set}*.py"))
+    paths = sorted(Path(__file__).parent.glob("inspect_cases/[a-z]*.py"))
+    paths = [path for path in paths if (path.stem != "drawn") == options.earlier]
     files = [importlib.import_module(f"inspect_cases.{path.stem}") for path in paths]
     tally = Counter()
     for case in (case for file in files for case in file.CASES if options.only in case.name):
