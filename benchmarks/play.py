@@ -39,7 +39,7 @@ def timed(playwright, seed):
         first = until("document.querySelector('#loss .mark-line path')", began)
         settled = until("document.querySelector('#pair').textContent", began)
         verdict, answers = page.inner_text("#pair"), []
-        for key, blocks in (("ArrowLeft", 8), ("End", 24), ("Home", 1), ("ArrowRight", 2)):
+        for key, blocks in (("ArrowLeft", 12), ("End", 24), ("Home", 1), ("ArrowRight", 2)):
             page.wait_for_timeout(300 + 130 * seed)
             pressed = time.monotonic()
             page.locator("[name=depth]").first.press(key)

@@ -92,7 +92,7 @@ def test_the_default_pair_parts_and_a_rescue_brings_the_collapsed_run_back(visit
     expect(page.locator("#pair")).to_have_text("The left learns, and the right has collapsed.")
     expect(verdict(page, 1)).to_contain_text("no longer depends on the input")
     expect(page.locator("#map .window")).to_have_count(1)
-    assert [road.locator(".normed").count() for road in page.locator(".road").all()] == [0, 12]
+    assert [road.locator(".normed").count() for road in page.locator(".road").all()] == [0, 16]
     assert page.locator(".sample mark").count() == 2
     page.get_by_label("Rescue the right run").press("Enter")
     expect(page.locator("#pair")).to_have_text("Each learns.")

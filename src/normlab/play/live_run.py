@@ -21,7 +21,8 @@ from normlab.train.settings import resolve
 from normlab.train.text_problems import built_in_problem
 from normlab.train.trial import Trial
 
-_READINGS = {1, 2, 4, 6, 12, *range(8, STEPS + 1, 8)}
+_READ_EVERY = 8
+_READINGS = {1, 2, 4, 6, 12, *range(_READ_EVERY, STEPS + 1, _READ_EVERY)}
 _SCORE_EVERY, _SAMPLE_EVERY, _SAMPLE_TOKENS = 32, 64, 32
 _KEPT_STATES = 3
 _FAILED = ("collapsed", "diverged")
@@ -40,11 +41,12 @@ class LiveRun:
     ) -> None:
         self._seed, self._corpus, self._folder, self._send = seed, corpus, folder, send
         self._is_rescued, self._status = False, "plateau"
+        self._baseline = math.log(corpus.record.baselines.unigram)
         self._begin(recipe)
         drawn = wirings(PLACEMENT, BUILT_IN[recipe.placement], recipe.depth)
         self._send(
             "began",
-            baseline=math.log(corpus.record.baselines.unigram),
+            baseline=self._baseline,
             hasRoadNorm=all(each.has_norm_on_road for each in drawn),
         )
         self._read()
@@ -62,7 +64,7 @@ class LiveRun:
         self._updates = trial.updates(0, self._history.ramp)
         self._states = deque[_State](maxlen=_KEPT_STATES)
         self._score: Score | None = None
-        self._loss = 0.0
+        self._loss, self._recent_loss = 0.0, self._history.initial_loss
 
     @property
     def is_over(self) -> bool:
@@ -72,6 +74,7 @@ class LiveRun:
         """Make one update. A step by hand is always measured."""
         update, history = next(self._updates), self._history
         self._loss = update.loss.item()
+        self._recent_loss += (self._loss - self._recent_loss) / 4
         history.add(update.step, update.rate, self._loss, STEPS)
         self._send("point", step=update.step, loss=self._loss, rate=update.rate)
         if is_by_hand or update.step in _READINGS or self.is_over:
@@ -104,6 +107,7 @@ class LiveRun:
         problem = self._trial.problem
         self._history = History(**load_checkpoint(state.path, problem.model, problem.optimizer))
         self._recipe, self._loss, self._score = state.recipe, 0.0, None
+        self._recent_loss = 0.0
         self.set_rate(state.recipe.rate if gentler else cut)
         how = f"to step {self._history.step}, where it was still learning, and goes on"
         self._tell_rescue(f"{how} at a rate of {rate_text(self._recipe.rate)}")
@@ -121,8 +125,7 @@ class LiveRun:
         """Tell the page how it stands. The slow parts come last, and only now and then."""
         problem, history = self._trial.problem, self._history
         step, snapshot = history.step, history.snapshots[-1]
-        every = _SCORE_EVERY // 2 if self._status == "plateau" and step > 32 else _SCORE_EVERY
-        is_scored = step > 0 and not is_quick and (step % every == 0 or self.is_over)
+        is_scored = step > 0 and not is_quick and (self._is_score_due() or self.is_over)
         if is_scored:
             self._score = problem.brief_score() if math.isfinite(self._loss) else Score(math.nan)
         self._status, text = self._verdict()
@@ -135,6 +138,14 @@ class LiveRun:
         if not is_quick and (step % _SAMPLE_EVERY == _SAMPLE_EVERY // 4 or self.is_over):
             prompt, sample = problem.sample(_SAMPLE_TOKENS)
             self._send("sample", step=step, prompt=prompt, sample=sample)
+
+    def _is_score_due(self) -> bool:
+        """A score costs several steps. On a plateau, it waits for the training loss to leave it."""
+        step = self._history.step
+        if self._status != "plateau":
+            return step % _SCORE_EVERY == 0
+        has_left = self._recent_loss < self._baseline - limit.BEATS_BASELINE
+        return step % (_READ_EVERY if has_left else 3 * _SCORE_EVERY) == 0
 
     def _verdict(self) -> tuple[str, str]:
         """The judge's status, in the words of a watched run, and its sentence."""

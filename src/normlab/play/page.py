@@ -17,8 +17,9 @@ _STOPS = {
     "depth": [1, 2, 4, 6, 8, 12, 16, 24],
     "warmup": [0, 10, 20, 40, 70, 100, 140, 200, 300, "auto"],
 }
-_MAP = {"rate": [2.5e-4, 1e-3, 4e-3, 0.016, 0.064, 0.25], "depth": [2, 4, 8, 12, 24]}
-_PRE = {"placement": "pre", "depth": 12, "rate": 4e-3, "warmup": 0}
+_MAP = {"rate": [2.5e-4, 1e-3, 4e-3, 0.016, 0.064, 0.25], "depth": [2, 4, 8, 16, 24]}
+# With 12 blocks, post-norm escapes in about one seed of 16.
+_PRE = {"placement": "pre", "depth": 16, "rate": 4e-3, "warmup": 0}
 _POST = _PRE | {"placement": "post"}
 _WARMED = _POST | {"warmup": 140}
 
