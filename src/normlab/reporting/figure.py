@@ -27,6 +27,7 @@ GREY = "#777777"  # shows on white, and in the dark theme
 VIRIDIS = ["#440154", "#3b528b", "#21918c", "#5ec962", "#fde725"]
 DASHES = ([1000, 0], [7, 4], [2, 3])  # a solid line of short dashes is slow to paint
 FONT = "Liberation Sans, Helvetica, Arial, sans-serif"
+UNLIMITED = {"labelLimit": 0}  # for numbers: a label that may be cut is measured again and again
 
 _TITLES = {"titleFontSize": 13, "titleFontWeight": "normal"}
 _CONFIG: Spec = {
@@ -34,6 +35,7 @@ _CONFIG: Spec = {
     "view": {"stroke": None},
     "title": {"fontSize": 14, "anchor": "start", "frame": "group", "limit": 420},
     "axis": {"labelFontSize": 12, "gridColor": "#ececec", **_TITLES},
+    "axisQuantitative": UNLIMITED,
     "legend": {"labelFontSize": 13, "orient": "top", "labelLimit": 320, "titleLimit": 320}
     | _TITLES,
 }

@@ -80,8 +80,9 @@ def _painted(figures: Sequence[Figure]) -> Iterator[tuple[Figure, str, bytes]]:
         drawn = zip(share, json.loads(done.stdout), strict=True)
         return [(figure, svg, base64.b64decode(png)) for figure, (svg, png) in drawn]
 
+    by_size = sorted(figures, key=lambda figure: -len(figure.panels))
     with ThreadPoolExecutor(painters) as pool:
-        for share in pool.map(paint, [figures[first::painters] for first in range(painters)]):
+        for share in pool.map(paint, [by_size[first::painters] for first in range(painters)]):
             yield from share
 
 

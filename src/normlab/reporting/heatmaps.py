@@ -7,7 +7,16 @@ from collections.abc import Mapping, Sequence
 
 from normlab.core.readings import Snapshot
 from normlab.reporting.cells import CellRuns
-from normlab.reporting.figure import ColourScale, Figure, Spec, category, layer, short, tooltip
+from normlab.reporting.figure import (
+    UNLIMITED,
+    ColourScale,
+    Figure,
+    Spec,
+    category,
+    layer,
+    short,
+    tooltip,
+)
 from normlab.reporting.line_layout import MOST_PANELS
 from normlab.reporting.measures import CAPTIONS, left_out
 
@@ -54,10 +63,10 @@ def heatmap(
     for row in (row for rows in grids for row in rows):
         row["shade"] = max(row["value"], low)
     scale = ColourScale(unit, low, high, is_log=bool(decades))
-    steps = {"labelAngle": 0, "labelOverlap": "greedy", "labelSeparation": 6}
+    steps = {"labelAngle": 0, "labelOverlap": "greedy", "labelSeparation": 6} | UNLIMITED
     encoding = {
         "x": category("step", "step", axis=steps),
-        "y": category("block", "block", sort="descending", axis={"labelOverlap": True}),
+        "y": category("block", "block", sort="descending", axis={"labelOverlap": True} | UNLIMITED),
         "color": scale.encoding("shade", format="~g", gradientLength=280),
         "tooltip": tooltip(step="step", block="block", value=unit),
     }
