@@ -133,6 +133,29 @@ def one_block_and_its_norm(m, x):
     return norm(x + feed(norm(x)))
 
 
+def gated_parallel(m, x):
+    gate, x = m.gate(x), m.embed(x)
+    for attention, feed in m.blocks:
+        h = norm(x)
+        x = x + gate * (attention(h) + feed(h))
+    return norm(x)
+
+
+def block_with_a_tail(m, x):
+    attention, feed = m.blocks[0]
+    x = x + attention(norm(x))
+    x = x + feed(norm(x))
+    return x + m.local(norm(x).mT).mT
+
+
+def with_a_tail():
+    return Model(block_with_a_tail, local=convolutions(3)[0])
+
+
+def projected_out_and_in(m, x):
+    return norm(m.later.body(m.into(m.out(m.body(x)))))
+
+
 def twice(make):
     return nn.ModuleList([make(), make()])
 
@@ -176,6 +199,21 @@ CASES = [
         two_closed_stacks,
         {"first": Model(one_block_and_its_norm), "second": Model(one_block_and_its_norm)},
         ("mixed", 2, 4, 1, False),
+    ),
+    (
+        lambda m, x: norm(m.second(m.first(x))),
+        {"first": with_a_tail(), "second": with_a_tail()},
+        ("pre", 2, 6, 1, True),
+    ),
+    (
+        projected_out_and_in,
+        {"later": Model(None), "out": nn.Linear(WIDTH, 8), "into": nn.Linear(8, WIDTH)},
+        ("pre", 4, 8, 2, True),
+    ),
+    (
+        gated_parallel,
+        {"gate": nn.Linear(WIDTH, WIDTH), "embed": nn.Linear(WIDTH, WIDTH)},
+        ("parallel", 2, 2, 1, True),
     ),
 ]
 X = torch.randn(2, 6, WIDTH)

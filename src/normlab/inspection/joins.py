@@ -339,12 +339,15 @@ def _shared(terms: Sequence[Term]) -> Scale:
     return Scale(number, (), number)
 
 
-def _joins_an_mlp(cat: Node, attention: Node, fork: Node) -> bool:
-    """True if attention's result and an MLP's hidden layer share a matrix, as in PaLM."""
-    beside = [part for part in cat.sources if not part.comes_from(attention)]
-    if not cat.comes_from(attention) or not beside:
+def _joins_an_mlp(meeting: Node, attention: Node, fork: Node) -> bool:
+    """True if an MLP is added to attention's result, or shares its last matrix, as in PaLM."""
+    beside = [part for part in meeting.sources if not part.comes_from(attention)]
+    if meeting.name not in ("cat", "add") or not meeting.comes_from(attention) or not beside:
         return False
     own = [node for node in between(fork, beside) if not attention.comes_from(node)]
+    layers = [node for node in own if node.role is Role.LAYER]
+    if meeting.name == "add" and (len(layers) < 2 or not all(map(_is_per_token, layers))):
+        return False
     return any(map(is_nonlinear, own)) and not any(map(is_attention, own))
 
 
@@ -357,7 +360,8 @@ def _is_per_token(layer: Node) -> bool:
 def _kind(fork: Node, nodes: Sequence[Node]) -> str:
     layers = [node for node in nodes if node.role is Role.LAYER]
     if attentions := [node for node in layers if is_attention(node)]:
-        if any(_joins_an_mlp(node, attentions[0], fork) for node in nodes if node.name == "cat"):
+        meetings = (n for n in nodes if n.name == "cat" or not any(e.comes_from(n) for e in layers))
+        if any(_joins_an_mlp(node, attentions[0], fork) for node in meetings):
             return "Attention+MLP"
         keys = queries_and_keys(attentions[0])[1]
         origin = unscaled(fork)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -202,9 +202,13 @@ def _describe_sublayers(
     sublayers, block = [], 0
     for units in _series(stacks):
         feed_forward = _feed_forward([*units])
-        mixed_yet, starts_block = False, True
+        mixed_yet, starts_block, members = False, True, list[Unit]()
         for unit, number in units.items():
+            if starts_block and _closes_block(unit, members, units):
+                sublayers.append(_describe(unit, number, block, gradients, measured))
+                continue
             block += starts_block
+            members = [unit] if starts_block else [*members, unit]
             # A block ends at the first feed-forward after something that mixes tokens.
             ends_block = mixed_yet and unit in feed_forward
             starts_block = not feed_forward or "+" in unit.kind or ends_block
@@ -212,6 +216,14 @@ def _describe_sublayers(
             mixed_yet = not starts_block and (mixed_yet or mixes)
             sublayers.append(_describe(unit, number, block, gradients, measured))
     return sublayers
+
+
+def _closes_block(unit: Unit, block: Sequence[Unit], units: Collection[Unit]) -> bool:
+    """True for a last feed-forward or convolution that one module holds with a whole block."""
+    if len(block) < 2 or unit.kind not in (*FEED_FORWARD, "Conv"):
+        return False
+    held = ({u for u in units if scope in u.join.node.scopes} for scope in unit.join.node.scopes)
+    return {*block, unit} in held
 
 
 def _series(stacks: Sequence[Stack]) -> list[dict[Unit, int]]:
@@ -256,7 +268,9 @@ def _unexplained_layers(nodes: Sequence[Node], stacks: Sequence[Stack]) -> Itera
         ends = [end for other in main if fork.comes_from(end := other.units[-1].join.node)]
         stray = []
         if stack in main and ends and ends[-1].shape == fork.shape:
-            stray = [node for node in between(ends[-1], [fork]) if node.is_weighted_layer][1:]
+            road = [node for node in between(ends[-1], [fork]) if node not in covered]
+            is_linear = not any(is_nonlinear(node) or is_attention(node) for node in road)
+            stray = [] if is_linear else [node for node in road if node.is_weighted_layer][1:]
         elif stack in main and not ends:
             stray = [node for node in attentions if fork.comes_from(node)]
         for node in stray[:1]:
