@@ -137,7 +137,8 @@ class LiveRun:
             self._states.append(_State(path, self._recipe))
         if not is_quick and (step % _SAMPLE_EVERY == _SAMPLE_EVERY // 4 or self.is_over):
             prompt, sample = problem.sample(_SAMPLE_TOKENS)
-            self._send("sample", step=step, prompt=prompt, sample=sample)
+            whole = sample.replace("\ufffd", "")  # it may draw a byte that is part of a letter
+            self._send("sample", step=step, prompt=prompt, sample=whole)
 
     def _is_score_due(self) -> bool:
         """A score costs several steps. On a plateau, it waits for the training loss to leave it."""

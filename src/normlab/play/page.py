@@ -41,8 +41,9 @@ GUIDE: list[dict[str, Any]] = [
         "sides": [_PRE, _POST],
         "paused": True,
         "text": [
-            "Both are paused at their start. Press Step about ten times, and watch the blue bars: "
-            "they show how much of the input is left after each block.",
+            "Both are paused. The blue bars show how much of the input is left after each block. "
+            "Press Step six times, and they shrink in both. Then press Go on: on the left they "
+            "come back, and on the right they fade away towards the top.",
             "Each block soon adds large numbers that ignore the input. Post-norm then shrinks "
             "everything to make room, the input too, in block after block. The correction that "
             "comes back down, in orange, fades in the same way. So it cannot learn its way out.",
