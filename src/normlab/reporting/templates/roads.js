@@ -66,7 +66,7 @@ function drawRoads(place) {
           return { ...panel, title, data: { values } };
         }),
     );
-    const view = await drawChart(make("div", {}), { ...sheet, concat });
+    const { view } = await vegaEmbed(make("div", {}), { ...sheet, concat }, { mode: "vega-lite" });
     make("a", { href: await view.toImageURL(kind, 1.5), download: link.href.split("/").at(-1) }).click();
     view.finalize();
   }
