@@ -72,9 +72,9 @@ GUIDE: list[dict[str, Any]] = [
     },
     {
         "title": "What was the warmup for?",
-        "sides": [_WARMED | {"depth": 4}, _POST | {"depth": 4}],
+        "sides": [_WARMED | {"depth": 2}, _POST | {"depth": 2}],
         "text": [
-            "Post-norm again, with warmup and without, but with only 4 blocks. Is the warmup "
+            "Post-norm again, with warmup and without, but with only 2 blocks. Is the warmup "
             "still needed? Press squares of the map to try other rates and depths. Warmup decides "
             "only within a window: under it both learn, and over it neither does.",
             "So warmup was making up for other choices: a norm on the main road, many blocks and "

@@ -80,4 +80,6 @@ def test_a_longer_probe_outlasts_a_plateau(no_figure_files):
     assert 1e-3 < verdict.recommended_rate < 6e-3 and verdict.spent <= RUN
     result = save_script_check(Store(Path("out")), verdict.record, print)
     assert "a longer probe at" in result.finding and result.probes[-1]["steps"] == 600
+    line, dots, *_ = result.figure("rates").to_vega_lite()["concat"][0]["layer"]
+    assert dots["data"]["values"][len(line["data"]["values"])]["outcome"] == "learns"
     assert checked(3e-2, plateau=RUN).recommended_rate is None

@@ -232,13 +232,16 @@ def _by_rate(verdict: ScriptVerdict) -> Figure | None:
         return None
     known = [each.loss for each in verdict.tried if math.isfinite(each.loss)]
     top = max(_top(verdict), min(known, default=0.0))
+    probes = [(each.rate, each.loss, each.start) for each in verdict.tried]
+    if longer := verdict.longer:
+        probes.append((longer.peak or 0.0, late_loss(longer), longer.start))
     rows = [
         {
-            "rate": each.rate,
-            "loss": short(min(each.loss, top)),
-            "outcome": each.start.replace("collapses", "fails"),
+            "rate": rate,
+            "loss": short(min(loss, top)),
+            "outcome": start.replace("collapses", "fails"),
         }
-        for each in verdict.tried
+        for rate, loss, start in probes
     ]
     named = {"recommended": verdict.recommended_rate, "as written": verdict.first.own_peak}
     marks = [{"rate": rate, "name": name} for name, rate in named.items() if rate]
@@ -250,10 +253,9 @@ def _by_rate(verdict: ScriptVerdict) -> Figure | None:
     colour = {"field": "outcome", "type": "nominal", "title": None, "scale": scale, "legend": {}}
     tips = tooltip(rate="rate", loss="loss", outcome="outcome")
     dots = layer("circle", {"x": x, "y": y, "color": colour, "tooltip": tips}, size=110, opacity=1)
-    layers = [
-        {"data": {"values": rows}, **each}
-        for each in (layer("line", {"x": x, "y": y}, color=GREY), dots)
-    ]
+    line = layer("line", {"x": x, "y": y}, color=GREY)
+    layers = [line | {"data": {"values": rows[: len(verdict.tried)]}}]
+    layers.append(dots | {"data": {"values": rows}})
     for index, mark in enumerate(marks):
         ink = GREEN if mark["name"] == "recommended" else GREY
         rule = layer("rule", {"x": x}, color=ink, strokeDash=[4, 3])
@@ -262,6 +264,7 @@ def _by_rate(verdict: ScriptVerdict) -> Figure | None:
     reading = (
         "Each dot is a probe; lower is better. One that ends over the first loss is drawn there."
     )
+    reading += " The dot beside the line is the longer probe." * bool(longer)
     lines = [Line(name, ink, DASHES[0]) for name, ink in inks.items()]
     panel = {"height": 260, "layer": layers}
     return Figure("rates", "The loss at each rate", reading, [panel], lines)
