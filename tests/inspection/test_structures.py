@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional
 
@@ -237,6 +238,79 @@ def test_taking_away_a_moving_average_begins_no_block():
 
     rows = normlab.inspect(Model(decomposed), X).sublayers
     assert [row["block"] for row in rows if row["counted"]] == [1, 1, 2, 2]
+
+
+def test_taking_away_a_season_is_not_counted():
+    def decomposed(m, x):
+        for layer in m.layers():
+            x = x - torch.fft.irfft(torch.fft.rfft(x, dim=1)[:, :2], n=6, dim=1)
+            x = norm(x + layer(x))
+        return x
+
+    result = normlab.inspect(Model(decomposed), X)
+    assert result.placement == "post"
+    assert [row["block"] for row in result.sublayers if row["counted"]] == [1, 1, 2, 2]
+
+
+class Residual(nn.Module):
+    def __init__(self, branch, skip=None):
+        super().__init__()
+        self.branch, self.skip = branch, skip or nn.Identity()
+
+    def forward(self, x, *context):
+        return self.skip(x) + self.branch(norm(x), *context)
+
+
+class AlongTime(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x.mT).mT
+
+
+def block_numbers(model, inputs=X):
+    return [row["block"] for row in normlab.inspect(model, inputs).sublayers if row["counted"]]
+
+
+@pytest.mark.parametrize("layer_type", ["basic", "bottleneck"])
+def test_a_resnet_has_the_blocks_of_its_config(layer_type):
+    sizes = {"embedding_size": 8, "hidden_sizes": [16, 32, 64], "depths": [2, 3, 2]}
+    model = transformers.ResNetModel(transformers.ResNetConfig(layer_type=layer_type, **sizes))
+    result = normlab.inspect(model, torch.randn(2, 3, 64, 64))
+    assert result.placement == "branch-post"
+    assert [row["block"] for row in result.sublayers] == [1, 2, 3, 4, 5, 6, 7]
+
+
+def test_an_adapter_beside_a_layer_is_no_block():
+    def rule(m, x):
+        return norm(m.body(m.embed(x) + m.adapter(x)))
+
+    model = Model(rule, embed=nn.Linear(WIDTH, WIDTH), adapter=mlp())
+    assert [row["block"] for row in normlab.inspect(model, X).sublayers] == [1, 1, 2, 2]
+
+
+def test_a_stage_of_convolutions_is_no_part_of_the_next_block():
+    local = nn.Sequential(*(Residual(AlongTime(each)) for each in convolutions(3)))
+    model = Model(lambda m, x: norm(m.body(m.local(x))), local=local)
+    assert block_numbers(model) == [1, 2, 3, 3, 4, 4]
+
+
+def test_a_convolution_before_attention_is_no_feed_forward():
+    local = [Residual(AlongTime(each)) for each in convolutions(3)]
+    assert block_numbers(nn.Sequential(*local, Residual(Attention()))) == [1, 2, 3]
+
+
+def test_two_streams_that_share_their_layers_are_both_read():
+    def rule(m, x, y):
+        y = m.cross(y, x)
+        return norm(m.cross(x, y))
+
+    assert len(block_numbers(Model(rule, cross=Residual(Attention())), (X, -X))) == 2
+
+
+def test_a_sum_that_is_not_read_makes_the_placement_unknown():
+    odd = Residual(mlp(), skip=mlp())
+    result = normlab.inspect(nn.Sequential(odd, Residual(Attention()), Residual(mlp())), X)
+    assert result.placement == "unknown"
+    assert "In 0 (1 sublayer)" in result.finding and "has no plain skip" in result.finding
 
 
 def test_a_stream_that_each_block_normalizes_lacks_no_final_norm():

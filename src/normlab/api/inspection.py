@@ -35,15 +35,15 @@ def inspect(
     The model is left as it was.
 
     A sublayer is a sum of the stream and a branch that is computed from it. A block runs up to the
-    first feed-forward after something that mixes tokens. A stack is an unbroken stream of blocks. A
-    lone sum in a head, a convolution that encodes positions, and a first sublayer that has only the
-    embedding's norm are shown, and not counted.
+    first feed-forward after something that mixes tokens, and each of a list of like modules begins
+    one. A stack is an unbroken stream of blocks. A lone sum in a head, a convolution that encodes
+    positions, and a first sublayer that has only the embedding's norm are shown, and not counted.
 
     Only what these inputs run in eval mode is seen, up to 150,000 operations, and neither the loss
     nor the labels. Work outside torch is `unknown` unless it behaves as a norm. A projected skip is
-    read only around attention. A reversible block is read as one sublayer. A model that takes time
-    first gets `mixes-batch` if its first axis is no longer than its second. Without weights no
-    fault can be confirmed.
+    read around attention, and where it opens a stage, as in a ResNet. A reversible block is read as
+    one sublayer. A model that takes time first gets `mixes-batch` if its first axis is no longer
+    than its second. Without weights no fault can be confirmed.
 
     Args:
         model: A `torch.nn.Module`, or any target that `check` takes.

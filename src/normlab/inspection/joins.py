@@ -70,13 +70,20 @@ def find_joins(nodes: Sequence[Node]) -> list[Join]:
         if node not in absorbed and _addends(node):
             sums[node] = list(_terms(node, absorbed))
     joins: dict[Node, Join] = {}
+    unsure = set()  # a sum of two layers is as often no block, as in LoRA
     for node in reversed(sums):
         if join := _as_join(node, sums[node], joins):
             join = _without_extras(join, sums[node], joins)
             joins[join.node] = join
         elif join := _with_projected_skip(node, sums[node], joins):
             joins[node] = join
-    return _on_residual_streams(joins)
+            if not any(map(is_attention, join.branch_nodes)):
+                unsure.add(node)
+    # Such a sum opens a stage if the stream goes on to a plain one that the same line makes.
+    for join in [each for each in joins.values() if each.node not in unsure]:
+        if (before := stream_before(join.fork, joins)[-1]).source == join.node.source:
+            unsure.discard(before)
+    return _on_residual_streams({node: join for node, join in joins.items() if node not in unsure})
 
 
 def stream_before(node: Node, joins: Joins) -> list[Node]:
@@ -164,21 +171,24 @@ def _as_join(node: Node, terms: list[Term], earlier: Joins) -> Join | None:
 
 
 def _with_projected_skip(node: Node, terms: list[Term], earlier: Joins) -> Join | None:
-    """The join of attention that begins a stage, whose skip is pooled or projected."""
+    """The join that begins a stage, whose skip is pooled or projected, as in a ResNet."""
     for skip, branch in itertools.permutations(terms) if len(terms) == 2 else ():
         fork, passed = unscaled(skip.node), list[Node]()
+        fork = unscaled(fork.sources[0]) if fork.norm else fork  # the projection's own norm
         while fork.role in _POOLS and len(fork.sources) == 1 and len(passed) < 2:
             passed.append(fork)
             fork = unscaled(fork.sources[0])
+            if branch.node.comes_from(fork):
+                break
         if not passed or sum(bool(each.weights) for each in passed) > 1:
             continue
         if not branch.node.comes_from(fork) or _is_further_along(branch.node, fork, earlier):
             continue
-        if fork.norm:  # it opens the branch, and the projection shares it
+        if fork.norm and set(node.scopes) <= set(fork.scopes):  # the block's own, on both roads
             fork = unscaled(fork.sources[0])
         projection = Scale(1.0, ("W",), None, parameters=weights_of(passed))
         join = Join(node, fork, Term(fork, projection, skip.added), [branch], [])
-        if any(map(is_attention, join.branch_nodes)):
+        if len(join.layers) > 1 and not set(passed) & set(join.branch_nodes):
             return join
     return None
 
@@ -225,7 +235,8 @@ def _is_another_stream(inner: Join, outer: Join, joins: Joins) -> bool:
         road += stream_before(joins[road[-1]].fork, joins)
     is_shared = not set(road).isdisjoint(stream_before(outer.fork, joins))
     is_its_own = is_shared or road[-1].comes_from(outer.fork)
-    return not is_its_own and inner.node.size != outer.node.size
+    is_twin = inner.node.source == outer.node.source and inner.node.module == outer.node.module
+    return not is_its_own and (is_twin or inner.node.size != outer.node.size)
 
 
 def _is_stack(inner: list[Join], outer: Join, joins: Joins) -> bool:

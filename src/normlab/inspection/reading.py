@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -12,10 +12,12 @@ from normlab.core.readings import finite
 from normlab.core.records import Issue
 from normlab.core.text import count
 from normlab.core.wiring import Operation, Residual
+from normlab.inspection.blocks import find_blocks
 from normlab.inspection.faults import leaks, numerics, wiring
 from normlab.inspection.faults.confirming import Suspect, confirmed
 from normlab.inspection.graph import (
     BROKEN,
+    TORCHSCRIPT,
     Node,
     Role,
     Scale,
@@ -26,15 +28,14 @@ from normlab.inspection.graph import (
     upstream,
     weights_of,
 )
-from normlab.inspection.joins import FEED_FORWARD, Branch, Term, find_joins, mixed_streams
+from normlab.inspection.joins import Branch, Term, find_joins, mixed_streams
 from normlab.inspection.layers import find_norms, is_attention, promote_learned_tokens
 from normlab.inspection.passes import describe_inputs, trace_model
 from normlab.inspection.records import Analysis, Family, NormKind, Sublayer, Weights
-from normlab.inspection.stacks import Stack, Unit, find_stacks, is_transposed, mark_mixing_norms
+from normlab.inspection.stacks import Stack, Unit, find_stacks, mark_mixing_norms
 from normlab.inspection.tracing import definition_line
 
 _MORE = Operation("other", "+ ...")  # something else joins the stream, such as a long skip
-_FILTERS = ("Conv", "Pooling")
 
 
 @dataclass(frozen=True)
@@ -66,8 +67,14 @@ def read(subject: Subject, inputs: Any, are_made_up: bool) -> Analysis:
     stacks = find_stacks(joins, nodes)
     units = [unit for stack in stacks for unit in stack.units]
     mixing = mark_mixing_norms(stacks)
-    sublayers = _describe_sublayers(stacks, trace.backward.gradients, measured=real)
+    gradients = trace.backward.gradients
+    sublayers = [
+        _describe(unit, stack, block, gradients, measured=real)
+        for block, members in enumerate(find_blocks(stacks), start=1)
+        for unit, stack in members.items()
+    ]
     sublayers += _unexplained_layers(nodes, stacks)
+    sublayers += _unread_sums(nodes, stacks)
     placement = _placement(stacks, sublayers)
     main = [stack for stack in stacks if stack.counted] or stacks
     frozen = [name for name, p in subject.model.named_parameters() if not p.requires_grad]
@@ -196,68 +203,6 @@ def _guess_weights(nodes: Sequence[Node], parameters: Mapping[str, Tensor]) -> t
     return "trained", "The weights look trained: the norms' gains or biases are not uniform."
 
 
-def _describe_sublayers(
-    stacks: Sequence[Stack], gradients: Mapping[str, float] | None, measured: bool
-) -> list[Sublayer]:
-    sublayers, block = [], 0
-    for units in _series(stacks):
-        feed_forward = _feed_forward([*units])
-        mixed_yet, starts_block, members = False, True, list[Unit]()
-        for unit, number in units.items():
-            if starts_block and _closes_block(unit, members, units):
-                sublayers.append(_describe(unit, number, block, gradients, measured))
-                continue
-            block += starts_block
-            members = [unit] if starts_block else [*members, unit]
-            # A block ends at the first feed-forward after something that mixes tokens.
-            ends_block = mixed_yet and unit in feed_forward
-            starts_block = not feed_forward or "+" in unit.kind or ends_block
-            mixes = unit not in feed_forward and not (unit.exception and unit.kind in _FILTERS)
-            mixed_yet = not starts_block and (mixed_yet or mixes)
-            sublayers.append(_describe(unit, number, block, gradients, measured))
-    return sublayers
-
-
-def _closes_block(unit: Unit, block: Sequence[Unit], units: Collection[Unit]) -> bool:
-    """True for a last feed-forward or convolution that one module holds with a whole block."""
-    if len(block) < 2 or unit.kind not in (*FEED_FORWARD, "Conv"):
-        return False
-    held = ({u for u in units if scope in u.join.node.scopes} for scope in unit.join.node.scopes)
-    return {*block, unit} in held
-
-
-def _series(stacks: Sequence[Stack]) -> list[dict[Unit, int]]:
-    """The units with their stacks' numbers. A layer on the main road may cut a block in two."""
-    series: list[dict[Unit, int]] = []
-    for number, stack in enumerate(stacks, start=1):
-        first, last = stack.units[0], stacks[number - 2].units[-1]
-        is_fed = number > 1 and first.join.fork.comes_from(last.join.node)
-        is_cut = is_fed and last.kind == "Attention" and first.kind in FEED_FORWARD
-        if not is_cut or first.exception or first.join.node.size != last.join.node.size:
-            series.append({})
-        series[-1] |= dict.fromkeys(stack.units, number)
-    return series
-
-
-def _feed_forward(units: Sequence[Unit]) -> set[Unit]:
-    """The sublayers that end blocks. None do in a stack with only one kind."""
-    mlps = {unit for unit in units if unit.kind in FEED_FORWARD}
-    if len(mlps) == len(units):  # in an MLP-Mixer, every other one runs across the tokens
-        across = {u: is_transposed(between(u.join.fork, u.join.layers[:1])) for u in units}
-        mlps = {unit for unit in units if across[unit] == across[units[-1]]}
-    elif not mlps:
-        mlps = {unit for unit in units if _is_convolutional_mlp(unit) or unit.kind == "Linear"}
-    return mlps if len(mlps) < len(units) else set()
-
-
-def _is_convolutional_mlp(unit: Unit) -> bool:
-    """True for several layers, of which none mixes tokens by their content."""
-    layers = unit.join.layers
-    has_fixed_weights = all(node.weights and not is_attention(node) for node in layers)
-    is_weighted_sum = any("softmax" in node.name for node in unit.join.branch_nodes)
-    return len(layers) > 1 and has_fixed_weights and not is_weighted_sum
-
-
 def _unexplained_layers(nodes: Sequence[Node], stacks: Sequence[Stack]) -> Iterator[Sublayer]:
     """Attention or an MLP that transforms the stream itself, with no recognised skip."""
     main = [stack for stack in stacks if stack.counted]
@@ -275,8 +220,27 @@ def _unexplained_layers(nodes: Sequence[Node], stacks: Sequence[Stack]) -> Itera
             stray = [node for node in attentions if fork.comes_from(node)]
         for node in stray[:1]:
             remark = f"{node} is on the main road, with no skip around it that was recognised"
-            place: dict[str, Any] = {"module": node.module, "source": node.source, "remark": remark}
-            yield Sublayer(number, 0, "F", "unknown", formula="F(x)", structure="F(x)", **place)
+            yield _unread(node, number, remark)
+
+
+def _unread_sums(nodes: Sequence[Node], stacks: Sequence[Stack]) -> Iterator[Sublayer]:
+    """Sums that were not read as sublayers, on a line of code whose other sums were."""
+    units = [unit for stack in stacks for unit in stack.units]
+    lines = {u.join.node.source: n for n, stack in enumerate(stacks, 1) for u in stack.counted}
+    lines.pop(TORCHSCRIPT, None)  # all of its operations have this one source
+    known = {node for unit in units for node in (unit.join.node, *unit.join.branch_nodes)}
+    calls = {(node.source, node.scopes) for node in known}
+    for node in nodes:
+        is_sum = node.name == "add" and len(node.sources) > 1
+        if is_sum and node.source in lines and (node.source, node.scopes) not in calls:
+            remark = f"the sum at {node.line} ends a sublayer elsewhere, and here has no plain skip"
+            yield _unread(node, lines[node.source], remark)
+
+
+def _unread(node: Node, stack: int, remark: str) -> Sublayer:
+    return Sublayer(
+        stack, 0, "F", "unknown", "F(x)", "F(x)", node.module, node.source, remark=remark
+    )
 
 
 def _describe(

@@ -262,8 +262,9 @@ def _mark_ends(stack: Stack) -> None:
         if unit.kind == "Conv" and unit.family == "none" and len(unit.join.layers) == 1:
             unit.exception = "a convolution without a norm, such as a position encoding"
     for unit in units:
-        if unit.kind == "Pooling" and unit.family == "none" and unit.branches[0].scale.number < 0:
-            unit.exception = "it only takes away a moving average"
+        is_filter = unit.family == "none" and not unit.join.weighted_layers
+        if is_filter and unit.branches[0].scale.number < 0:
+            unit.exception = "it has no weights, and only takes away a trend or a season"
     if first.exception:
         return
     borrows_norm = [unit for unit in units if unit.family == "none" and unit.forks_from_a_norm]
