@@ -6,7 +6,7 @@
     python benchmarks/inspect_accuracy.py [--earlier]
 
 A reading is right if its placement, block count, QK-norm and final norm all are, and it reports no
-fault that the model lacks. inspect_cases/drawn_next.py is the held-out set. Each of the other
+fault that the model lacks. inspect_cases/fourth_lot.py is the held-out set. Each of the other
 files was held out once, and has been fitted to since.
 """
 
@@ -53,7 +53,7 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     paths = sorted(Path(__file__).parent.glob("inspect_cases/[a-z]*.py"))
-    paths = [path for path in paths if (path.stem != "drawn_next") == options.earlier]
+    paths = [path for path in paths if (path.stem != "fourth_lot") == options.earlier]
     files = [importlib.import_module(f"inspect_cases.{path.stem}") for path in paths]
     tally = Counter()
     for case in (case for file in files for case in file.CASES if options.only in case.name):

@@ -1,4 +1,4 @@
-"""Models drawn by lot and kept out of fitting, model-labelled from the source before a reading.
+"""Models drawn by lot, model-labelled from the source before a reading.
 
 The rule was fixed before any source was read. `CANDIDATES` lists, by name, architectures with
 attention or a token mixer in ten packages, leaving out those in the other case files. `draw`
