@@ -313,6 +313,51 @@ def test_a_sum_that_is_not_read_makes_the_placement_unknown():
     assert "In 0 (1 sublayer)" in result.finding and "has no plain skip" in result.finding
 
 
+def test_scores_that_are_summed_from_block_to_block_are_no_stream():
+    def realformer(m, x):
+        scores = 0
+        for attention, feed in m.blocks:
+            scores = scores + attention.q(x) @ attention.k(x).mT
+            x = norm(x + scores.softmax(-1) @ attention.v(x))
+            x = norm(x + feed(x))
+        return x
+
+    result = normlab.inspect(Model(realformer), X)
+    assert (result.placement, len(result.sublayers)) == ("post", 4)
+
+
+def test_a_norm_that_only_part_of_a_branch_s_result_has_passed_does_not_close_it():
+    def rule(m, x):
+        for (_, feed), local in zip(m.blocks, m.local, strict=True):
+            inner = norm(feed(norm(x)))
+            x = x + inner + local(inner.mT).mT
+        return norm(x)
+
+    local = twice(lambda: nn.Conv1d(WIDTH, WIDTH, 3, padding=1))
+    assert normlab.inspect(Model(rule, local=local), X).placement == "pre"
+
+
+class CachesItsBias(Attention):
+    """As in LeViT, eval mode reads a table that only `eval()` makes."""
+
+    def train(self, mode=True):
+        self.table = self.q.bias.detach()
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x + (self.q.bias if self.training else self.table))
+
+
+def test_a_module_that_fails_in_eval_mode_is_read_in_training_mode():
+    model = nn.Sequential(Residual(CachesItsBias()), Residual(mlp()), nn.Dropout(0.5))
+    result = normlab.inspect(model, X)
+    assert (result.placement, result.faults) == ("pre", ["missing-final-norm"])
+    assert any("CachesItsBias failed in eval mode" in note for note in result.notes)
+    assert all(each.training and not each._forward_pre_hooks for each in model.modules())
+    with pytest.raises(normlab.InputError, match="failed on the inputs"):
+        normlab.inspect(model, X[..., :5])
+
+
 def test_a_stream_that_each_block_normalizes_lacks_no_final_norm():
     def opened(m, x):
         for attention, feed in m.blocks:

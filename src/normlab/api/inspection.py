@@ -40,10 +40,11 @@ def inspect(
     positions, and a first sublayer that has only the embedding's norm are shown, and not counted.
 
     Only what these inputs run in eval mode is seen, up to 150,000 operations, and neither the loss
-    nor the labels. Work outside torch is `unknown` unless it behaves as a norm. A projected skip is
-    read around attention, and where it opens a stage, as in a ResNet. A reversible block is read as
-    one sublayer. A model that takes time first gets `mixes-batch` if its first axis is no longer
-    than its second. Without weights no fault can be confirmed.
+    nor the labels. A module that fails in eval mode is read in training mode. Work outside torch is
+    `unknown` unless it behaves as a norm. A projected skip is read around attention, and where it
+    opens a stage, as in a ResNet. A reversible block is read as one sublayer. A model that takes
+    time first gets `mixes-batch` if its first axis is no longer than its second. Without weights no
+    fault can be confirmed.
 
     Args:
         model: A `torch.nn.Module`, or any target that `check` takes.

@@ -27,6 +27,7 @@ from normlab.inspection.layers import has_cosine_scores, is_attention, qk_norms,
 _MOST_STREAMS = 8
 _POOLS = (Role.LAYER, Role.REDUCTION)
 _SUMS = ("add", "index_add", "scatter_add")
+_PARTLY = "only part of the branch passes the norm at"
 FEED_FORWARD = ("MLP", "MoE")
 
 
@@ -68,7 +69,9 @@ def find_joins(nodes: Sequence[Node]) -> list[Join]:
     sums = {}
     for node in reversed(nodes):
         if node not in absorbed and _addends(node):
-            sums[node] = list(_terms(node, absorbed))
+            terms = list(_terms(node, absorbed))
+            if not any(_is_scores(term.node) for term in terms):
+                sums[node] = terms
     joins: dict[Node, Join] = {}
     unsure = set()  # a sum of two layers is as often no block, as in LoRA
     for node in reversed(sums):
@@ -115,6 +118,11 @@ def mixed_streams(node: Node) -> Node | None:
     width = streams.shape[2 if streams is right else 1]
     copies, mixes = left.shape[2], node.size // node.shape[0] // width
     return streams if streams.live and max(copies, mixes) <= _MOST_STREAMS < width else None
+
+
+def _is_scores(node: Node) -> bool:
+    """True for attention's scores, which RealFormer sums from block to block."""
+    return node.name in MATRIX_PRODUCTS and is_attention(node)
 
 
 def _addends(node: Node) -> list[tuple[Node, Scale]]:
@@ -287,7 +295,8 @@ def _read(fork: Node, terms: list[Term]) -> Branch:
     opening, first_steps, entry_doubt = _edge(forward(fork), forward)
     closing, _, exit_doubt = _edge([term.node for term in layered], backward)
     in_attention = [norm for node in nodes if is_attention(node) for norm in qk_norms(node, fork)]
-    doubt = entry_doubt or exit_doubt
+    # A norm that only part of the result has passed lies inside the branch, and does not close it.
+    doubt = entry_doubt or ("" if opening and exit_doubt.startswith(_PARTLY) else exit_doubt)
     if len(layered) < len(terms) and kind != "Pooling":  # which subtracts its own input
         doubt = "the sum takes in the stream a second time, after a norm or an activation"
     if not doubt and not opening and not closing:
@@ -318,7 +327,7 @@ def _edge(
         if not found:
             return norms, passed, ""
         if len(found) < len(ends):
-            return [], passed, f"only part of the branch passes the norm at {found[0].source}"
+            return [], passed, f"{_PARTLY} {found[0].source}"
         norms.append(found[0])
         # Only a norm that follows directly doubles it: not one after an activation or a gate.
         start = [node for norm in found for node in step(norm)]

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import os
+import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -78,7 +79,7 @@ def _first_analysis(subjects: Iterable[Subject], inputs: Any) -> Analysis:
             continue
         for attempt in example_inputs(subject.model) if inputs is None else [inputs]:
             try:
-                analysis = read(subject, attempt, are_made_up=inputs is None)
+                analysis = _read_as_it_runs(subject, attempt, are_made_up=inputs is None)
             except ForwardError as error:
                 failure = failure or error
                 continue
@@ -96,6 +97,41 @@ def _first_analysis(subjects: Iterable[Subject], inputs: Any) -> Analysis:
         "normlab could not make inputs that the model accepts. Pass some, or write a factory "
         f"that returns (model, inputs). {failure or ''}".strip()
     )
+
+
+def _read_as_it_runs(subject: Subject, inputs: Any, are_made_up: bool) -> Analysis:
+    """Read in eval mode, apart from modules that run only in training mode.
+
+    LeViT's attention, for one, needs a table in eval mode that only a call of `eval()` makes.
+    """
+    try:
+        return read(subject, inputs, are_made_up)
+    except ForwardError as error:
+        kind = _kind_that_raised(error)
+        modules = [each for each in subject.model.modules() if type(each) is kind and each.training]
+        if kind is None or not modules:
+            raise
+        note = f"{kind.__name__} failed in eval mode, so it was read in training mode."
+        if note in subject.notes:
+            raise
+        with contextlib.ExitStack() as hooks, contextlib.suppress(ForwardError):
+            for module in modules:
+                hooks.enter_context(module.register_forward_pre_hook(_in_training))
+            noted = replace(subject, notes=[*subject.notes, note])
+            return _read_as_it_runs(noted, inputs, are_made_up)
+        raise
+
+
+def _in_training(module: nn.Module, _args: Any) -> None:
+    module.training = True
+
+
+def _kind_that_raised(error: ForwardError) -> type[nn.Module] | None:
+    """The class of the innermost module that was running, apart from torch's own."""
+    frames = traceback.walk_tb((error.__cause__ or error).__traceback__)
+    kinds = [type(frame.f_locals.get("self")) for frame, _ in frames]
+    own = [k for k in kinds if issubclass(k, nn.Module) and not k.__module__.startswith("torch.")]
+    return own[-1] if own else None
 
 
 def _task_inputs(task: Task, model: nn.Module) -> Any:
