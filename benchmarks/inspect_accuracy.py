@@ -3,11 +3,11 @@
     pip install --no-deps timm==1.0.32 vit-pytorch==1.26.14 monai==1.6.2
     pip install ".[benchmarks]" diffusers==0.43.0
     # and what the last files in inspect_cases name
-    python benchmarks/inspect_accuracy.py [--earlier]
+    python benchmarks/inspect_accuracy.py [--lot fifth_lot]
 
 A reading is right if its placement, block count, QK-norm and final norm all are, and it reports no
-fault that the model lacks. inspect_cases/fourth_lot.py is the held-out set. Each of the other
-files was held out once, and has been fitted to since.
+fault that the model lacks. A file in inspect_cases is held out for its first reading, and the rules
+are fitted to it afterwards. To judge a change, add a new lot, and name it with --lot.
 """
 
 import argparse
@@ -48,12 +48,11 @@ def takes_made_up_inputs(model):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--earlier", action="store_true", help="the fitted models")
+    parser.add_argument("--lot", default="[a-z]*", help="a file in inspect_cases")
     parser.add_argument("--only", default="", help="a part of the models' names")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    paths = sorted(Path(__file__).parent.glob("inspect_cases/[a-z]*.py"))
-    paths = [path for path in paths if (path.stem != "fourth_lot") == options.earlier]
+    paths = sorted(Path(__file__).parent.glob(f"inspect_cases/{options.lot}.py"))
     files = [importlib.import_module(f"inspect_cases.{path.stem}") for path in paths]
     tally = Counter()
     for case in (case for file in files for case in file.CASES if options.only in case.name):

@@ -1,4 +1,4 @@
-"""A second held-out set, model-labelled from their source. The rules were then fitted to it.
+"""Models of many small packages, model-labelled from their source.
 
 pip install --no-deps timm==1.0.32 vit-pytorch==1.26.14 monai==1.6.2 diffusers==0.43.0
 pip install --no-deps litgpt==0.5.13 torchscale==0.3.0 gluonts==0.17.0 torch-geometric==2.8.1

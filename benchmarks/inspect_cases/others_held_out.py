@@ -1,4 +1,4 @@
-"""Held-out models from diffusers, MONAI and x-transformers, model-labelled from their code."""
+"""Further models from diffusers, MONAI and x-transformers, model-labelled from their code."""
 
 from pkgutil import resolve_name
 

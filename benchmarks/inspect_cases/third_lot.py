@@ -1,4 +1,4 @@
-"""A third lot of 40 models that no rule has seen, model-labelled from the source before a reading.
+"""A third lot of 40 models, model-labelled from the source before a reading.
 
 The rule was fixed before any source was read. `CANDIDATES` lists, by name, architectures with
 attention or a token mixer in ten packages, six of them new, leaving out those that another case

@@ -1,4 +1,4 @@
-"""More models that no rule of `inspect` had seen, model-labelled from the source before a reading.
+"""More models, model-labelled from the source before a reading.
 
 They need the packages of the other case files, and these:
 

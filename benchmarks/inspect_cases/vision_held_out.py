@@ -1,4 +1,4 @@
-"""Tiny timm and vit-pytorch models kept out of fitting, model-labelled from their source."""
+"""Tiny timm and vit-pytorch models, model-labelled from their source."""
 
 from functools import partial
 

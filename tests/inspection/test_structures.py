@@ -337,6 +337,26 @@ def test_a_norm_that_only_part_of_a_branch_s_result_has_passed_does_not_close_it
     assert normlab.inspect(Model(rule, local=local), X).placement == "pre"
 
 
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+def test_a_recurrent_stem_has_no_sublayers(kind):
+    model = Model(
+        lambda m, x: norm(m.body(m.stem(x)[0])), stem=kind(WIDTH, WIDTH, batch_first=True)
+    )
+    result = normlab.inspect(model, X)
+    assert (result.placement, len(result.sublayers), result.faults) == ("pre", 4, [])
+
+
+def test_a_recurrent_layer_across_the_tokens_does_not_make_them_the_features():
+    def rule(m, x):
+        for _, feed in m.blocks:
+            x = norm(x + m.back(m.across(x.mT)[0]).mT)
+            x = norm(x + feed(x))
+        return x
+
+    model = Model(rule, across=nn.LSTM(6, 8, batch_first=True), back=nn.Linear(8, 6))
+    assert normlab.inspect(model, X).faults == []
+
+
 class CachesItsBias(Attention):
     """As in LeViT, eval mode reads a table that only `eval()` makes."""
 

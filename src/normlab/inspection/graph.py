@@ -66,6 +66,7 @@ class Scope:
     """One call of a module, with the values that went in and came out."""
 
     path: str
+    kind: type
     inputs: list[Node]
     outputs: list[Node]
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from torch import nn
+
 from normlab.inspection.graph import (
     MATRIX_PRODUCTS,
     PASSABLE,
@@ -27,6 +29,7 @@ from normlab.inspection.layers import has_cosine_scores, is_attention, qk_norms,
 _MOST_STREAMS = 8
 _POOLS = (Role.LAYER, Role.REDUCTION)
 _SUMS = ("add", "index_add", "scatter_add")
+_RECURRENT = (nn.RNNBase, nn.RNNCellBase)  # their sums run along time, and are no skips
 _PARTLY = "only part of the branch passes the norm at"
 FEED_FORWARD = ("MLP", "MoE")
 
@@ -68,7 +71,8 @@ def find_joins(nodes: Sequence[Node]) -> list[Join]:
     absorbed: set[Node] = set()
     sums = {}
     for node in reversed(nodes):
-        if node not in absorbed and _addends(node):
+        is_recurrent = any(issubclass(scope.kind, _RECURRENT) for scope in node.scopes[-1:])
+        if node not in absorbed and _addends(node) and not is_recurrent:
             terms = list(_terms(node, absorbed))
             if not any(_is_scores(term.node) for term in terms):
                 sums[node] = terms

@@ -107,12 +107,10 @@ def _read_as_it_runs(subject: Subject, inputs: Any, are_made_up: bool) -> Analys
     try:
         return read(subject, inputs, are_made_up)
     except ForwardError as error:
-        kind = _kind_that_raised(error)
+        kind = _kind_that_asks_its_mode(error)
         modules = [each for each in subject.model.modules() if type(each) is kind and each.training]
-        if kind is None or not modules:
-            raise
         note = f"{kind.__name__} failed in eval mode, so it was read in training mode."
-        if note in subject.notes:
+        if not modules or note in subject.notes:
             raise
         with contextlib.ExitStack() as hooks, contextlib.suppress(ForwardError):
             for module in modules:
@@ -126,12 +124,11 @@ def _in_training(module: nn.Module, _args: Any) -> None:
     module.training = True
 
 
-def _kind_that_raised(error: ForwardError) -> type[nn.Module] | None:
-    """The class of the innermost module that was running, apart from torch's own."""
+def _kind_that_asks_its_mode(error: ForwardError) -> type:
+    """The class of the innermost code that was running and reads `training`, but for torch's."""
     frames = traceback.walk_tb((error.__cause__ or error).__traceback__)
-    kinds = [type(frame.f_locals.get("self")) for frame, _ in frames]
-    own = [k for k in kinds if issubclass(k, nn.Module) and not k.__module__.startswith("torch.")]
-    return own[-1] if own else None
+    kinds = [type(f.f_locals.get("self")) for f, _ in frames if "training" in f.f_code.co_names]
+    return next((k for k in reversed(kinds) if not k.__module__.startswith("torch.")), object)
 
 
 def _task_inputs(task: Task, model: nn.Module) -> Any:

@@ -116,8 +116,8 @@ class Tracer(DispatchMode):
             known = (self._bindings.get(id(tensor)) for tensor in tensors_in(values, depth=3))
             return [binding.node for binding in known if binding and binding.node.live]
 
-        def open_scope(path: str, _module: nn.Module, args: Any, kwargs: Any) -> None:
-            self._scopes.append(Scope(path, live([args, kwargs]), []))
+        def open_scope(path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+            self._scopes.append(Scope(path, type(module), live([args, kwargs]), []))
 
         def leave(_module: nn.Module, _args: Any, output: Any) -> None:
             if self._scopes:
