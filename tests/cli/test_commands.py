@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, ROOT, TEXT, saved, write_tiny_study
+from helpers import ROOT, TEXT, saved, write_tiny_study
+from studies.processes import UNPAINTED
 
 import normlab
 from normlab.core.spec import KEYS
@@ -42,6 +43,7 @@ pytestmark = pytest.mark.slow
         ("why --step train.lr", "has no off value"),
         ("why --set train.warmup=0", "does not use train.warmup"),
         ("why --set why.candidates=[{model.heads=5}]", "does not divide"),
+        ("check --lr 1e-3 -- python train.py", "A script needs no --lr"),
         ("report nowhere", "holds no normlab study"),
         ("report", "output folder"),
         ("new taken/report.html", "already exists"),
@@ -109,10 +111,10 @@ def test_it_works_in_an_ascii_locale_with_any_file_name():
 
 def test_a_terminal_gets_live_progress():
     screen, terminal = pty.openpty()
-    arguments = ["run", write_tiny_study(), "--jobs", "1", "--set", "train.steps=600", "--json"]
+    arguments = ["run", write_tiny_study(), "--jobs", "1", "--set", "train.steps=60", "--json"]
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
     with subprocess.Popen(
-        [*COMMAND, *arguments], stdout=subprocess.DEVNULL, stderr=terminal, env=environment
+        [*UNPAINTED, *arguments], stdout=subprocess.DEVNULL, stderr=terminal, env=environment
     ):
         os.close(terminal)
         shown = b""
@@ -120,7 +122,7 @@ def test_a_terminal_gets_live_progress():
             while chunk := os.read(screen, 4096):
                 shown += chunk
     os.close(screen)
-    assert b"/600, loss " in shown and b"runs done" in shown and b"\x1b[2K" in shown
+    assert b"/60, loss " in shown and b"runs done" in shown and b"\x1b[2K" in shown
 
 
 def test_the_public_names_are_few_and_documented():

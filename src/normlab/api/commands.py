@@ -1,19 +1,18 @@
 """Check an unchanged training command."""
 
-import math
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from normlab.api.requests import PathLike, flags
+from normlab.api.requests import PathLike, check_positive, flags
 from normlab.core.errors import InputError
 from normlab.core.paths import user_path
 from normlab.core.secrets import without_secrets
-from normlab.core.store.folder import PAGE, Store
+from normlab.core.store.folder import Store
 from normlab.core.store.outputs import check_outputs
-from normlab.reporting.terminal import new_console, say
+from normlab.studies.runner.progress import Observer
 from normlab.studies.script.plan import ScriptCheck
-from normlab.studies.script.report import ScriptResult, save_script_check
+from normlab.studies.script.report import OUTPUTS, ScriptResult, save_script_check
 from normlab.studies.script.sandbox import Sandbox
 from normlab.studies.script.verdict import ScriptRecord
 
@@ -54,16 +53,11 @@ def check_command(
         out: The output folder; by default `normlab-runs/check-<script>`.
         progress: Report progress on standard error.
     """
-
-    def note(text: str) -> None:
-        if progress:
-            say(new_console(stderr=True), text)
-
+    note = Observer(progress).note
     words = shlex.split(command) if isinstance(command, str) else [*map(str, command)]
     if not words:
         raise InputError("Name the command that trains, as in: normlab check -- python train.py")
-    if not (isinstance(minutes, int | float) and 0 < minutes < math.inf):
-        raise InputError(f"--minutes cannot be {minutes!r}. Give a number above 0.")
+    check_positive(minutes=minutes)
     if steps is not None and not (isinstance(steps, int) and steps > 0):
         raise InputError(f"--steps cannot be {steps!r}. Give the updates in a whole run.")
     options = flags(quick=bool(quick), no_search=not search, unguarded=bool(unguarded))
@@ -72,7 +66,7 @@ def check_command(
     sandbox = Sandbox(words, unguarded)
     store = Store(user_path(out) if out else Path("normlab-runs", f"check-{_name(shown)}"))
     store.check_usable(store.probes_path)
-    check_outputs(store, [PAGE, "results.json"])
+    check_outputs(store, OUTPUTS)
     record = ScriptRecord(
         command=shown, quick=quick, search=search, minutes=minutes, run_steps=steps
     )
@@ -82,7 +76,7 @@ def check_command(
 
 
 def _name(shown: list[str]) -> str:
-    """The script's or the module's, or else the program's."""
+    """The name of the command's script or module, or else of its program."""
     words = shown[shown.index("--") + 1 :]
     pairs = zip(["", *words], words, strict=False)
     named = (word for before, word in pairs if word.endswith((".py", ".sh")) or before == "-m")

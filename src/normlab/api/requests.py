@@ -9,6 +9,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+from normlab.core.errors import InputError
 from normlab.core.labels import value_label
 from normlab.core.paths import user_path
 from normlab.core.spec import BUILT_IN_KEYS, PART_KEYS, PLACEMENT, TARGET, WARMUP, is_own
@@ -51,16 +52,16 @@ class Options:
     def request(self, study: Study, command: list[str]) -> Request:
         changes = dict(flatten(self._with_labels(self.changes or {})))
         changes |= {} if self.data is None else {"data.source": os.fspath(self.data)}
-        changes |= {} if self.seeds is None else {"seeds": self.seeds}
+        if self.seeds is not None:
+            changes["seeds"] = list(self.seeds) if isinstance(self.seeds, range) else self.seeds
         if TARGET in changes and not study.has_target and study.changed(changes).has_target:
             study = _for_own_model(study, changes[TARGET])
         command = command + [word for change in changes.items() for word in _flag(*change)]
-        device = None if self.device == "cpu" else self.device
-        command += flags(out=self.out, device=device, trust_remote_code=self.trust_remote_code)
+        device, trusts = str(self.device), self.trust_remote_code  # it may be a torch.device
+        command += flags(out=self.out, device=device != "cpu" and device, trust_remote_code=trusts)
         out = Path("normlab-runs", study.name) if self.out is None else user_path(self.out)
-        how = self.jobs, self.device, self.scheduler, self.objects, self.trust_remote_code
-        study = with_fine_tune_defaults(study.changed(changes), self.objects)
-        return Request(self._with_constants(study), command, out, *how)
+        study = self._with_constants(with_fine_tune_defaults(study.changed(changes), self.objects))
+        return Request(study, command, out, self.jobs, device, self.scheduler, self.objects, trusts)
 
     def _with_constants(self, study: Study) -> Study:
         """The study, with the constants of the user's placements loaded and checked."""
@@ -113,6 +114,13 @@ def flags(**options: Any) -> list[str]:
                 words.append(f"--{name.replace('_', '-')}")
                 words += [] if value is True else [value_label(value)]
     return words
+
+
+def check_positive(**options: Any) -> None:
+    for name, value in options.items():
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        if not is_number or not 0 < value < math.inf:
+            raise InputError(f"--{name} cannot be {value!r}. Give a number above 0.")
 
 
 def short_name(target: str) -> str:

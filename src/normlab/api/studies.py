@@ -1,11 +1,10 @@
-"""Run a study, explain a recipe step, check a model, or redraw a report."""
+"""Run a study, explain a recipe step, or check a model."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from normlab.api.requests import Options, PathLike, flags, short_name
+from normlab.api.requests import Options, PathLike, check_positive, flags, short_name
 from normlab.core.errors import InputError
 from normlab.core.labels import value_label
 from normlab.core.spec import TARGET, WARMUP
@@ -145,7 +144,12 @@ def check(
         seeds: By default 3, and up to 8 while the verdict is open; with `quick`, 2.
     """
     limits = {"minutes": minutes, "needs": needs, "helps": helps}
-    _check_limits(limits)
+    check_positive(**limits)
+    if not 1 < helps < needs:
+        raise InputError(
+            f"--helps {helps} and --needs {needs} are ratios, and must rise from above 1, such as "
+            "1.05 and 1.5."
+        )
     options = Options(data, set, seeds, out, jobs, device, scheduler, trust_remote_code)
     changed = dict(flatten(set or {}))
     if taken := changed.keys() & {TARGET, "train.lr"}:
@@ -179,18 +183,6 @@ def check(
     )
     request = replace(request, study=study, inspects=True)
     return _carry_out(Check(study, rules, request.command), request, dry_run, progress)
-
-
-def _check_limits(limits: Mapping[str, float]) -> None:
-    for name, value in limits.items():
-        is_number = isinstance(value, int | float) and not isinstance(value, bool)
-        if not is_number or not 0 < value < math.inf:
-            raise InputError(f"--{name} cannot be {value!r}. Give a number above 0.")
-    if not 1 < limits["helps"] < limits["needs"]:
-        raise InputError(
-            f"--helps {limits['helps']} and --needs {limits['needs']} are ratios, and must rise "
-            "from above 1, such as 1.05 and 1.5."
-        )
 
 
 def _carry_out(

@@ -45,13 +45,14 @@ def execute(arguments: Sequence[str]) -> int:
     """Carry out one command line, and return its exit code."""
     parser, words = app, _with_script_set_off(arguments)
     own = [word.partition("=")[0] for word in itertools.takewhile("--".__ne__, words)]
-    lacks_rate = own[:1] == ["check"] and "--lr" not in own
-    if lacks_rate and "--" in words:
+    hint = ""
+    if own[:1] == ["check"] and "--lr" not in own and "--" in words:
         parser, words = _script_check, words[1:]
+    elif own[:1] == ["check"] and ("--lr" not in own or "--" in words):
+        hint = " A script needs no --lr: normlab check -- python train.py."
     try:
         return parser(words, print_error=False, exit_on_error=False, verbose=False) or 0
     except CycloptsError as error:
-        hint = " For a script: normlab check -- python train.py." * (lacks_rate and parser is app)
         return _fail(f"{error}{hint} See `normlab --help`.", 2)
     except NormlabError as error:
         return _fail(str(error), 2 if isinstance(error, InputError) else 1)

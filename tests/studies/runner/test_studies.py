@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import ROOT, TEXT, saved, write_tiny_study
 
 import normlab
@@ -78,6 +79,11 @@ def test_the_same_command_trains_nothing_and_report_prints_the_same(before, cli)
     document, errors = again(cli)
     assert document == before == json.loads(cli("report", "out", "--json")[1])
     assert "Nothing to train" in errors
+
+
+def test_seeds_may_be_a_range_and_the_device_torchs_own(before):
+    result = normlab.run("tiny.toml", out="out", seeds=range(1), device=torch.device("cpu"))
+    assert result.runs == before["runs"] and result.command.endswith("'seeds=[0]' --out out")
 
 
 def test_a_new_level_and_a_new_seed_reuse_the_rest_and_report_early(before, cli):

@@ -4,12 +4,12 @@ import os
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import psutil
 import pytest
 from helpers import COMMAND, ROOT, saved
+from studies.processes import wait_until
 
 import normlab
 from normlab.studies.script.warden import can_confine
@@ -100,22 +100,15 @@ def processes_left():
     return [each["cmdline"] for each in own if each["status"] != psutil.STATUS_ZOMBIE]
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 def test_a_script_that_saves_logs_and_resumes_is_as_it_was_also_after_a_kill(capsys):
     project_that_saves(pause=0.1)
     before, flags = contents(), ["--no-search", "--out", "../check", *["--unguarded"] * UNGUARDED]
     command = [*COMMAND, "check", *flags, "--", sys.executable, "train.py", "--token", "SECRET"]
     process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
-    wait_for(Path("../check/normlab-store/probes.json").exists)
-    wait_for(lambda: any(Path("../temporary").glob("*/shadow/**/step-20")))
+    wait_until(Path("../check/normlab-store/probes.json").exists)
+    wait_until(lambda: any(Path("../temporary").glob("*/shadow/**/step-20")))
     process.kill(), process.wait()
-    wait_for(lambda: not processes_left() and not any(Path("../temporary").glob("normlab-*")))
+    wait_until(lambda: not processes_left() and not any(Path("../temporary").glob("normlab-*")))
     assert contents() == before
 
     result = check("train.py", "--token", "SECRET", search=False, progress=True)
@@ -176,9 +169,8 @@ def test_an_ended_budget_is_inconclusive_and_changed_code_starts_anew(capsys, mo
     first = check("a.py")
     assert first.finding.startswith("inconclusive: the budget") and first.recommended_rate is None
     saved("RATE = 0.01", "settings.py")
-    assert (
-        check("a.py", progress=True).own_rate == 0.01 and "starts anew" in capsys.readouterr().err
-    )
+    anew = check("a.py", minutes=1e-4, progress=True)
+    assert (len(first.probes), anew.probes) == (1, []) and "starts anew" in capsys.readouterr().err
 
 
 @confined
@@ -242,10 +234,13 @@ def test_what_cannot_be_guaranteed_is_said_before_anything_starts(cli, monkeypat
         (["--"], "Name the command"),
         (["train.py"], "normlab check -- python train.py"),
         (["--steps", "0", "--", "sh"], "--steps cannot be 0"),
+        (["--unguarded", "--", "./no-first-line"], "no-first-line cannot be run: Exec format"),
+        (["--unguarded", "--out", "taken", "--", "sh"], "loss.png was not written by normlab"),
         (["--unguarded", "--", sys.executable, "-c", "1 / 0"], "ZeroDivisionError"),
     ],
 )
 def test_a_command_that_cannot_be_checked_is_told_why(cli, arguments, cause):
+    saved("python train.py", "no-first-line").chmod(0o755), saved("mine", "taken/figures/loss.png")
     code, _, errors = cli("check", *arguments)
     assert code == 2 and cause in errors
 

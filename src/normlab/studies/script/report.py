@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from normlab.core.paths import command_line
 from normlab.core.readings import ProbeRecord, Start
-from normlab.core.store.folder import Store
+from normlab.core.store.folder import PAGE, Store
 from normlab.core.text import count, duration, listing, number, percent, rate_text, sentence
 from normlab.reporting.figure import (
     BLUE,
@@ -34,6 +34,8 @@ from normlab.reporting.results import Result
 from normlab.reporting.summary import Summary, Table
 from normlab.studies.script.verdict import ScriptRecord, ScriptVerdict, late_loss
 
+_FIGURES = [f"figures/{name}.{kind}" for name in ("rates", "loss") for kind in ("svg", "png")]
+OUTPUTS = [PAGE, "results.json", *_FIGURES]
 _POINTS_A_CURVE = 50
 
 
@@ -110,8 +112,8 @@ def _fields(verdict: ScriptVerdict) -> dict[str, Any]:
 def _in_order(verdict: ScriptVerdict) -> list[tuple[ProbeRecord, Start]]:
     """The script as written, the short probes by rate, and any longer one."""
     first, *scaled = verdict.record.probes
-    short = sorted((p for p in scaled if p is not verdict.longer), key=lambda p: p.peak or 0)
-    judged = zip(short, (each.start for each in verdict.tried), strict=True)
+    by_rate = sorted((p for p in scaled if p is not verdict.longer), key=lambda p: p.peak or 0)
+    judged = zip(by_rate, (each.start for each in verdict.tried), strict=True)
     longer = [(verdict.longer, verdict.longer.start)] if verdict.longer else []
     return [(first, first.start), *judged, *longer]
 
@@ -128,7 +130,7 @@ def _answer(verdict: ScriptVerdict, budget: str) -> Answer:
             evidence = f"a longer probe at {rate_text(proven)} learned, where short ones did not"
         with_warmup = f"with {'that warmup' if rate else warmup}"
         edge = f"The highest safe rate, {with_warmup}, is {rate_text(safe)}: {evidence}."
-    if not _is_settled(verdict) and (record.search or record.out_of_time):
+    if not _is_settled(verdict) and (record.search or verdict.fault or not record.is_over):
         headline, details = f"inconclusive: {_why_open(verdict, budget)}", [written, edge]
     elif rate:
         headline, details = f"Use a peak rate of {rate_text(rate)}, with {warmup}.", [written, edge]
@@ -140,8 +142,9 @@ def _answer(verdict: ScriptVerdict, budget: str) -> Answer:
 def _why_open(verdict: ScriptVerdict, budget: str) -> str:
     if fault := verdict.fault:
         return f"no rate can mend {fault['code']}. {fault['message']} {fault['remedy']}"
-    if verdict.record.out_of_time:
-        return f"{budget} before the probes settled it. {GO_ON}"
+    if not verdict.record.is_over:
+        cause = budget if verdict.record.out_of_time else "the check stopped"
+        return f"{cause} before the probes settled it. {GO_ON}"
     if not verdict.tried:
         return f"its rate is zero, or its {count(verdict.probe_steps, 'step')} are too few to say."
     rates = [rate_text(each.rate) for each in verdict.tried]
@@ -171,13 +174,10 @@ def _as_written(verdict: ScriptVerdict) -> str:
 
 def _scope(verdict: ScriptVerdict) -> Iterator[str]:
     first, run = verdict.first, verdict.run_steps
-    yield from (
-        f"{each['message']} {each['remedy']}"
-        for each in first.findings
-        if first.start != "collapses" and each is not verdict.fault
-    )
-    if first.gain is None and first.start != "collapses":
-        yield "Its gain cannot be measured, so a falling loss is taken for learning."
+    if first.start != "collapses":
+        yield from (f"{f['message']} {f['remedy']}" for f in first.findings if f != verdict.fault)
+        if first.gain is None:
+            yield "Its gain cannot be measured, so a falling loss is taken for learning."
     start = "the checkpoint that it resumed from" if first.is_resumed else "its own first weights"
     yield (
         f"This holds for {first.model or 'the model'} with {count(first.parameters, 'weight')}, "

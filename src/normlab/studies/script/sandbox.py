@@ -20,6 +20,7 @@ from typing import Any
 
 from normlab.core.errors import InputError, OutOfTimeError
 from normlab.core.readings import ProbeRecord
+from normlab.core.store.files import writing
 from normlab.core.text import listing, printable
 from normlab.live.launch import own_environment, resolved, watched_environment
 from normlab.studies.script.warden import can_confine
@@ -29,11 +30,18 @@ _OUTSIDE = (
     *("sbatch", "srun", "qsub", "bsub", "ssh", "pdsh", "scp", "rsync", "sudo", "docker", "podman"),
     *("kubectl", "ray", "sky", "modal", "aws", "gsutil", "gcloud", "az", "rclone", "curl"),
 )
-_SECONDS_BETWEEN_LOOKS = 0.05
+_SECONDS_BETWEEN_POLLS = 0.05
+_NEWS = "probe.json"  # in the scratch folder, where the probe tells of itself
 _LAST_LINES = 12
 
 
+class ProbeCrashError(InputError):
+    """The command failed after it had begun to train."""
+
+
 class Sandbox:
+    """A command that is safe to probe, or whose risks the user has accepted."""
+
     def __init__(self, words: Sequence[str], is_unguarded: bool) -> None:
         self._program, self._command = resolved(words, "check")
         gaps = [*_gaps(self._program, self._command)]
@@ -48,24 +56,28 @@ class Sandbox:
     def probe(
         self, plan: dict[str, Any], deadline: float, on_news: Callable[[ProbeRecord], None]
     ) -> ProbeRecord:
-        """`deadline` is of time.monotonic()."""
+        """Run the command until its probe is over, or until `deadline` on the monotonic clock."""
         began = time.monotonic()
-        with self._started(plan) as (scratch, has_exited):
+        with self._started(plan) as (scratch, running):
             while True:
-                was_over = has_exited.wait(_SECONDS_BETWEEN_LOOKS)
+                running.join(_SECONDS_BETWEEN_POLLS)
+                has_exited = not running.is_alive()
                 with contextlib.suppress(FileNotFoundError):
-                    record = ProbeRecord(**json.loads((scratch / "probe.json").read_bytes()))
+                    record = ProbeRecord(**json.loads((scratch / _NEWS).read_bytes()))
                     record.seconds = round(time.monotonic() - began, 2)
                     if record.is_over:
                         return record
                     on_news(record)
-                if was_over:
-                    raise InputError(_failure(scratch))
+                if has_exited:
+                    raise _failure(scratch)
                 if time.monotonic() > deadline:
                     raise OutOfTimeError
 
     @contextlib.contextmanager
-    def _started(self, plan: dict[str, Any]) -> Iterator[tuple[Path, threading.Event]]:
+    def _started(self, plan: dict[str, Any]) -> Iterator[tuple[Path, threading.Thread]]:
+        """Give the probe's scratch folder, and a thread that lives as long as its command."""
+        with writing("a temporary folder"):
+            scratch = Path(tempfile.mkdtemp(prefix="normlab-")).resolve()
         warden = subprocess.Popen(
             [sys.executable, "-P", "-m", "normlab.studies.script.warden"],
             env=own_environment(),
@@ -73,30 +85,25 @@ class Sandbox:
             stdout=subprocess.PIPE,
             start_new_session=os.name == "posix",  # so that it outlives a signal to the check
         )
-        answers = warden.stdout
-        assert warden.stdin and answers
-        scratch, has_exited = Path(tempfile.mkdtemp(prefix="normlab-")).resolve(), threading.Event()
-
-        def wait_for_exit() -> None:
-            answers.readline()
-            has_exited.set()
-
-        threading.Thread(target=wait_for_exit, daemon=True).start()
+        assert warden.stdin and warden.stdout
+        running = threading.Thread(target=warden.stdout.readline, daemon=True)
         try:
+            running.start()
             warden.stdin.write(json.dumps(self._order(plan, scratch)).encode() + b"\n")
             warden.stdin.flush()
-            yield scratch, has_exited
+            yield scratch, running
         finally:
             warden.stdin.close()
             warden.wait()
 
     def _order(self, plan: dict[str, Any], scratch: Path) -> dict[str, Any]:
+        """What the warden is to run, and where that may write."""
         for folder in ("shadow", "tmp"):
             (scratch / folder).mkdir()
         writable = [str(scratch), "/dev", "/proc", *map(str, _caches())]
         shadow = {"root": str(scratch / "shadow"), "writable": writable}
         shadow["outside"] = [] if self._is_unguarded else [*_OUTSIDE]
-        environment = watched_environment({"probe": plan | {"file": str(scratch / "probe.json")}})
+        environment = watched_environment({"probe": plan | {"file": str(scratch / _NEWS)}})
         environment |= {
             "NORMLAB_SHADOW": json.dumps(shadow),
             "TMPDIR": str(scratch / "tmp"),
@@ -111,9 +118,7 @@ class Sandbox:
 
 
 def _caches() -> list[Path]:
-    """The folders of downloads, which a probe may fill as a run would, so that the next
-    need not.
-    """
+    """The folders of downloads, which a probe may fill so that the next one need not."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     # Not the homes themselves, which may be a whole scratch disk with the user's work on it.
     home = Path(os.environ.get("HF_HOME") or cache / "huggingface")
@@ -128,6 +133,7 @@ def _caches() -> list[Path]:
 
 
 def _gaps(program: str, command: Sequence[str]) -> Iterator[str]:
+    """The reasons why a probe of this command could do harm."""
     if not can_confine():
         yield "this system cannot refuse its writes, as Linux 6.2 and later can with Landlock"
     if Path.cwd().is_relative_to("/dev"):
@@ -150,14 +156,14 @@ def _is_shell(path: str) -> bool:
     return False
 
 
-def _failure(scratch: Path) -> str:
+def _failure(scratch: Path) -> InputError:
     """Why the command failed, for the terminal alone, since a script's output may hold secrets."""
     log = scratch / "log"
     text = log.read_text(errors="replace")[-4000:] if log.exists() else ""
     lines = [printable(line) for line in text.splitlines() if line.strip()][-_LAST_LINES:]
-    what = "The command ended before it trained a torch module"
-    if (scratch / "probe.json").exists():
-        what = "The command failed in the middle of a probe"
+    kind, what = InputError, "The command ended before it trained a torch module"
+    if (scratch / _NEWS).exists():
+        kind, what = ProbeCrashError, "The command failed in the middle of a probe"
     if "Permission denied" in text:
         what += ". A probe may write only through Python, torch or safetensors"
-    return "\n  ".join([f"{what}. Its last output:" if lines else f"{what}.", *lines])
+    return kind("\n  ".join([f"{what}. Its last output:" if lines else f"{what}.", *lines]))

@@ -58,6 +58,8 @@ def late_loss(probe: ProbeRecord) -> float:
 
 
 class ScriptVerdict:
+    """What the probes so far say. `tried` are the short ones by rate, without the first."""
+
     def __init__(self, record: ScriptRecord) -> None:
         self.record, (self.first, *scaled) = record, record.probes
         first = self.first
@@ -97,9 +99,7 @@ class ScriptVerdict:
         return ladder.toward_edge(tried, _WIDE_STRIDE)
 
     def _rate_for_longer(self) -> float | None:
-        """The rate for a longer probe, if a short warmup set the edge or a plateau
-        outlasted them.
-        """
+        """The rate for a longer probe, if short ones warmed up too fast or stayed on a plateau."""
         if math.isinf(self._edge):
             return None
         if self.best:

@@ -16,6 +16,8 @@ import subprocess
 import sys
 import threading
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -29,9 +31,8 @@ _TIDIERS = re.compile(r"multiprocessing.resource_tracker|torch_shm_manager")
 
 
 def can_confine() -> bool:
-    return sys.platform == "linux" and _call(_CREATE_RULESET, None, 0, _ASK_VERSION) >= (
-        _FIRST_WHOLE_VERSION
-    )
+    version = _call(_CREATE_RULESET, None, 0, _ASK_VERSION) if sys.platform == "linux" else 0
+    return version >= _FIRST_WHOLE_VERSION
 
 
 def _call(number: int, *arguments: object) -> int:
@@ -53,7 +54,7 @@ def _confine(writable: Sequence[str]) -> None:
 
 
 def _kill_all() -> None:
-    """Parents first, so that a shell does not go on to its next line."""
+    """Kill every descendant, parents first, so that a shell does not go on to its next line."""
     spares_tidiers = True  # they free shared memory once the others are gone, and then exit
     while children := psutil.Process().children(recursive=True):
         for child in children:
@@ -64,14 +65,10 @@ def _kill_all() -> None:
         psutil.wait_procs(children, timeout=1)
 
 
-def main() -> None:
-    order = json.loads(sys.stdin.readline())
-    for number in (signal.SIGINT, signal.SIGTERM):  # its input tells it when to stop
-        signal.signal(number, lambda *_: None)
-    if sys.platform == "linux":  # a daemon that has left its parent is still ours
-        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-    try:
-        with open(order["log"], "wb") as log:  # noqa: PTH123
+def _start(order: dict[str, Any]) -> None:
+    """Start the command. A line on standard output says that it has ended, or could not start."""
+    with Path(order["log"]).open("wb", buffering=0) as log:
+        try:
             command = subprocess.Popen(
                 order["command"],
                 executable=order["program"],
@@ -81,7 +78,21 @@ def main() -> None:
                 stderr=log,
                 preexec_fn=(lambda: _confine(order["writable"])) if order["confines"] else None,
             )
-        threading.Thread(target=lambda: os.write(1, b"%d\n" % command.wait()), daemon=True).start()
+        except OSError as error:  # such as a script without a #! line
+            log.write(os.fsencode(f"{order['command'][0]} cannot be run: {error.strerror}."))
+            os.write(1, b"\n")
+            return
+    threading.Thread(target=lambda: os.write(1, b"%d\n" % command.wait()), daemon=True).start()
+
+
+def main() -> None:
+    order = json.loads(sys.stdin.readline())
+    for number in (signal.SIGINT, signal.SIGTERM):  # its input tells it when to stop
+        signal.signal(number, lambda *_: None)
+    if sys.platform == "linux":  # a daemon that has left its parent is still ours
+        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    try:
+        _start(order)
         sys.stdin.read()
     finally:
         _kill_all()
