@@ -18,13 +18,14 @@ from normlab.reporting.files import write_paper
 from normlab.reporting.paper import FORMATS
 from normlab.reporting.results import Result, StudyResult
 from normlab.reporting.tensorboard import Scalars, export_scalars, study_scalars
-from normlab.reporting.terminal import new_console, say
 from normlab.reporting.watched import save_comparison, save_watch, watch_scalars
 from normlab.studies.driver import publish, read_runs, stored_study
+from normlab.studies.runner.progress import Observer
 from normlab.studies.script.report import save_script_check
 from normlab.studies.script.verdict import ScriptRecord
 
 Note = Callable[[str], None]
+Curves = Callable[[], dict[str, Scalars]]  # by run, and read only for TensorBoard
 
 
 def report(
@@ -43,11 +44,7 @@ def report(
         tensorboard: A folder to export the runs' curves to.
         into: The folder for several runs' page; by default `normlab-runs/compared`.
     """
-
-    def note(text: str) -> None:
-        if progress:
-            say(new_console(stderr=True), text)
-
+    note = Observer(progress).note
     formats = (format if isinstance(format, str) else ",".join(format)).replace(",", " ").split()
     if unknown := [name for name in formats if name.lower() not in FORMATS]:
         raise InputError(
@@ -72,8 +69,7 @@ def report(
     return result
 
 
-def _redrawn(store: Store, note: Note) -> tuple[Result, Callable[[], dict[str, Scalars]]]:
-    """The result, and what gives its curves."""
+def _redrawn(store: Store, note: Note) -> tuple[Result, Curves]:
     if not store.study_path.exists():
         if store.watch_path.exists():
             record = stored_record(store)
@@ -85,14 +81,11 @@ def _redrawn(store: Store, note: Note) -> tuple[Result, Callable[[], dict[str, S
         if store.inspection_path.exists():
             return save_inspection(store, stored_inspection(store)), dict
     study = stored_study(store)
-    return publish(store, study, note), lambda: study_scalars(
-        gather(study, read_runs(store, study)[0])
-    )
+    result = publish(store, study, note)
+    return result, lambda: study_scalars(gather(study, read_runs(store, study)[0]))
 
 
-def _compared(
-    stores: Sequence[Store], into: Store, note: Note
-) -> tuple[Result, Callable[[], dict[str, Scalars]]]:
+def _compared(stores: Sequence[Store], into: Store, note: Note) -> tuple[Result, Curves]:
     for store in stores:
         if not store.watch_path.exists():
             raise InputError(f"{store.out} holds no watched run. Only those can be compared.")

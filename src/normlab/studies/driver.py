@@ -230,29 +230,27 @@ def publish(
     """Write a study's report from the store alone. Without `exports`, it has no figure files."""
     gc.disable()  # a large study has millions of objects, which each collection would go through
     try:
-        return _published(store, study, warn, exports)
+        runs, damage = read_runs(store, study)
+        cells = gather(study, runs)
+        notes = [*_shortfalls(cells), *damage, *study.notes, *_limits(study, cells)]
+        result, figures = experiment_named(study.experiment[0]).report(study, cells, notes)
+        return write_report(store, result, figures, warn, cells=cells, exports=exports)
     finally:
         gc.enable()
 
 
-def _published(
-    store: Store, study: StudyRecord, warn: Callable[[str], None], exports: bool
-) -> StudyResult:
-    runs, damage = read_runs(store, study)
-    cells = gather(study, runs)
-    notes = [*_shortfalls(cells), *damage, *study.notes]
-    notes += [
+def _limits(study: StudyRecord, cells: Sequence[CellRuns]) -> list[str]:
+    notes = [
         f"Evaluation is capped at {data.scored_tokens:,} of {data.validation_tokens:,} validation "
         "tokens, spread evenly through them (data.eval_tokens)."
         for data in study.data.values()
         if data.scored_tokens < data.validation_tokens
     ]
-    notes += [_STAND_IN] if any(cell.spec.model.stand_in for cell in cells) else []
-    result, figures = experiment_named(study.experiment[0]).report(study, cells, notes)
-    return write_report(store, result, figures, warn, cells=cells, exports=exports)
+    return notes + [_STAND_IN] * any(cell.spec.model.stand_in for cell in cells)
 
 
 def read_runs(store: Store, study: StudyRecord) -> tuple[dict[str, RunRecord], list[str]]:
+    """The study's stored runs by their names, and a note for each damaged one."""
     runs, damage = {}, []
     for run_id in dict.fromkeys(run_id for cell in study.cells for run_id in cell.runs.values()):
         try:

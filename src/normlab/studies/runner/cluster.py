@@ -56,7 +56,6 @@ class _Submission:
 
 class ClusterPool(Pool):
     def __init__(self, scheduler: Any, most_at_once: int | None, note: Callable[[str], None]):
-        super().__init__()
         self._is_own = not isinstance(scheduler, Client)
         self._client = _connect(scheduler) if self._is_own else scheduler
         self._most_at_once = most_at_once

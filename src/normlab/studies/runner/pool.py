@@ -25,9 +25,8 @@ _Inbox = queue.SimpleQueue[tuple["_Worker", Message | None]]
 
 
 class Pool(ABC):
-    def __init__(self) -> None:
-        self.size = 1
-        self.deadline = math.inf  # on the monotonic clock
+    size = 1  # jobs at once
+    deadline = math.inf  # on the monotonic clock
 
     @abstractmethod
     def fit(self, jobs: Sequence[Job], asked: int | None, note: Callable[[str], None]) -> int:
@@ -105,7 +104,6 @@ class _Worker:
 
 class LocalPool(Pool):
     def __init__(self, first_slot: int = 0) -> None:
-        super().__init__()
         self._first_slot = first_slot
         self._inbox: _Inbox = queue.SimpleQueue()
         self._workers: list[_Worker] = []
