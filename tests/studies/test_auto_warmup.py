@@ -6,7 +6,7 @@ from made_up_checks import PLATEAU, checked, two_arms
 
 from normlab.core.errors import InputError
 from normlab.reporting.cells import gather
-from normlab.studies.grid.plan import find
+from normlab.studies.grid.plan import grid_finding
 from normlab.studies.grid.warmup import penalty_table
 from normlab.train.settings import checked_value
 
@@ -24,7 +24,7 @@ def cells_with(perplexities, **chosen):
 
 
 def test_it_is_a_level_like_any_other():
-    finding = find(cells_with({0: 385, "auto": 55}, warmup_steps=[80, 120, 90]))
+    finding = grid_finding(cells_with({0: 385, "auto": 55}, warmup_steps=[80, 120, 90]))
     assert "needs warmup to train" in finding.headline
     assert "automatic warmup took 80 to 120 steps" in str(finding)
 
@@ -36,7 +36,7 @@ def test_it_is_compared_with_the_best_fixed_level():
 
 
 def test_it_is_said_when_the_fixed_levels_fail():
-    finding = find(cells_with({0: 385, 200: 386, "auto": 55}, warmup_steps=[90, 90, 90]))
+    finding = grid_finding(cells_with({0: 385, 200: 386, "auto": 55}, warmup_steps=[90, 90, 90]))
     assert "Even the best fixed choice failed" in str(finding)
 
 
@@ -44,7 +44,9 @@ def test_a_fallback_and_an_unfinished_warmup_are_said():
     cells = cells_with(
         {0: 385, "auto": 55}, warmup_steps=[90, None, 70], warmup_fallback=[None, "plateau", None]
     )
-    assert "70 steps to the whole run" in str(find(cells)) and "In 1 run, " in str(find(cells))
+    assert "70 steps to the whole run" in str(grid_finding(cells)) and "In 1 run, " in str(
+        grid_finding(cells)
+    )
 
 
 def test_its_spelling():

@@ -6,7 +6,7 @@ from helpers import TWO_BY_TWO, made_up_cells, the_usual_result
 from scipy import stats
 
 from normlab.reporting.cells import estimate
-from normlab.studies.grid.plan import find
+from normlab.studies.grid.plan import grid_finding
 from normlab.studies.grid.rates import rate_sweeps, windows
 from normlab.studies.grid.warmup import interactions
 
@@ -20,7 +20,7 @@ def test_an_interval_is_scipys():
 
 
 def test_the_usual_result():
-    finding = find(made_up_cells(TWO_BY_TWO, the_usual_result))
+    finding = grid_finding(made_up_cells(TWO_BY_TWO, the_usual_result))
     assert (
         finding.headline
         == "Here post-norm needs warmup to train; pre-norm trains with or without warmup."
@@ -33,7 +33,9 @@ def test_the_usual_result():
 
 def test_the_finding_can_come_out_the_other_way():
     swap = {"pre": "post", "post": "pre"}
-    finding = find(made_up_cells(TWO_BY_TWO, lambda p, w, s: the_usual_result(swap[p], w, s)))
+    finding = grid_finding(
+        made_up_cells(TWO_BY_TWO, lambda p, w, s: the_usual_result(swap[p], w, s))
+    )
     assert finding.headline.startswith("Here pre-norm needs warmup")
     assert finding.details[0].startswith("Warmup matters more to pre-norm than to post-norm")
 
@@ -57,12 +59,12 @@ def test_with_no_interaction_one_is_claimed_in_one_study_of_twenty():
 def test_one_seed_gives_no_interval_and_says_so():
     cells = made_up_cells(TWO_BY_TWO, the_usual_result, seeds=1)
     assert interactions(cells)[0].verdict == "cannot-tell"
-    assert "One seed gives no interval" in str(find(cells))
-    assert "95%" not in str(find(cells))
+    assert "One seed gives no interval" in str(grid_finding(cells))
+    assert "95%" not in str(grid_finding(cells))
 
 
 def test_when_both_post_norm_cells_train_higher_rates_are_suggested():
-    finding = find(made_up_cells(TWO_BY_TWO, lambda p, w, s: 50 + (len(p) + w + s) % 3))
+    finding = grid_finding(made_up_cells(TWO_BY_TWO, lambda p, w, s: 50 + (len(p) + w + s) % 3))
     assert finding.headline == "Here pre-norm and post-norm train with or without warmup."
     assert finding.details[0].startswith("We cannot tell")
     assert min(finding.rates_to_try) >= 4e-3 < max(finding.rates_to_try)
@@ -70,7 +72,7 @@ def test_when_both_post_norm_cells_train_higher_rates_are_suggested():
 
 def test_when_both_post_norm_cells_collapse_nothing_is_claimed_and_lower_rates_are_suggested():
     cells = made_up_cells(TWO_BY_TWO, lambda p, w, s: the_usual_result(p, w * (p == "pre"), s))
-    finding = find(cells)
+    finding = grid_finding(cells)
     assert "post-norm fails with or without warmup" in finding.headline
     assert interactions(cells)[0].verdict == "cannot-tell"
     assert min(finding.rates_to_try) < 4e-3 >= max(finding.rates_to_try)
@@ -80,7 +82,7 @@ def test_a_diverged_seed_stays_in_the_mean_at_the_cap():
     [cell] = made_up_cells({}, lambda seed: [64, math.nan, 64][seed])
     assert cell.outcome == "2 of 3 trained, 1 of 3 diverged"
     assert math.exp(cell.loss.mean) == pytest.approx((64 * 1024 * 64) ** (1 / 3))
-    assert "1 run diverged" in str(find([cell]))
+    assert "1 run diverged" in str(grid_finding([cell]))
 
 
 def test_missing_runs_are_shown_and_pairs_use_the_seeds_that_all_cells_have():
@@ -92,15 +94,19 @@ def test_missing_runs_are_shown_and_pairs_use_the_seeds_that_all_cells_have():
     cells = made_up_cells(TWO_BY_TWO, result)
     assert cells[3].outcome == "2 of 3 trained, 1 of 3 missing"
     assert interactions(cells)[0].difference.seeds == 2
-    assert "No run has finished" in find(made_up_cells(TWO_BY_TWO, lambda *_: None)).headline
+    assert (
+        "No run has finished" in grid_finding(made_up_cells(TWO_BY_TWO, lambda *_: None)).headline
+    )
 
 
 def test_any_other_key_gets_a_comparison_that_allows_for_picking_the_extremes():
-    clear = find(made_up_cells({"model.depth": [2, 4]}, lambda depth, seed: 200 / depth + seed))
+    clear = grid_finding(
+        made_up_cells({"model.depth": [2, 4]}, lambda depth, seed: 200 / depth + seed)
+    )
     assert clear.headline.startswith("The cell “depth 4” does better than “depth 2”")
     noise = random.Random(1).lognormvariate
     noisy = [
-        find(made_up_cells({"model.depth": [1, 2, 3, 4]}, lambda *_: noise(4, 0.1)))
+        grid_finding(made_up_cells({"model.depth": [1, 2, 3, 4]}, lambda *_: noise(4, 0.1)))
         for _ in range(200)
     ]
     assert sum(finding.headline.startswith("The cell") for finding in noisy) <= 14
@@ -122,7 +128,7 @@ def test_the_view_across_rates():
     assert [sweep.best_is_on_edge for sweep in sweeps] == [True, True, True, False]
     assert sweeps[2].sensitivity == pytest.approx(math.log(70 * 390 * 1030) / 3 - math.log(70))
     assert [window.rates for window in windows(cells)] == [[], [0.003]]
-    finding = str(find(cells))
+    finding = str(grid_finding(cells))
     assert "0.003 for post-norm" in finding
     assert (
         "post-norm reaches perplexity 50.0 at 0.003; pre-norm reaches perplexity 55.0 at 0.01"
@@ -135,24 +141,24 @@ def test_an_unfinished_study_claims_and_advises_nothing_that_the_rest_could_over
     def result(placement, warmup, seed):
         return None if (placement, warmup) == ("post", 0) else 50 + seed
 
-    finding = find(made_up_cells(TWO_BY_TWO, result))
+    finding = grid_finding(made_up_cells(TWO_BY_TWO, result))
     assert finding.headline == "No finding yet: there is no result for 1 of 4 cells."
     assert not finding.rates_to_try
     first_seed = made_up_cells(TWO_BY_TWO, lambda p, w, s: None if s else the_usual_result(p, w, s))
-    assert find(first_seed).headline.startswith(
+    assert grid_finding(first_seed).headline.startswith(
         "So far (4 of 12 runs): In this one seed, post-norm needs"
     )
 
 
 def test_warmup_that_hurts_is_not_said_to_help_the_other_placement():
     cells = made_up_cells(TWO_BY_TWO, lambda p, w, s: s / 9 + (60 if p == "pre" else 50 + w / 2))
-    assert find(cells).details[0].startswith("Warmup hurts post-norm more than pre-norm")
+    assert grid_finding(cells).details[0].startswith("Warmup hurts post-norm more than pre-norm")
 
 
 def test_a_warmup_in_the_middle_counts_if_only_it_trains():
     cells = made_up_cells({"train.warmup": [0, 100, 800]}, lambda w, s: 50 + s if w == 100 else 385)
-    assert "needs warmup to train" in find(cells).headline
+    assert "needs warmup to train" in grid_finding(cells).headline
 
 
 def test_a_capped_score_is_never_passed_off_as_a_perplexity():
-    assert "worse than a uniform guess" in str(find(made_up_cells({}, lambda _: 1028)))
+    assert "worse than a uniform guess" in str(grid_finding(made_up_cells({}, lambda _: 1028)))

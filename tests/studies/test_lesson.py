@@ -13,8 +13,9 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 import normlab
+from normlab.api.requests import Options
 from normlab.core.store.folder import Store
-from normlab.studies.grid.plan import find
+from normlab.studies.grid.plan import grid_finding
 
 pytestmark = pytest.mark.slow
 
@@ -30,7 +31,8 @@ def lesson(shell, tmp_path_factory):
     """Its folder, and the HTML that each cell shows."""
     cells = json.loads((ROOT / "examples/lesson.ipynb").read_text("utf-8"))["cells"]
     folder, shown = tmp_path_factory.mktemp("lesson"), []
-    with contextlib.chdir(folder):
+    with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("normlab.reporting.painter.svg_to_png", lambda _: b"")  # a notebook shows SVG
         for cell in (cell for cell in cells if cell["cell_type"] == "code"):
             outcome = shell.run_cell("".join(cell["source"]))
             outcome.raise_error()
@@ -85,13 +87,15 @@ def test_kept_weights_predict_what_the_run_itself_did(result):
 
 def test_the_story_is_computed_from_the_runs(result):
     chapters = result._summary.chapters
-    what, does, why, fix = (" ".join(p for p in c.parts if isinstance(p, str)) for c in chapters)
+    texts = (" ".join(part for part in each.parts if isinstance(part, str)) for each in chapters)
+    what, does, why, fix, where = texts
     failed = Store(result.report_path.parent).read_run(result.runs[2]["id"])
-    last_alive = max(each.step for each in failed.snapshots if each.head >= 1e-4)
+    last_alive = max(each.step for each in failed.snapshots if each.signal[-1] >= 1e-4)
     lost = next(each for each in failed.snapshots if each.step > last_alive)
     assert "4 small language models" in what and "It ignores what it reads" in does
-    assert f"At step {lost.step} in “post-norm, no warmup”" in why and "dips too" in why
+    assert f"At step {lost.step} in seed 0 of “post-norm, no warmup”" in why and "dips too" in why
     assert "arises during training" in why and "warmup was making up for" in fix
+    assert "12 blocks, at a learning rate of 4e-3" in where
     assert result.report_path.stat().st_size < 3_000_000
 
 
@@ -124,21 +128,19 @@ def test_bad_input_in_a_notebook_shows_no_traceback(shell, capsys):
     ],
 )
 def test_shortening_a_bundled_study_scales_its_warmup(changes, warmups):
-    from normlab.api.requests import Options
-
-    request = Options(None, changes, None, None, None, "cpu", None, False).for_study(
-        "run", "warmup"
-    )
-    assert request.study.vary["train.warmup"] == warmups
+    options = Options(None, changes, None, None, None, "cpu", None, False)
+    assert options.for_study("run", "warmup").study.vary["train.warmup"] == warmups
 
 
 def test_one_seed_gets_no_headline_that_it_cannot_support():
     def backwards(placement, warmup, seed):
         return 380 if placement == "post" and warmup else 60
 
-    headline = find(made_up_cells(TWO_BY_TWO, backwards, seeds=1)).headline
+    headline = grid_finding(made_up_cells(TWO_BY_TWO, backwards, seeds=1)).headline
     assert "only without" not in headline and "may be chance" in headline
-    assert find(made_up_cells(TWO_BY_TWO, the_usual_result)).headline.startswith("Here post-norm")
+    assert grid_finding(made_up_cells(TWO_BY_TWO, the_usual_result)).headline.startswith(
+        "Here post-norm"
+    )
 
 
 def test_no_perplexity_interval_reaches_under_one():

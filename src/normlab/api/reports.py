@@ -81,8 +81,8 @@ def _redrawn(store: Store, note: Note) -> tuple[Result, Curves]:
         if store.inspection_path.exists():
             return save_inspection(store, stored_inspection(store)), dict
     study = stored_study(store)
-    result = publish(store, study, note)
-    return result, lambda: study_scalars(gather(study, read_runs(store, study)[0]))
+    published = publish(store, study, note)
+    return published, lambda: study_scalars(gather(study, read_runs(store, study)[0]))
 
 
 def _compared(stores: Sequence[Store], into: Store, note: Note) -> tuple[Result, Curves]:

@@ -75,7 +75,7 @@ class Options:
         return study
 
     def label(self, target: Any, is_model: bool = True) -> str:
-        """A name or a path as it is. A Python object is kept, under a label such as <build>."""
+        """A target as text. A Python object is kept, under a label such as <build>."""
         if isinstance(target, str | os.PathLike):
             return str(os.fspath(target))
         named = target.model if isinstance(target, Task) else getattr(target, "func", target)

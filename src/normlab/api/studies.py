@@ -188,6 +188,6 @@ def check(
 def _carry_out(
     experiment: Experiment[ResultT], request: Request, dry_run: bool, progress: bool
 ) -> ResultT | Any:
-    """`Any` stands for a dry run's result, so that the usual fields need no narrowing."""
+    """Train, or only estimate. `Any` is a dry run's result, so that fields need no narrowing."""
     with Observer(progress) as observer:
         return (driver.dry_run if dry_run else driver.run_experiment)(experiment, request, observer)

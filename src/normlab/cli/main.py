@@ -65,7 +65,7 @@ def execute(arguments: Sequence[str]) -> int:
 
 
 def _with_script_set_off(arguments: Sequence[str]) -> list[str]:
-    """Whatever follows the script of `watch` is the script's, even --out or --help."""
+    """The words with -- before the script of `watch`, so that even --help is the script's."""
     words = list(arguments)
     for index in range(1, len(words)) if words[:1] == ["watch"] else ():
         if words[index] == "--":

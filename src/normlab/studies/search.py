@@ -61,6 +61,7 @@ class Look:
 
     @property
     def start(self) -> Start:
+        """What the search goes by: one seed that fails is a collapse."""
         if self.failures:
             return "collapses"
         is_done = len(self.runs) >= max(1, len(self.cell.record.runs))
@@ -77,7 +78,7 @@ class Look:
 
     @property
     def is_slow(self) -> bool:
-        """Unclear though healthy, so that a higher rate is likelier to start than a lower one."""
+        """True if it is unclear though healthy, so that a higher rate is likelier to start."""
         return self.start == "unclear" and all(
             (run.signal is None or run.signal >= WEAK)
             and not has_dipped([each.head for each in run.snapshots])

@@ -184,7 +184,7 @@ class Check(Experiment[CheckResult]):
             untried = untried[middle + 1 :] if is_enough else untried[:middle]
 
     def _find_rate(self, need: Need) -> None:
-        """Tries rates with warmup on one seed, and a promising one on all, until one trains."""
+        """Try rates with warmup on one seed, and a promising one on all, until one trains."""
         tried = [need.with_warmup]
         most = 2 * _RATES_AT_ONCE if blocking_faults(tried[0]) else _MOST_RATES
         while len(tried) <= most and (rates := _next_rates(tried)):
@@ -216,8 +216,8 @@ class Check(Experiment[CheckResult]):
 
 
 def _next_rates(tried: Sequence[CellRuns]) -> list[float]:
-    """A trial on its plateau may have too high a rate, so none counts as slow before the lowest."""
     lowest, *higher = by_rate(tried)
+    # A trial on its plateau may have too high a rate, so none counts as slow before the lowest.
     has_floor = bool(higher) and is_too_slow(lowest, higher[0])
     rungs = [
         Rung(cell.rate, "unclear", has_floor and cell.fails and not _diverges(cell))

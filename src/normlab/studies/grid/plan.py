@@ -94,8 +94,9 @@ def grid_report(
         warmup.penalty_table(named, with_pairs=not sweeps),
     ]
     tables = [table for table in every_table if table.rows]
+    finding = grid_finding(named, seeks_best)
     summary = Summary(
-        *(study.title, find(named, seeks_best), tables, notes, study.command, study.toml),
+        *(study.title, finding, tables, notes, study.command, study.toml),
         chapters=story(trained, failure, study.wirings, tables[: 1 + bool(looks)]),
         curves=lines.loss_sketches(drawn),
     )
@@ -225,7 +226,7 @@ def _with_named_variants(cells: Sequence[CellRuns]) -> Sequence[CellRuns]:
     return [named(cell) if cell.factors_among(constants) else cell for cell in cells]
 
 
-def find(cells: Sequence[CellRuns], is_search: bool = False) -> Answer:
+def grid_finding(cells: Sequence[CellRuns], is_search: bool = False) -> Answer:
     """The finding that suits what the study varies. `is_search` if it sought its best rates."""
     if not any(cell.runs for cell in cells):
         return Answer("No run has finished, so there is no finding yet.")

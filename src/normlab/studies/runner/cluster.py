@@ -129,7 +129,7 @@ class ClusterPool(Pool):
         submission.future.add_done_callback(lambda _: self._inbox.put(submission))
 
     def _upload(self, files: Sequence[Path]) -> Future:
-        """Sent once. Unlike scattered data, the scheduler keeps it for when a worker is lost."""
+        """Send files once, as a task: unlike scattered data, that outlives a lost worker."""
         name = files[0].name
         if name not in self._uploads:
             contents = [(file.name, file.read_bytes()) for file in files]
@@ -239,7 +239,7 @@ def relay(
     checkpoint: bytes | None,
     *uploads: Mapping[str, bytes],
 ) -> tuple[list[bytes], bytes | None]:
-    """Returns the job's notes and final message, and its checkpoint or, once done, weights."""
+    """Run a job, and return its notes and final message, and its checkpoint or final weights."""
     if identity != IDENTITY:
         text = _different_version(get_worker().address, IDENTITY, identity)
         return [Message(kind="unusable", text=text).to_line()], None

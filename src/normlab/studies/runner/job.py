@@ -11,7 +11,7 @@ _USUAL_LOOK = 160  # steps
 
 
 class _JsonLine(Record):
-    """Sent as one line of ASCII, which carries even a path that is not valid Unicode."""
+    """A record that is sent as one line of ASCII, which carries even a path that is no Unicode."""
 
     def to_line(self) -> bytes:
         return json.dumps(self.model_dump()).encode() + b"\n"

@@ -104,12 +104,14 @@ def cell_title(cell: Cell) -> str:
 
 
 def _validation_key(spec: RunSpec) -> str:
-    """Cells with the same key share one validation of their model."""
+    """A key that cells have in common if one validation of their model serves them all."""
     parts = {} if spec.model.target else spec.own_parts()
     return digest([spec.model.model_dump(), spec.data.model_dump(), spec.train.batch, parts])
 
 
 class Planner:
+    """Names a command's runs. A `note` is stored with the study, and a `warn` is only shown."""
+
     def __init__(
         self,
         request: Request,
@@ -117,7 +119,6 @@ class Planner:
         note: Callable[[str], None],
         warn: Callable[[str], None],
     ) -> None:
-        """A `note` is stored with the study. What is given to `warn` is only shown."""
         self.request, self.scratch, self.note, self.warn = request, scratch, note, warn
         self.pool: Pool = LocalPool()
         self.data_folder = scratch / "data"

@@ -61,7 +61,7 @@ class _Worker:
         threading.Thread(target=self._forward, args=(inbox,), daemon=True).start()
 
     def accepts(self, job: Job) -> bool:
-        """Validation must see every file that the code reads, and training may have cached some."""
+        # Validation must see every file that the code reads, and training may have cached some.
         is_spoiled = job.purpose == "validate" and self.has_trained
         return self.bundle == _user_model(job) and not is_spoiled
 
@@ -185,5 +185,5 @@ class LocalPool(Pool):
 
 
 def _user_model(job: Job) -> str | None:
-    """A user's model may change global state, so a process runs only one."""
+    """The job's own model. It may change global state, so a process runs only one."""
     return None if job.model.kind == "built-in" else job.model.bundle

@@ -90,7 +90,7 @@ class Observer:
         self.note(f"Report so far: {result.report_path}\n")
 
     def _time_left(self) -> str:
-        """Judged by the pace so far. It cannot be told for quick looks, which end when they can."""
+        """The time left at the pace so far; nothing for quick looks, which end when they can."""
         jobs = [job for job, *_ in self._running.values()]
         seconds = time.monotonic() - self._working_since
         if seconds < 1 or not self._work_done or any(job.until == "start" for job in jobs):

@@ -119,10 +119,7 @@ class Why(Experiment[WhyResult]):
         self._confirm(driver, state)
 
     def _confirm(self, driver: Driver, state: WhyRecord) -> None:
-        """Confirm in two rounds of seeds.
-
-        The arm without the step goes first: it may settle all.
-        """
+        """Confirm in two rounds of seeds, first without the step, since that may settle all."""
         arms = [(c.change, c.without_step, c.with_step) for c in state.candidates if c.with_step]
         preview: Preview = "now"
         for seeds in (self.fresh_seeds[:FIRST_SEEDS], self.fresh_seeds):
