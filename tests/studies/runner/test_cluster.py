@@ -7,13 +7,13 @@ import shutil
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
 import pytest
 from distributed import Client
 from helpers import COMMAND, OWN_MODEL, ROOT, saved, write_tiny_study
+from studies.processes import wait_until
 
 import normlab
 from normlab.studies.runner import cluster as cluster_module
@@ -37,13 +37,6 @@ import normlab.cli.main, normlab.studies.runner.cluster as cluster
 cluster.SECONDS_A_TASK = 0.3
 normlab.cli.main.main()
 """
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def free_address():
@@ -137,7 +130,7 @@ def test_check_and_why_take_a_client_and_a_users_files_travel(cluster, monkeypat
     assert cluster.client.status == "running"
 
 
-def test_a_killed_worker_and_a_killed_driver_lose_nothing(cluster):
+def test_a_killed_worker_and_a_killed_driver_lose_nothing(cluster, cli):
     write_tiny_study()
     hold = saved("", "hold").absolute()
     saved(HELD_BACK.format(hold=str(hold)), "held.py")
@@ -160,7 +153,7 @@ def test_a_killed_worker_and_a_killed_driver_lose_nothing(cluster):
         finally:
             driver.kill()
     hold.unlink()
-    [run] = json.loads(subprocess.check_output([*COMMAND, *arguments]))["runs"]
+    [run] = json.loads(cli(*arguments)[1])["runs"]
     assert run["resumed_from_step"] > 1
     assert outcomes([run]) == outcomes(normlab.run("tiny.toml", set=changes).runs)
 

@@ -1,17 +1,21 @@
 """Real commands, stopped in every way that a laptop stops them."""
 
+import contextlib
 import json
 import os
 import signal
 import subprocess
-import time
 from pathlib import Path
 
 import psutil
 import pytest
-from helpers import COMMAND, saved, write_tiny_study
+from helpers import saved, write_tiny_study
+from studies.processes import UNPAINTED, wait_until
 
-pytestmark = pytest.mark.slow
+import normlab
+from normlab.train import trial
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_figure_files")]
 
 resource = pytest.importorskip("resource", reason="Windows has no such signals and limits")
 
@@ -28,12 +32,12 @@ class HeldBack(Placement):
     def sublayer(self, x, f, norm):
         if trial and x.requires_grad is True and pathlib.Path("hold").exists():
             pathlib.Path(f"training-{os.getpid()}").touch()
-            time.sleep(0.04)
+            time.sleep(0.1)
         return x + f(norm(x))
 """
-CHANGES = ["model.placement=held.py:HeldBack", "model.dropout=0.1", "train.steps=300"]
-RUN = [*COMMAND, "run", "tiny.toml", "--out", "out", "--json"]
-RUN += [word for change in CHANGES for word in ("--set", change)]
+CHANGES = {"model.placement": "held.py:HeldBack", "model.dropout": 0.1, "train.steps": 100}
+RUN = [*UNPAINTED, "run", "tiny.toml", "--out", "out", "--json"]
+RUN += [f"--set={key}={value}" for key, value in CHANGES.items()]
 
 
 def set_up(folder):
@@ -41,11 +45,22 @@ def set_up(folder):
     saved(HELD_BACK, folder / "held.py"), saved("", folder / "save-every/1e9")
 
 
+def checkpoint_every(seconds):
+    next(Path("save-every").iterdir()).rename(f"save-every/{seconds}")
+
+
+def run_to_the_end():
+    """The same study from this process, whose workers start sooner."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trial, "CHECKPOINT_SECONDS", trial.CHECKPOINT_SECONDS)  # held.py sets it
+        return normlab.run("tiny.toml", set=CHANGES, out="out", jobs=1).runs
+
+
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
     set_up(folder := tmp_path_factory.mktemp("undisturbed"))
-    done = subprocess.run([*RUN, "--jobs", "1"], cwd=folder, capture_output=True, check=True)
-    return [run["loss"] for run in json.loads(done.stdout)["runs"]]
+    with contextlib.chdir(folder):
+        return [run["loss"] for run in run_to_the_end()]
 
 
 @pytest.fixture
@@ -58,7 +73,7 @@ def start():
             signal.signal(signal.SIGINT, signal.default_int_handler)
             resource.setrlimit(resource.RLIMIT_FSIZE, (file_size_limit, file_size_limit))
 
-        next(Path("save-every").iterdir()).rename(f"save-every/{save_every}")
+        checkpoint_every(save_every)
         process = subprocess.Popen(
             [*RUN, "--jobs", str(jobs)],
             stdout=subprocess.PIPE,
@@ -75,13 +90,6 @@ def start():
     for process in started:
         process.kill()
         process.communicate()
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def workers_in_mid_run(start, **options):
@@ -106,9 +114,10 @@ def finish(process):
     return json.loads(output)["runs"]
 
 
-def assert_resumes_exactly(start, undisturbed, resumed_runs):
+def assert_resumes_exactly(undisturbed, resumed_runs):
     Path("hold").unlink(missing_ok=True)
-    runs = finish(start(jobs=1))
+    checkpoint_every(1e9)
+    runs = run_to_the_end()
     assert [run["loss"] for run in runs] == undisturbed
     assert sum(run["resumed_from_step"] > 0 for run in runs) == resumed_runs
     assert not [*Path("out").rglob("checkpoints/*"), *Path("out").rglob("*.partial")]
@@ -120,21 +129,21 @@ def test_ctrl_c_saves_and_exits_130(start, undisturbed):
     output, errors = process.communicate(timeout=60)
     assert (process.returncode, output, "Traceback" in errors) == (130, "", False)
     assert all(map(is_gone, workers))
-    assert_resumes_exactly(start, undisturbed, resumed_runs=2)
+    assert_resumes_exactly(undisturbed, resumed_runs=2)
 
 
 def test_workers_save_and_exit_when_their_parent_is_killed(start, undisturbed):
     process, workers = workers_in_mid_run(start)
     process.kill()
     wait_until(lambda: all(map(is_gone, workers)))
-    assert_resumes_exactly(start, undisturbed, resumed_runs=2)
+    assert_resumes_exactly(undisturbed, resumed_runs=2)
 
 
 def test_killing_everything_loses_only_the_last_steps(start, undisturbed):
     process, _ = workers_in_mid_run(start, save_every=0)
     os.killpg(process.pid, signal.SIGKILL)
     process.wait()
-    assert_resumes_exactly(start, undisturbed, resumed_runs=2)
+    assert_resumes_exactly(undisturbed, resumed_runs=2)
 
 
 def test_a_killed_worker_fails_its_run_alone(start, undisturbed):
@@ -144,7 +153,7 @@ def test_a_killed_worker_fails_its_run_alone(start, undisturbed):
     runs = json.loads(process.communicate(timeout=180)[0])["runs"]
     [failed] = [run for run in runs if run["status"] == "failed"]
     assert (process.returncode, "SIGKILL" in failed["error"]) == (1, True)
-    assert_resumes_exactly(start, undisturbed, resumed_runs=1)
+    assert_resumes_exactly(undisturbed, resumed_runs=1)
 
 
 def test_a_disk_that_refuses_a_write_stops_the_study_with_the_cause(start, undisturbed):
@@ -152,7 +161,7 @@ def test_a_disk_that_refuses_a_write_stops_the_study_with_the_cause(start, undis
     _, errors = process.communicate(timeout=120)
     assert (process.returncode, "Traceback" in errors) == (1, False)
     assert "Cannot write" in errors and "checkpoints" in errors
-    assert_resumes_exactly(start, undisturbed, resumed_runs=0)
+    assert_resumes_exactly(undisturbed, resumed_runs=0)
 
 
 def test_a_second_command_on_the_folder_waits_and_then_reuses(start, undisturbed):

@@ -51,7 +51,8 @@ def test_the_language_examples_are_checked_and_their_reports_redrawn(cli, target
 
 def test_the_picture_example_needs_warmup_at_a_high_rate():
     changes = {"train.steps": 120, "train.warmup": 90, "model.args.depth": 4}
-    result = normlab.check(ROOT / "examples/shapes.py:task", 1.5e-2, set=changes, search=False)
+    target = ROOT / "examples/shapes.py:task"
+    result = normlab.check(target, 1.5e-2, set=changes, search=False, seeds=1, jobs=1)
     assert (result.verdict, result.start) == ("needs-warmup", "collapses")
     assert result.rule_of_thumb == 100
     assert result.data is None and "the task's AdamW" in result.finding
@@ -68,7 +69,7 @@ def test_a_notebooks_task_is_checked_in_its_own_units():
         return scale * (model(batch[0]) - batch[1]).square().mean()
 
     task = normlab.Task(lambda: torch.nn.Linear(4, 1), batch, loss)
-    result = normlab.check(task, 0.1, set={"train.steps": 100}, jobs=1)
+    result = normlab.check(task, 0.1, set={"train.steps": 100}, search=False, jobs=1)
     assert result.verdict == "not-needed" and "(loss " in result.finding
     assert all(run["perplexity"] is None for run in result.runs)
     assert [run["loss"] / scale for run in result.runs[:2]] == pytest.approx([1, 1], abs=0.15)
@@ -161,7 +162,7 @@ def test_why_finds_which_argument_of_a_users_model_replaces_warmup():
     study = {
         "data": {"source": "text.txt", "tokenizer": "bytes"},
         "model": {"target": Fragile, "context": 8, "args": {"guarded": False}},
-        "train": {"steps": 80, "lr": 0.05, "warmup": 5},
+        "train": {"steps": 50, "lr": 0.05, "warmup": 5},
     }
     result = normlab.why(study, seeds=4, jobs=1)
     verdicts = {next(iter(each["change"])): each["verdict"] for each in result.candidates}

@@ -51,8 +51,10 @@ def test_a_doomed_rate_is_told_early_and_a_lower_one_is_found(cli):
     assert errors.index("says collapses") < errors.index("rate 0.009")
     doomed, *others = result["start_runs"]
     assert doomed["steps_trained"] <= 48 and doomed["signal"] < 1e-8
-    [safe] = [run for run in others if run["factors"]["train.lr"] == result["highest_safe_rate"]]
-    assert safe["loss"] < safe["baseline"] and safe["steps_trained"] < 800
+    started = [run for run in others if run["status"] == "trained" and not run["is_marginal"]]
+    highest = max(started, key=lambda run: run["factors"]["train.lr"])
+    assert result["highest_safe_rate"] == pytest.approx(highest["factors"]["train.lr"] / 2, 0.05)
+    assert highest["loss"] < highest["baseline"] and highest["steps_trained"] < 800
     assert json.loads(cli("report", "out", "--json")[1]) == result
 
 
