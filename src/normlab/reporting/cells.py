@@ -74,7 +74,7 @@ class Estimate:
 
 
 def estimate(values: Sequence[float], comparisons: int = 1) -> Estimate | None:
-    """The mean. The intervals of `comparisons` such estimates hold together (Bonferroni)."""
+    """Estimate a mean so that the intervals of all `comparisons` hold together (Bonferroni)."""
     if not values:
         return None
     mean = fmean(values)
@@ -98,6 +98,8 @@ def over_seeds(values: BySeed, comparisons: int = 1) -> Estimate | None:
 
 @dataclass(frozen=True)
 class CellRuns:
+    """One cell of a study, with its stored runs and what they add up to."""
+
     record: CellRecord
     data: DataRecord | None  # a user's own task has none
     stored: dict[int, RunRecord]  # by seed; with failed runs, without missing ones
@@ -130,7 +132,7 @@ class CellRuns:
 
     @cached_property
     def runs(self) -> list[RunRecord]:
-        """The results. A run that crashed is not one."""
+        """The runs that have a result, which a crashed one has not."""
         return [run for run in self.stored.values() if run.status != "failed"]
 
     @cached_property
@@ -235,10 +237,7 @@ class CellRuns:
         return any(value is not None for values in at_init for value in values)
 
     def factors_among(self, keys: Iterable[str]) -> dict[str, Value]:
-        """The cell's levels of these keys.
-
-        Where models are mixed, it lacks those of the other kind.
-        """
+        """The cell's levels of these keys. Where models are mixed, it lacks the other kind's."""
         return {key: self.factors[key] for key in keys if key in self.factors}
 
     def relabelled(self, factors: dict[str, Value]) -> "CellRuns":

@@ -61,7 +61,7 @@ class _Drawing:
         self._y = 24
         self._heading(wiring)
         if wiring.stretches:
-            self._road(wiring)
+            self._main_road(wiring)
         height, description = self._y + 16, _text(f"{wiring.title}: {wiring.formula}")
         self.svg = (
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
@@ -76,9 +76,8 @@ class _Drawing:
             self._line(line, 'font-size="18" font-weight="bold"')
         for formula in wiring.formula.splitlines():
             indent = "\xa0" * (len(formula) - len(formula.lstrip()))  # SVG drops plain spaces
-            for line in textwrap.TextWrapper(_FORMULA_COLUMNS, indent, indent + "\xa0" * 2).wrap(
-                formula.lstrip()
-            ):
+            wrapper = textwrap.TextWrapper(_FORMULA_COLUMNS, indent, indent + "\xa0" * 2)
+            for line in wrapper.wrap(formula.lstrip()):
                 self._line(line, 'font-size="15"')
         for line in textwrap.wrap(wiring.blocks, 48):
             self._line(line, 'font-size="13" fill="#555555"')
@@ -89,7 +88,7 @@ class _Drawing:
         )
         self._y += 21
 
-    def _road(self, wiring: Wiring) -> None:
+    def _main_road(self, wiring: Wiring) -> None:
         top = self._y
         self._y = self._operations(wiring.before, _MAIN_X, top + 16)
         for residual in wiring.stretches:
@@ -152,7 +151,7 @@ def roads_figure(
     keys = varied_keys(shown)
     side = keys.index(PLACEMENT) if PLACEMENT in keys else 0 if keys else None  # set side by side
     runs = [
-        _run(cell, run, keys, wirings)
+        _road(cell, run, keys, wirings)
         for cell in shown
         for run in [run for run in cell.runs if run.snapshots[0].signal][:seeds]
     ]
@@ -186,11 +185,16 @@ def has_norm_on_road(cell: CellRuns, wirings: Sequence[Wiring]) -> bool | None:
     return answers.pop() if len(answers) == 1 else None
 
 
-def _run(cell: CellRuns, run: RunRecord, keys: Sequence[str], wirings: Sequence[Wiring]) -> Spec:
+def _road(cell: CellRuns, run: RunRecord, keys: Sequence[str], wirings: Sequence[Wiring]) -> Spec:
+    """What roads.js needs to draw one run."""
     depth = len(run.snapshots[0].signal)
     blocks = range(depth, 0, -math.ceil(depth / _MOST_BLOCKS))
     levels = [factor_label(k, cell.factors[k]) if k in cell.factors else "none" for k in keys]
     snapshots = [each for each in run.snapshots if each.signal]
+
+    def by_step(measure: str) -> list[list[float | None]]:
+        return [[short(getattr(each, measure)[n - 1]) for n in blocks] for each in snapshots]
+
     return {
         "label": printable(cell.label),
         "levels": [*map(printable, levels), f"seed {run.seed}"],
@@ -198,12 +202,8 @@ def _run(cell: CellRuns, run: RunRecord, keys: Sequence[str], wirings: Sequence[
         "hasRoadNorm": bool(has_norm_on_road(cell, wirings)),
         "blocks": list(blocks),
         "steps": [each.step for each in snapshots],
-        **{
-            name: [
-                [short(getattr(each, name)[block - 1]) for block in blocks] for each in snapshots
-            ]
-            for name in ("signal", "gradient")
-        },
+        "signal": by_step("signal"),
+        "gradient": by_step("gradient"),
     }
 
 

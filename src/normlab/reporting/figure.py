@@ -117,26 +117,20 @@ class DrawingError(NormlabError):
     """The chart library cannot run here."""
 
 
-def require_chart_library() -> None:
-    if reason := _why_it_cannot_run():
-        raise DrawingError(reason)
-
-
 @functools.cache
-def _why_it_cannot_run() -> str:
+def require_chart_library() -> None:
     """Try the chart library apart: it ends its process if it cannot reserve its address space."""
     if sys.platform == "win32":
-        return ""
+        return
     import resource
 
     limit = resource.getrlimit(resource.RLIMIT_AS)[0]
     trial = [sys.executable, "-P", "-c", "import vl_convert; vl_convert.vega_to_svg({})"]
-    if limit == resource.RLIM_INFINITY or not subprocess.run(trial, capture_output=True).returncode:
-        return ""
-    return (
-        f"The chart library cannot start under `ulimit -v` of {bytes_text(limit)}, so no chart "
-        "was drawn. Run `normlab report` on the folder where there is no such limit."
-    )
+    if limit != resource.RLIM_INFINITY and subprocess.run(trial, capture_output=True).returncode:
+        raise DrawingError(
+            f"The chart library cannot start under `ulimit -v` of {bytes_text(limit)}, so no chart "
+            "was drawn. Run `normlab report` on the folder where there is no such limit."
+        )
 
 
 def tiled(drawings: Sequence[str], columns: int) -> str:

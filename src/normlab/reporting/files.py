@@ -35,7 +35,7 @@ def write_report(
     cells: Sequence[CellRuns] = (),
     exports: bool = True,
 ) -> ResultT:
-    """The page, results.json, `table` as results.csv and, with `exports`, all other files."""
+    """Write the page, results.json, `table` as results.csv and, with `exports`, all other files."""
     summary = result._summary
     with ThreadPoolExecutor(1) as aside:  # the tables are made while other processes paint
         painting = aside.submit(list, _painted(figures) if exports else ())

@@ -25,20 +25,17 @@ _ZERO = 1e-20  # stands for it in a logarithm
 
 
 def depth_figures(cells: Sequence[CellRuns]) -> list[Figure]:
-    """One for each measure that could be taken: a user's model may have no stack of blocks."""
+    """A heatmap of each measure that was taken: a user's model may have no stack of blocks."""
     snapshots = {cell.label: [s for run in cell.runs for s in run.snapshots] for cell in cells}
-    figures = (heatmap(measure, snapshots, _remark(measure)) for measure in CAPTIONS)
+    means = {name: "geometric mean" if own.decades else "mean" for name, own in CAPTIONS.items()}
+    figures = (heatmap(n, snapshots, f" Each tile is the {means[n]} of the seeds.") for n in means)
     return [figure for figure in figures if figure]
-
-
-def _remark(measure: str) -> str:
-    return f" Each tile is the {'geometric ' * bool(CAPTIONS[measure].decades)}mean of the seeds."
 
 
 def heatmap(
     measure: str, snapshots: Mapping[str, Sequence[Snapshot]], remark: str = ""
 ) -> Figure | None:
-    """A panel for each label. None if the measure was never taken."""
+    """A heatmap with a panel for each label, or None if the measure was never taken."""
     title, unit, caption, decades = CAPTIONS[measure]
     caption += f" Early steps are stretched.{remark}"
     labels = [
@@ -79,8 +76,11 @@ def heatmap(
 
 
 def _even_spread(labels: list[str]) -> list[str]:
-    """A large study's panels. A golden-ratio stride covers the keys that change slowly, and one
-    that shares no factor with the number of cells meets each level of the fastest in turn."""
+    """Choose the panels that a large study shows.
+
+    A golden-ratio stride covers the keys that change slowly, and one that shares no factor with
+    the number of cells meets each level of the fastest in turn.
+    """
     total = len(labels)
     stride = next(n for n in itertools.count(round(0.618 * total)) if math.gcd(n, total) == 1)
     return [labels[n] for n in sorted({panel * stride % total for panel in range(MOST_PANELS)})]

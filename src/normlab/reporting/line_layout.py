@@ -177,7 +177,7 @@ def _leaves(rows: Sequence[Spec], y: Spec) -> bool:
 
 
 def early_step_axis(last: int) -> Spec:
-    """Linear at first and logarithmic later, since most happens early."""
+    """An axis of steps that is linear at first and logarithmic later, since most happens early."""
     ticks = [0, *(n * 10**power for power in range(9) for n in (1, 3) if 1 < n * 10**power <= last)]
     scale = {"type": "symlog", "constant": 10, "domain": [0, max(1, last)], "nice": False}
     return quantity("step", "step", scale=scale, axis={"values": ticks, "labelOverlap": True})

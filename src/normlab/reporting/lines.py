@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from normlab.core.records import CurvePoint, RunRecord
 from normlab.core.spec import WARMUP
@@ -26,6 +27,14 @@ _POINTS_A_CURVE = 70
 _MOST_POINTS = 12_000  # in one figure, so that the page stays small
 
 
+class _Span(NamedTuple):
+    """Some steps in a row, with their mean training loss."""
+
+    first: int
+    last: int
+    loss: float
+
+
 def loss_figure(cells: Sequence[CellRuns], compared: str | None = None) -> Figure:
     """The training losses. With `compared`, that key alone varies within a panel."""
     layout = Layout(cells, compared=compared)
@@ -47,10 +56,10 @@ def loss_figure(cells: Sequence[CellRuns], compared: str | None = None) -> Figur
     caption = f"Each line is one seed's training loss, smoothed; lower is better. {caption}"
     if all(cell.in_nats for cell in layout.cells):
         caption += " Perplexity is e to the power of the loss: 4 is 55, and 6 is 403."
-    y = _loss_axis(layout.cells, [loss for curve in curves for *_, loss in _smoothed(curve, most)])
+    y = _loss_axis(layout.cells, [span.loss for curve in curves for span in _smoothed(curve, most)])
     figure = Figure("loss", "Loss during training", caption)
     tips = tooltip(steps="steps", loss="mean loss")
-    return layout.fill(figure, points, (_step_axis(), y), tips, 360, _baselines)
+    return layout.fill(figure, points, (_step_axis(), y), tips, 360, _backdrop)
 
 
 def validation_figure(cells: Sequence[CellRuns], by_rate: bool = False) -> Figure | None:
@@ -75,14 +84,14 @@ def validation_figure(cells: Sequence[CellRuns], by_rate: bool = False) -> Figur
     caption += " The rate rises throughout, so it stands in for the step." * by_rate
     figure = Figure("validation", "Validation loss", caption)
     tips = tooltip(step="step", rate="rate", loss="loss")
-    return Layout(cells, drawn).fill(figure, points, (x, y), tips, 360, _baselines)
+    return Layout(cells, drawn).fill(figure, points, (x, y), tips, 360, _backdrop)
 
 
 def loss_sketches(cells: Sequence[CellRuns]) -> dict[str, list[float]]:
     """Each cell's first curve in a few points, if they are few and can share a scale."""
     if len(cells) > _MOST_SKETCHES or len({cell.basis for cell in cells}) > 1:
         return {}
-    return {c.label: [loss for *_, loss in _smoothed(c.runs[0].curve, 40)] for c in cells}
+    return {c.label: [span.loss for span in _smoothed(c.runs[0].curve, 40)] for c in cells}
 
 
 def schedule_figure(cells: Sequence[CellRuns]) -> Figure:
@@ -159,25 +168,20 @@ def gradient_ratios(run: RunRecord) -> list[tuple[float, int]]:
     return [(last / first, step) for first, last, step in ends if first and last]
 
 
-def _smoothed(curve: Sequence[CurvePoint], points: int) -> list[tuple[int, int, float]]:
-    """The first loss, then about `points` equal spans: their first and last steps, and the mean."""
-    span = math.ceil(curve[-1].step / points)
-    spans: dict[int, list[tuple[int, int, float]]] = {}
+def _smoothed(curve: Sequence[CurvePoint], points: int) -> Iterator[_Span]:
+    """The first step alone, and then about `points` spans of equal length."""
+    length = math.ceil(curve[-1].step / points)
+    groups: dict[int, list[_Span]] = {}
     for before, point in zip([0, *(each.step for each in curve)], curve, strict=False):
         if point.loss is not None:
-            index = 0 if point.step == 1 else math.ceil(point.step / span)
-            spans.setdefault(index, []).append((before + 1, point.step, point.loss))
-    return [
-        (
-            part[0][0],
-            part[-1][1],
-            statistics.fmean([p[2] for p in part], [b - a + 1 for a, b, _ in part]),
-        )
-        for part in spans.values()
-    ]
+            index = 0 if point.step == 1 else math.ceil(point.step / length)
+            groups.setdefault(index, []).append(_Span(before + 1, point.step, point.loss))
+    for spans in groups.values():
+        losses, steps = [s.loss for s in spans], [s.last - s.first + 1 for s in spans]
+        yield _Span(spans[0].first, spans[-1].last, statistics.fmean(losses, steps))
 
 
-def _levels(cell: CellRuns) -> dict[str, float]:
+def _baseline_losses(cell: CellRuns) -> dict[str, float]:
     """The losses to judge a curve against."""
     if cell.data:
         return {name: math.log(value) for name, value in cell.data.baselines}
@@ -186,16 +190,15 @@ def _levels(cell: CellRuns) -> dict[str, float]:
 
 def _loss_axis(cells: Sequence[CellRuns], losses: Sequence[float]) -> Spec:
     """An axis that stops a little above the start, so that a diverged run flattens no other."""
-    levels = [level for cell in cells for level in _levels(cell).values()]
+    levels = [level for cell in cells for level in _baseline_losses(cell).values()]
     low, high = min([*losses, *levels]), max(levels)
     if low > 0 and not any(cell.in_nats for cell in cells):
         scale = {"type": "log", "domain": [low / 1.2, high * 3], "nice": False}
         return quantity("loss", "loss", scale=scale, axis=log_axis())
     span = (high - low) or 1.0
     title = "loss (nats per token)" if all(cell.data for cell in cells) else "loss"
-    return quantity(
-        "loss", title, scale={"domain": [low - span / 16, high + span / 6], "nice": False}
-    )
+    domain = [low - span / 16, high + span / 6]
+    return quantity("loss", title, scale={"domain": domain, "nice": False})
 
 
 def _step_axis() -> Spec:
@@ -203,8 +206,8 @@ def _step_axis() -> Spec:
     return quantity("step", "step", scale={"nice": False}, axis=axis)
 
 
-def _baselines(cell: CellRuns, y: Spec) -> Spec:
-    rows = [{"name": name, "loss": short(level)} for name, level in _levels(cell).items()]
+def _backdrop(cell: CellRuns, y: Spec) -> Spec:
+    rows = [{"name": name, "loss": short(level)} for name, level in _baseline_losses(cell).items()]
     return baseline_layers(rows, y)
 
 

@@ -23,7 +23,7 @@ def svg_of(sheet: dict[str, Any] | str) -> str:
 
 
 def svg_to_png(svg: str) -> bytes:
-    """Sharp on a dense screen, unless it is so large that it will be shown shrunk."""
+    """A PNG that is sharp on a dense screen, unless it is so large that it will be shown shrunk."""
     import vl_convert
 
     width, height = svg_size(svg)

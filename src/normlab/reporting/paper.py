@@ -51,7 +51,7 @@ def to_pdf(figure: Figure) -> bytes:
 
 
 def _in_a_column(figure: Figure) -> str:
-    """Axes and keys take room that is known only once they are drawn, so it is drawn twice."""
+    """The figure as SVG, drawn twice: only a drawing tells what room its axes and keys take."""
     columns = 1 if len(figure.panels) <= _MOST_IN_ONE_COLUMN else 2
     width = 0.85 * _COLUMN_PIXELS / columns
     spare = _COLUMN_PIXELS - svg_size(svg_of(_sheet(figure, columns, width)))[0]

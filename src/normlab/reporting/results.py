@@ -27,6 +27,8 @@ from normlab.version import FORMAT
 
 
 class Plot:
+    """One figure of a result, to show in a notebook, to save or to restyle."""
+
     def __init__(self, figure: Figure) -> None:
         self._figure = figure
         self.name, self.title, self.caption = figure.name, figure.title, figure.caption

@@ -17,7 +17,7 @@ class Table:
 
     @property
     def is_wide(self) -> bool:
-        """Too wide for a phone, by its columns or by a long word among several."""
+        """True if it is too wide for a phone, by its columns or by a long word among several."""
         words = (word for row in self.rows for cell in row for word in cell.split())
         return len(self.headers) + any(len(word) > 20 for word in words) > 4
 

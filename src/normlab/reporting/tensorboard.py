@@ -14,12 +14,11 @@ from normlab.reporting.cells import CellRuns
 
 _LONGEST_NAME = 100
 
-
 Scalars = list[tuple[int, dict[str, float | None]]]  # steps, each with its values by tag
 
 
 def export_scalars(runs: Mapping[str, Scalars], folder: Path) -> None:
-    """Exporting again replaces a run's file, and touches no other."""
+    """Write an event file for each run. Exporting again replaces those, and touches no other."""
     try:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter

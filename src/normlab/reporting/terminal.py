@@ -20,7 +20,7 @@ def new_console(stderr: bool = False) -> Console:
 
 
 def say(console: Console, text: str, style: str = "") -> None:
-    """One unbroken line, so that a path or a command can be copied."""
+    """Print one unbroken line, so that a path or a command can be copied."""
     console.print(_text(console, text, style), soft_wrap=True)
 
 

@@ -1,7 +1,5 @@
 """The result, page and files of a watched run, and of several side by side."""
 
-import csv
-import io
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -14,7 +12,7 @@ from normlab.core.store.folder import PAGE, Store
 from normlab.core.text import count, number, percent, rate_text
 from normlab.reporting.files import write_report
 from normlab.reporting.finding import Answer
-from normlab.reporting.frames import as_frame, block_frame
+from normlab.reporting.frames import Frame, as_frame, block_frame, to_csv
 from normlab.reporting.results import Result
 from normlab.reporting.summary import Summary, Table
 from normlab.reporting.tensorboard import Scalars
@@ -106,13 +104,14 @@ def save_watch(
 ) -> WatchResult:
     """Write a watched run's report. Without `exports`, the figures are on the page only."""
     result = watch_result(record, store.out)
-    return write_report(store, result, result._figures, warn, _to_csv(record), exports=exports)
+    table = to_csv(_readings_frame(record))
+    return write_report(store, result, result._figures, warn, table, exports=exports)
 
 
 def save_comparison(
     store: Store, records: Mapping[str, WatchRecord], warn: Callable[[str], None]
 ) -> ComparisonResult:
-    """`records` are by the labels of their folders."""
+    """Write one report of several watched runs, which are keyed by their folders' labels."""
     rows = []
     for label, record in records.items():
         last = record.readings[-1] if record.readings else Reading(step=0)
@@ -216,16 +215,13 @@ def _block_table(record: WatchRecord) -> list[Table]:
     return [Table(f"At step {last.step:,}", ["Block", *map(str.capitalize, names)], rows, note)]
 
 
-def _to_csv(record: WatchRecord) -> str:
-    text = io.StringIO()
-    table = csv.writer(text)
-    table.writerow(["step", "rate", "loss", "block", *MEASURES])
+def _readings_frame(record: WatchRecord) -> Frame:
+    """A row for each block of each reading, and one for its head."""
+    rows = []
     for reading in record.readings:
-        opening = [reading.step, reading.rate, reading.loss]
+        shared = {"step": reading.step, "rate": reading.rate, "loss": reading.loss}
         for index in range(len(record.blocks)):
-            values = (getattr(reading, name)[index : index + 1] or [None] for name in MEASURES)
-            table.writerow([*opening, index + 1, *(value for [value] in values)])
-        table.writerow(
-            [*opening, "head", *(reading.head if n == "signal" else None for n in MEASURES)]
-        )
-    return text.getvalue()
+            measured = {n: own[index] for n in MEASURES if index < len(own := getattr(reading, n))}
+            rows.append(shared | {"block": index + 1} | measured)
+        rows.append(shared | {"block": "head", "signal": reading.head})
+    return as_frame(rows, ("step", "rate", "loss", "block", *MEASURES))

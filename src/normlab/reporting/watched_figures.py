@@ -24,49 +24,45 @@ from normlab.reporting.heatmaps import heatmap
 from normlab.reporting.line_layout import early_step_axis, line_layers
 from normlab.reporting.measures import CAPTIONS
 
-Measure = Callable[[Reading], float | None]
+Values = dict[str, float | None]  # by the label of their line
 _LOG = {"scale": {"type": "log"}, "axis": log_axis(tickCount=6)}
 _EARLY_STEPS = 256
 _MOST_STACKS = 3
 
 
-class Chart(NamedTuple):
+class _Chart(NamedTuple):
     figure: Figure
     y: Spec
-    measures: Callable[[WatchRecord], dict[str, Measure]]  # by label; the first is the main one
+    values: Callable[[WatchRecord, Reading], Values]  # a comparison of runs draws only the first
 
 
-def _ratios(record: WatchRecord) -> dict[str, Measure]:
-    def ratio(start: int, end: int) -> Measure:
-        def of(reading: Reading) -> float | None:
-            norms = [*filter(None, reading.gradient[start:end])]
-            return norms[-1] / norms[0] if len(norms) > 1 else None
-
-        return of
-
-    stacks = [*itertools.pairwise([0, *record.stack_ends])][::-1][:_MOST_STACKS]
-    return {f"block {end} over block {start + 1}": ratio(start, end) for start, end in stacks}
+def _losses(_: WatchRecord, reading: Reading) -> Values:
+    return {"mean": reading.loss, "highest": reading.highest_loss}
 
 
-def _signals(record: WatchRecord) -> dict[str, Measure]:
-    def after(end: int) -> Measure:
-        return lambda reading: reading.signal[end - 1] if reading.signal else None
+def _ratios(record: WatchRecord, reading: Reading) -> Values:
+    ratios: Values = {}
+    for start, end in [*itertools.pairwise([0, *record.stack_ends])][::-1][:_MOST_STACKS]:
+        norms = [*filter(None, reading.gradient[start:end])]
+        ratios[f"block {end} over block {start + 1}"] = norms[-1] / norms[0] if norms[1:] else None
+    return ratios
 
-    blocks = {f"after block {end}": after(end) for end in record.stack_ends[-_MOST_STACKS:]}
-    return {"at the head": lambda reading: reading.head, **blocks}
+
+def _signals(record: WatchRecord, reading: Reading) -> Values:
+    ends, signal = record.stack_ends[-_MOST_STACKS:], reading.signal
+    blocks = {f"after block {end}": signal[end - 1] if signal else None for end in ends}
+    return {"at the head": reading.head} | blocks
 
 
-def _rates(record: WatchRecord) -> dict[str, Measure]:
-    def scripts(reading: Reading) -> float | None:
-        return reading.rate / reading.share if reading.rate is not None and reading.share else None
-
-    rates: dict[str, Measure] = {"as applied": lambda r: r.rate if r.share else None}
-    is_lowered = any(reading.share < 1 for reading in record.readings)
-    return rates | ({"as the script set it": scripts} if is_lowered else {})
+def _rates(record: WatchRecord, reading: Reading) -> Values:
+    applied = reading.rate if reading.share else None
+    scripts = None if applied is None else applied / reading.share
+    is_lowered = any(each.share < 1 for each in record.readings)
+    return {"as applied": applied, "as the script set it": scripts if is_lowered else None}
 
 
 _CHARTS = [
-    Chart(
+    _Chart(
         Figure(
             "loss",
             "The training loss",
@@ -75,9 +71,9 @@ _CHARTS = [
             "marks a finding, and a green one a rescue. Steps that it undid are shaded.",
         ),
         quantity("value", "loss", scale={"zero": False}),
-        lambda _: {"mean": lambda r: r.loss, "highest": lambda r: r.highest_loss},
+        _losses,
     ),
-    Chart(
+    _Chart(
         Figure(
             "gain",
             "The gain from the input",
@@ -85,9 +81,9 @@ _CHARTS = [
             "model that ignores its input stays at 0, whatever its loss.",
         ),
         quantity("value", "gain", scale={"domain": [-0.1, 1], "clamp": True}, axis={"format": "%"}),
-        lambda _: {"gain": lambda reading: reading.gain},
+        lambda _, reading: {"gain": reading.gain},
     ),
-    Chart(
+    _Chart(
         Figure(
             "gradient-ratio",
             "The last block's gradient over the first's",
@@ -97,7 +93,7 @@ _CHARTS = [
         quantity("value", "ratio", **_LOG),
         _ratios,
     ),
-    Chart(
+    _Chart(
         Figure(
             "head-signal",
             "The signal that reaches the output",
@@ -107,7 +103,7 @@ _CHARTS = [
         quantity("value", "signal", **_LOG),
         _signals,
     ),
-    Chart(
+    _Chart(
         Figure("schedule", "The learning rate", "In the highest group."),
         quantity("value", "learning rate", axis={"tickCount": 4, "format": "~g"}),
         _rates,
@@ -116,40 +112,41 @@ _CHARTS = [
 
 
 def watch_figures(record: WatchRecord) -> list[Figure]:
-    lines = [
-        _drawn(chart, {label: (record, of) for label, of in chart.measures(record).items()})
-        for chart in _CHARTS
-    ]
+    lines = [_drawn(chart, _series(chart, record), [record], record.rescues) for chart in _CHARTS]
     maps = [heatmap(name, {"": record.readings}) for name in CAPTIONS if name != "likeness"]
     return [*filter(None, [*lines, *maps])]
 
 
 def compared_figures(records: Mapping[str, WatchRecord]) -> list[Figure]:
-    """A line for each run, of each chart's main measure."""
+    """The line charts, with one line for each run."""
     figures = []
     for chart in _CHARTS:
-        mains = {n: (own, [*chart.measures(own).values()][:1]) for n, own in records.items()}
-        series = {label: (record, main[0]) for label, (record, main) in mains.items() if main}
-        figures.append(_drawn(chart, series, [*records]))
+        firsts = {n: next(iter(_series(chart, own).values()), []) for n, own in records.items()}
+        figures.append(_drawn(chart, firsts, [*records.values()]))
     return [*filter(None, figures)]
 
 
+def _series(chart: _Chart, record: WatchRecord) -> dict[str, list[Spec]]:
+    """The points of each line. A line that has none is kept, so that no other takes its colour."""
+    series: dict[str, list[Spec]] = {}
+    for reading in record.readings:
+        for label, value in chart.values(record, reading).items():
+            points = series.setdefault(label, [])
+            points += [] if value is None else [{"step": reading.step, "value": short(value)}]
+    return series
+
+
 def _drawn(
-    chart: Chart, series: Mapping[str, tuple[WatchRecord, Measure]], order: Sequence[str] = ()
+    chart: _Chart,
+    series: Mapping[str, list[Spec]],
+    records: Sequence[WatchRecord],
+    rescues: Sequence[Rescue] = (),
 ) -> Figure | None:
-    """`order` gives a label the same look in every chart."""
-    rows: list[Spec] = [
-        {"series": label, "step": reading.step, "value": short(value)}
-        for label, (record, of) in series.items()
-        for reading in record.readings
-        if (value := of(reading)) is not None
-    ]
+    rows = [{"series": label} | point for label, points in series.items() for point in points]
     if not rows:
         return None
-    shown = {row["series"] for row in rows}
-    looks = zip(order or series, itertools.cycle(PALETTE), itertools.cycle([*DASHES, [9, 3, 2, 3]]))
-    lines = [Line(*look) for look in looks if look[0] in shown]
-    records = [record for record, _ in series.values()]
+    looks = zip(series, itertools.cycle(PALETTE), itertools.cycle([*DASHES, [9, 3, 2, 3]]))
+    lines = [Line(label, colour, dash) for label, colour, dash in looks if series[label]]
     marks = {(each.step, each.code) for record in records for each in record.findings}
     x, y = _step_axis(max(r.steps for r in records), [step for step, _ in marks]), chart.y
     values = sorted(row["value"] for row in rows)
@@ -157,13 +154,12 @@ def _drawn(
         y = y | _LOG
     elif chart.figure.name == "schedule":  # a constant rate would lie on the edge
         y = y | {"scale": {"domainMax": 1.1 * values[-1] or 1}}
-        y = y | _LOG if len(lines) > 1 and not order and values[0] > 0 else y
+        y = y | _LOG if len(lines) > 1 and len(records) == 1 and values[0] > 0 else y
     curves = line_layers(lines, rows, x, y, tooltip(step="step", value=y["title"]), "series")
     encoding = {"x": x, "tooltip": tooltip(code="finding", step="step")}
     rules = layer("rule", encoding, color=GREY, strokeDash=[4, 3], clip=True)
-    found = [{"step": step, "code": code} for step, code in sorted(marks)]
-    behind = [*_rescue_layers([] if order else records[0].rescues, x)]
-    panel = {"height": 220, "layer": [*behind, {"data": {"values": found}, **rules}, curves]}
+    found = {"values": [{"step": step, "code": code} for step, code in sorted(marks)]}
+    panel = {"height": 220, "layer": [*_rescue_layers(rescues, x), {"data": found} | rules, curves]}
     return replace(chart.figure, panels=[panel], lines=lines)
 
 
