@@ -1,4 +1,6 @@
-"""Scripts that examine a page in the browser."""
+"""Opens a page in the browser, and scripts that examine it."""
+
+import contextlib
 
 HOSTILE = '=1+1</script><img src="http://127.0.0.1:9/x" onerror="alert(1)">\x1b[2J & \'é\''
 CUT_OFF = """() => [...document.querySelectorAll(".chart text, td, .block b, .legend > *")]
@@ -36,3 +38,25 @@ BROKEN_WORDS = """() => {
     }
     return broken;
 }"""
+
+
+@contextlib.contextmanager
+def guarded(browser, allowed, **options):
+    """A browser context that fails on any error, dialog, or request that is not `allowed`."""
+    trouble = []
+    with browser.new_context(**options) as context:
+        for event in ("console", "dialog"):
+            context.on(event, lambda happening: trouble.append(str(happening)))
+        context.on("weberror", lambda happening: trouble.append(str(happening.error)))
+        context.on("request", lambda each: allowed(each) or trouble.append(each.url))
+        yield context
+    assert trouble == []
+
+
+def opened(page, address, width, **media):
+    """The page at that address, once its charts are drawn."""
+    page.set_viewport_size({"width": width, "height": 900})
+    page.emulate_media(**media)
+    page.goto(address)
+    page.wait_for_selector("body[data-drawn]", timeout=120_000)
+    return page

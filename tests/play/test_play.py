@@ -1,6 +1,7 @@
 """`normlab play` as a student has it: the real command, in a real browser."""
 
 import contextlib
+import csv
 import http.client
 import json
 import re
@@ -14,10 +15,8 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from pages import BROKEN_WORDS, CUT_OFF, HOSTILE, LOWEST_CONTRAST
+from pages import BROKEN_WORDS, CUT_OFF, HOSTILE, LOWEST_CONTRAST, guarded, opened
 from playwright.sync_api import expect
-
-import normlab
 
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=90_000)
@@ -44,28 +43,21 @@ def server(tmp_path_factory):
 
 @pytest.fixture
 def visit(browser, server):
-    """Open the page. The test fails on any error, dialog, or request to another place."""
-    trouble, context = [], browser.new_context()
+    """Gives a function that opens the page, and collects the server's news in `page.news`."""
+    homes = []
 
     def visit(settings="", port=server.port, width=1280, **media):
-        page, home = context.new_page(), f"http://127.0.0.1:{port}/"
+        homes.append(f"http://127.0.0.1:{port}/")
+        page = context.new_page()
         page.news = []
-        page.set_viewport_size({"width": width, "height": 900})
-        page.emulate_media(**media)
-        for event in ("console", "pageerror", "dialog"):
-            page.on(event, lambda happening: trouble.append(str(happening)))
-        page.on("request", lambda each: each.url.startswith(home) or trouble.append(each.url))
         page.on(
             "websocket",
-            lambda line: line.on("framereceived", lambda text: page.news.append(json.loads(text))),
+            lambda own: own.on("framereceived", lambda text: page.news.append(json.loads(text))),
         )
-        page.goto(f"{home}#{settings}")
-        page.wait_for_selector("body[data-drawn]", timeout=90_000)
-        return page
+        return opened(page, f"{homes[-1]}#{settings}", width, **media)
 
-    yield visit
-    context.close()
-    assert trouble == []
+    with guarded(browser, lambda request: request.url.startswith(tuple(homes))) as context:
+        yield visit
 
 
 def verdict(page, side):
@@ -111,10 +103,11 @@ def test_a_rate_dragged_too_high_is_rescued_to_where_the_run_was_learning(visit)
     assert "right.rate=0.004" in page.url
 
 
+@pytest.mark.usefixtures("no_figure_files")
 def test_a_kept_study_has_the_curves_that_were_seen_and_its_command_repeats_it(
     visit, server, monkeypatch, cli
 ):
-    page = visit(f"{SMALL}&seed=3")
+    page = visit(f"{PAUSED}&seed=3")
     page.get_by_text("Use your own text").click()
     page.get_by_label("Your text").fill("Too short.")
     page.click("#read")
@@ -122,7 +115,8 @@ def test_a_kept_study_has_the_curves_that_were_seen_and_its_command_repeats_it(
     page.get_by_label("Your text").fill("".join(f"{HOSTILE} {n**3}\n" for n in range(200)))
     page.click("#read")
     expect(page.locator("#text-news")).to_contain_text("Both read your")
-    page.click("#pause"), page.click("#step"), page.click("#pause")  # these change nothing
+    for button in ("#step", "#pause", "#pause", "#step", "#pause"):  # these change no loss
+        page.click(button)
     page.click("#keep")
     expect(page.get_by_role("link", name="Open its report")).to_be_visible()
     for side in (0, 1):
@@ -136,10 +130,10 @@ def test_a_kept_study_has_the_curves_that_were_seen_and_its_command_repeats_it(
     words = shlex.split(page.inner_text("#kept pre"))
     code, _, errors = cli(*words[1:])
     assert (code, "Training" in errors) == (0, False)
-    curves = normlab.report(words[-1], progress=False).frame("curves")
+    curves = [*csv.DictReader(Path(words[-1], "curves.csv").read_text().splitlines())]
     for side, placement in enumerate(("pre", "post")):
-        rows = zip(*map(curves.get, ("model.placement", "step", "train_loss")), strict=True)
-        kept = {step: loss for name, step, loss in rows if name == placement and step}
+        rows = (row for row in curves if row["model.placement"] == placement and row["train_loss"])
+        kept = {int(row["step"]): float(row["train_loss"]) for row in rows}
         seen = losses(page, side)
         pairs = {n: (seen[n - 1] + seen[n]) / 2 if n > 16 else seen[n] for n in kept}
         assert kept == pairs and len(kept) > 200
@@ -199,9 +193,9 @@ def test_the_guide_can_be_followed_on_a_phone_by_keyboard(visit, scheme):
     assert page.evaluate(LOWEST_CONTRAST) >= 4.5
     for key in ["Tab"] * 6 + ["Enter"] * 3:
         page.keyboard.press(key)
-    assert page.inner_text("#lesson h2").startswith("5.") and "right.depth=4" in page.url
-    page.get_by_label("2 blocks at 1e-3", exact=False).first.press("Enter")
-    assert "right.depth=2" in page.url and "right.rate=0.001" in page.url
+    assert page.inner_text("#lesson h2").startswith("5.") and "right.depth=2" in page.url
+    page.get_by_label("4 blocks at 1e-3", exact=False).first.press("Enter")
+    assert "right.depth=4" in page.url and "right.rate=0.001" in page.url
     assert page.evaluate("document.activeElement.ariaCurrent") == "true"
 
 

@@ -59,6 +59,7 @@ def test_the_frames_hold_what_the_runs_measured(result):
     assert last / first == pytest.approx(run["grad_ratio"], rel=1e-4)
 
 
+@pytest.mark.usefixtures("no_figure_files")
 def test_validating_changes_no_update():
     changes = {"train.warmup": 0, "model.dropout": 0.2, "train.validate_every": [0, 1]}
     first, second = normlab.run(write_tiny_study(), set=changes, progress=False).frame()["loss"]
@@ -80,12 +81,13 @@ def test_one_figure_is_saved_in_each_format(result):
             wrong()
 
 
+@pytest.mark.usefixtures("no_figure_files")
 def test_a_papers_files_are_a_column_wide_and_outlast_later_reports(result):
-    paper = result.report_path.with_name("paper")
+    paper = shutil.copytree(result.report_path.parent, Path("out")) / "paper"
     for formats in ("pdf,tex", ["tex"], ()):
-        normlab.report(result.report_path, format=formats, progress=False)
+        normlab.report("out", format=formats, progress=False)
     assert {path.stem for path in paper.glob("*.pdf")} == {
-        path.stem for path in Path(paper.parent, "figures").glob("*.svg")
+        path.stem for path in Path("out/figures").glob("*.svg")
     }
     for path in paper.glob("*.pdf"):
         assert re.search(rb"/MediaBox \[0 0 234 ", path.read_bytes())

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 from helpers import ROOT, TWO_BY_TWO, made_up_cells, made_up_study, simulated_why, the_usual_result
-from pages import BROKEN_WORDS, CUT_OFF, HOSTILE, LOWEST_CONTRAST
+from pages import BROKEN_WORDS, CUT_OFF, HOSTILE, LOWEST_CONTRAST, guarded, opened
 from playwright.sync_api import expect
 from watched import fresh, train
 
@@ -17,6 +17,7 @@ from normlab.core.labels import cell_label
 from normlab.core.store.folder import Store
 from normlab.reporting import page as report_page
 from normlab.reporting.figure import PALETTE
+from normlab.reporting.files import write_report
 from normlab.reporting.heatmaps import depth_figures
 from normlab.reporting.lines import schedule_figure
 from normlab.studies.driver import experiment_named, output_names, publish
@@ -26,48 +27,68 @@ pytestmark = pytest.mark.slow
 RATES = {"train.lr": [0.001, 0.003, 0.01]}
 
 
-def published(study, runs, exports=False):
-    store = Store(Path("out"))
+def published(study, runs, exports=False, out=Path("out")):
+    store = Store(out)
     for run in runs.values():
         store.write_run(run)
-    return publish(store, study, pytest.fail, exports)._summary
+    return publish(store, study, pytest.fail, exports)
 
 
-@pytest.fixture
-def visit(browser):
-    """Open the report. The test fails on any console message, dialog or request."""
-    trouble, context = [], browser.new_context(offline=True, has_touch=True)
+def published_alone(name, study, runs, exports=False):
+    """A page with only that figure, which a browser draws far sooner."""
+    result = published(study, runs)
+    figures = [figure for figure in result._figures if figure.name == name]
+    write_report(Store(Path("out")), result, figures, pytest.fail, exports=exports)
 
-    def visit(width=1200, **media):
-        page, address = context.new_page(), Path("out/report.html").resolve().as_uri()
-        page.set_viewport_size({"width": width, "height": 900})
-        for event in ("console", "pageerror", "dialog"):
-            page.on(event, lambda happening: trouble.append(str(happening)))
-        page.on(
-            "request",
-            lambda request: (
-                request.url == address
-                or request.url.startswith(("data:", "blob:"))
-                or trouble.append(request.url)
-            ),
-        )
-        page.emulate_media(**media)
-        page.goto(address)
-        page.wait_for_selector("body[data-drawn]", timeout=120_000)
+
+@contextlib.contextmanager
+def visiting(browser):
+    """Gives a function that opens a report, and checks that all of it is drawn and fits."""
+    addresses = []
+
+    def is_own(request):
+        return request.url in addresses or request.url.startswith(("data:", "blob:"))
+
+    def visit(width=1200, path=Path("out/report.html")):
+        addresses.append(path.resolve().as_uri())
+        page = opened(context.new_page(), addresses[-1], width)
         assert page.locator(".chart > svg").count() == page.locator(".chart").count()
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert page.evaluate(CUT_OFF) == page.evaluate(BROKEN_WORDS) == []
         return page
 
-    yield visit
-    context.close()
-    assert trouble == []
+    with guarded(browser, is_own, offline=True, has_touch=True) as context:
+        yield visit
 
 
-def test_the_page_opens_with_the_finding_and_every_chart_has_a_reading_and_tooltips(visit):
-    summary = published(*made_up_study(TWO_BY_TWO, the_usual_result))
-    page = visit()
-    assert page.inner_text(".headline") == summary.finding.headline
+@pytest.fixture
+def visit(browser):
+    with visiting(browser) as visit:
+        yield visit
+
+
+@pytest.fixture(scope="module")
+def usual(tmp_path_factory):
+    """The result of a study in which post-norm collapses without warmup."""
+    study, runs = made_up_study(TWO_BY_TWO, the_usual_result)
+    return published(study, runs, out=tmp_path_factory.mktemp("usual"))
+
+
+@pytest.fixture(scope="module")
+def _usual_page(browser, usual):
+    with visiting(browser) as visit:
+        yield visit(path=usual.report_path)
+
+
+@pytest.fixture
+def page(_usual_page):
+    """That result's page on a wide screen. Tests share it, so each undoes what it changes."""
+    _usual_page.emulate_media(media="screen", color_scheme="light")
+    return _usual_page
+
+
+def test_the_page_opens_with_the_finding_and_every_chart_has_a_reading_and_tooltips(page, usual):
+    assert page.inner_text(".headline") == usual._summary.finding.headline
     titles = ["What happened", "What the failed model does", "Why it fails", "What fixes it"]
     titles.append("Where this holds")
     assert page.locator(".chapter > h2").all_inner_texts() == [
@@ -93,7 +114,7 @@ def test_a_study_in_which_nothing_fails_says_so(visit):
 def test_each_point_gives_its_own_series_and_value_where_lines_lie_close(visit, is_tapped):
     perplexities = {("pre", 0): 60, ("pre", 100): 56, ("post", 0): 64, ("post", 100): 52}
     study, runs = made_up_study(TWO_BY_TWO, lambda *cell: perplexities[cell[:2]], seeds=1)
-    published(study, runs)
+    published_alone("loss", study, runs)
     page = visit(width=390 if is_tapped else 1200)
     points = page.locator("#loss .mark-symbol.role-mark path").all()
     assert len(points) == 12
@@ -107,9 +128,8 @@ def test_each_point_gives_its_own_series_and_value_where_lines_lie_close(visit, 
         assert page.inner_text("#tip").splitlines() == [*facts, f"mean loss: {loss:.4g}"]
 
 
-def test_the_pointer_marks_the_nearest_point_and_its_tip_does_not_outlast_a_turn(visit):
-    published(*made_up_study(TWO_BY_TWO, the_usual_result))
-    page = visit(width=800)
+def test_the_pointer_marks_the_nearest_point_and_its_tip_does_not_outlast_a_turn(visit, usual):
+    page = visit(800, usual.report_path)
     for chart in page.locator(".chart").all():
         chart.scroll_into_view_if_needed()
         page.wait_for_timeout(50)  # a scroll hides the tip
@@ -120,7 +140,7 @@ def test_the_pointer_marks_the_nearest_point_and_its_tip_does_not_outlast_a_turn
 
 
 def test_the_roads_export_what_they_show_and_agree_with_their_controls_after_back(visit):
-    published(*made_up_study(TWO_BY_TWO, the_usual_result), exports=True)
+    published_alone("roads", *made_up_study(TWO_BY_TWO, the_usual_result), exports=True)
     page = visit()
     page.get_by_role("combobox", name="seed").select_option("seed 2")
     page.get_by_role("slider").press("ArrowLeft")
@@ -135,10 +155,8 @@ def test_the_roads_export_what_they_show_and_agree_with_their_controls_after_bac
     assert shown in [pytest.approx(left / (2 + seed), rel=1e-3) for left in (1e-3, 0.9)]
 
 
-def test_axes_and_diagrams_can_be_read_in_the_dark(visit):
-    study, runs = made_up_study(TWO_BY_TWO, the_usual_result)
-    published(study, runs)
-    page = visit(color_scheme="dark")
+def test_axes_and_diagrams_can_be_read_in_the_dark(page):
+    page.emulate_media(color_scheme="dark")
     labels = page.locator("#balance .role-axis-label text").all_text_contents()
     assert "1e10" in labels or "1e12" in labels
     assert max(map(len, labels)) <= 5
@@ -147,20 +165,17 @@ def test_axes_and_diagrams_can_be_read_in_the_dark(visit):
     )
 
 
-def test_the_key_picks_out_one_line(visit):
-    published(*made_up_study(TWO_BY_TWO, the_usual_result))
-    page = visit()
-    page.locator("#loss .legend button").first.press("Enter")
-    opacities = page.locator("#loss .mark-line path").evaluate_all(
-        "l => l.map(e => e.style.opacity)"
-    )
-    assert (opacities.count(""), len(opacities)) == (3, 12)
+def test_the_key_picks_out_one_line_until_it_is_pressed_again(page):
+    lines = page.locator("#loss .mark-line path")
+    for unfaded in (3, 12):
+        page.locator("#loss .legend button").first.press("Enter")
+        opacities = lines.evaluate_all("l => l.map(e => e.style.opacity)")
+        assert (opacities.count(""), len(opacities)) == (unfaded, 12)
 
 
-def test_the_roads_show_the_stored_values_by_keyboard_and_when_played(visit):
+def test_the_roads_show_the_stored_values_by_keyboard_and_when_played(visit, usual):
     study, runs = made_up_study(TWO_BY_TWO, the_usual_result)
-    published(study, runs)
-    page = visit(width=390)
+    page = visit(390, usual.report_path)
 
     def check(cells, seed, moment):
         for road, cell in zip(page.locator(".road").all(), cells, strict=True):
@@ -183,19 +198,16 @@ def test_the_roads_show_the_stored_values_by_keyboard_and_when_played(visit):
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
-def test_text_can_be_read_in_both_themes(visit, scheme):
-    published(*made_up_study(TWO_BY_TWO, the_usual_result))
-    page = visit(color_scheme=scheme)
+def test_text_can_be_read_in_both_themes(page, scheme):
+    page.emulate_media(color_scheme=scheme)
     is_white = (
         page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(255, 255, 255)"
     )
     assert page.evaluate(LOWEST_CONTRAST) >= 4.5 and is_white == (scheme == "light")
 
 
-def test_charts_drawn_for_a_wide_screen_fit_on_paper_with_their_keys(visit):
-    published(*made_up_study(TWO_BY_TWO, the_usual_result))
-    page = visit(color_scheme="dark")
-    page.emulate_media(media="print")
+def test_charts_drawn_for_a_wide_screen_fit_on_paper_with_their_keys(page):
+    page.emulate_media(media="print", color_scheme="dark")
     page.evaluate("document.querySelector('main').style.width = '680px'")  # nothing is redrawn
     widths = page.locator(".chart svg").evaluate_all("l => l.map(e => e.clientWidth)")
     assert max(widths) <= 680 and page.evaluate(CUT_OFF) == []
@@ -204,6 +216,7 @@ def test_charts_drawn_for_a_wide_screen_fit_on_paper_with_their_keys(visit):
         page.locator(".ramp i").first.evaluate("e => getComputedStyle(e).printColorAdjust")
         == "exact"
     )
+    page.evaluate("document.querySelector('main').style.width = ''")
 
 
 def test_a_large_studys_heatmaps_show_every_level_and_its_colours_keep_their_meaning():
