@@ -15,6 +15,8 @@ from helpers import TWO_BY_TWO, made_up_cells, the_usual_result, write_tiny_stud
 import normlab
 from normlab import InputError
 from normlab.model.placements.built_in import BUILT_IN
+from normlab.model.placements.describe import wirings
+from normlab.reporting.diagram import normed_blocks, roads_figure
 from normlab.reporting.heatmaps import depth_figures
 from normlab.reporting.lines import loss_figure
 from normlab.reporting.painter import svg_of, svg_size
@@ -141,6 +143,20 @@ def test_a_heatmap_does_not_hide_a_lost_seed_behind_a_healthy_one():
     panel = depth_figures(one_seed_escapes())[0].panels[2]
     last = next(row for row in panel["data"]["values"] if (row["step"], row["block"]) == (800, 2))
     assert last["value"] == pytest.approx((1e-12 / 2 * 0.9 / 3) ** 0.5, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "depth", "normed"),
+    [("pre", 8, []), ("post", 3, [1, 2, 3]), ("mix", 8, [1, 2]), ("mix", 4, []), ("hyper", 8, [])],
+)
+def test_bands_mark_the_blocks_that_a_diagram_of_eight_shows_to_be_normed(name, depth, normed):
+    assert normed_blocks(wirings(name, BUILT_IN[name], 8), depth) == normed
+
+
+def test_a_reports_road_has_bands_where_only_some_blocks_are_post_norm():
+    cells = made_up_cells({"model.placement": ["mix"]}, lambda *_: 60, seeds=1)
+    figure = roads_figure(cells, wirings("mix", BUILT_IN["mix"], 2), None)
+    assert figure.controls["runs"][0]["normed"] == [1]
 
 
 def test_the_story_says_which_seed_it_tells_of_and_how_the_others_end():

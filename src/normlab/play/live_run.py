@@ -14,6 +14,7 @@ from normlab.play.settings import STEPS, Recipe
 from normlab.probe.judging import thresholds as limit
 from normlab.probe.judging.trial import Score
 from normlab.probe.ramp import Ramp
+from normlab.reporting.diagram import normed_blocks
 from normlab.train.checkpoint import load_checkpoint, save_checkpoint
 from normlab.train.data.corpus import Corpus
 from normlab.train.history import History
@@ -44,11 +45,7 @@ class LiveRun:
         self._baseline = math.log(corpus.record.baselines.unigram)
         self._begin(recipe)
         drawn = wirings(PLACEMENT, BUILT_IN[recipe.placement], recipe.depth)
-        self._send(
-            "began",
-            baseline=self._baseline,
-            hasRoadNorm=all(each.has_norm_on_road for each in drawn),
-        )
+        self._send("began", baseline=self._baseline, normed=normed_blocks(drawn, recipe.depth))
         self._read()
 
     def _begin(self, recipe: Recipe) -> None:

@@ -4,6 +4,7 @@ The main road is the residual path, and each sublayer is a side road.
 """
 
 import math
+import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
@@ -179,10 +180,25 @@ def roads_figure(
 
 def has_norm_on_road(cell: CellRuns, wirings: Sequence[Wiring]) -> bool | None:
     """Whether a norm sits on the main road. None if the blocks differ, or have no diagram."""
-    label = factor_label(PLACEMENT, cell.spec.model.placement)
-    own = [wiring for wiring in wirings if wiring.title == label and not cell.record.target]
-    answers = {wiring.has_norm_on_road for wiring in own}
+    answers = {wiring.has_norm_on_road for wiring in _wirings_of(cell, wirings)}
     return answers.pop() if len(answers) == 1 else None
+
+
+def normed_blocks(wirings: Sequence[Wiring], depth: int) -> list[int]:
+    """The blocks that one placement's wirings show to have a norm on the main road."""
+    blocks = list(range(1, depth + 1))
+    if wirings and all(wiring.has_norm_on_road for wiring in wirings):
+        return blocks
+    drawn: list[bool | None] = []
+    for wiring in wirings:
+        ends = re.findall(r"\d+", wiring.blocks.partition(",")[0])  # "block 1" or "blocks 2 to 8"
+        drawn += [wiring.has_norm_on_road] * (int(ends[-1]) - int(ends[0]) + 1)
+    return [n for n in blocks if len(drawn) == depth and drawn[n - 1]]  # else of another depth
+
+
+def _wirings_of(cell: CellRuns, wirings: Sequence[Wiring]) -> list[Wiring]:
+    label = factor_label(PLACEMENT, cell.spec.model.placement)
+    return [wiring for wiring in wirings if wiring.title == label and not cell.record.target]
 
 
 def _road(cell: CellRuns, run: RunRecord, keys: Sequence[str], wirings: Sequence[Wiring]) -> Spec:
@@ -199,7 +215,7 @@ def _road(cell: CellRuns, run: RunRecord, keys: Sequence[str], wirings: Sequence
         "label": printable(cell.label),
         "levels": [*map(printable, levels), f"seed {run.seed}"],
         "status": run.status,
-        "hasRoadNorm": bool(has_norm_on_road(cell, wirings)),
+        "normed": normed_blocks(_wirings_of(cell, wirings), depth),
         "blocks": list(blocks),
         "steps": [each.step for each in snapshots],
         "signal": by_step("signal"),

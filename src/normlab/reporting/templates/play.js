@@ -103,7 +103,7 @@ function trouble(sentence) {
 
 const aboutRun = {
   began(run, news) {
-    [run.hasRoadNorm, baseline, isStale] = [news.hasRoadNorm, news.baseline, true];
+    [run.normed, baseline, isStale] = [news.normed, news.baseline, true];
   },
   point(run, { side, step, loss, rate }) {
     Object.assign(run, { step, rate });
@@ -119,7 +119,7 @@ const aboutRun = {
     Object.assign(run, { step, isOver: over });
     showVerdict(side, status, text);
     const blocks = signal.map((_, n) => signal.length - n);
-    const rows = roadRows(blocks, signal.toReversed(), gradient.toReversed(), run.hasRoadNorm);
+    const rows = roadRows(blocks, signal.toReversed(), gradient.toReversed(), run.normed);
     outcomes[side].querySelector(".road").replaceChildren(...rows);
     const isSettled = over || (step >= SETTLED_STEP && status !== "plateau");
     if (run.isUntouched && isSettled && noteOutcome(sides[side], currentSetting, status, over)) showMap();

@@ -24,13 +24,13 @@ function measure(name, value) {
   return cell;
 }
 
-// `blocks` are their numbers, from the last down to the first.
-function roadRows(blocks, signal, gradient, hasRoadNorm) {
+// `blocks` are their numbers, from the last down to the first. Those in `normed` get a band.
+function roadRows(blocks, signal, gradient, normed) {
   const row = (className, ...cells) =>
     make("div", { className }, ...cells.map((cell) => (cell.nodeType ? cell : make("span", {}, cell))));
-  const className = hasRoadNorm ? "block normed" : "block";
+  const classOf = (block) => (normed.includes(block) ? "block normed" : "block");
   const rows = blocks.map((block, n) =>
-    row(className, measure("signal", signal[n]), make("em", {}, block), measure("gradient", gradient[n])),
+    row(classOf(block), measure("signal", signal[n]), make("em", {}, block), measure("gradient", gradient[n])),
   );
   return [row("ends", "input left ↑", "", "↓ gradient"), ...rows, row("ends", "", "input", "")];
 }

@@ -38,7 +38,7 @@ function drawRoads(place) {
   function road({ run, moment }, now) {
     const lag = run.steps[moment] === now ? "" : `, at step ${run.steps[moment]}`;
     const title = make("h4", {}, run.label, make("small", {}, `in the end: ${run.status}${lag}`));
-    return [title, ...roadRows(run.blocks, run.signal[moment], run.gradient[moment], run.hasRoadNorm)];
+    return [title, ...roadRows(run.blocks, run.signal[moment], run.gradient[moment], run.normed)];
   }
 
   function draw() {
