@@ -18,6 +18,9 @@ import pytest
 from pages import BROKEN_WORDS, CUT_OFF, HOSTILE, LOWEST_CONTRAST, guarded, opened
 from playwright.sync_api import expect
 
+from normlab.play.live_run import LiveRun
+from normlab.play.settings import Recipe
+
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=90_000)
 SMALL = "left.depth=1&right.depth=1"
@@ -103,18 +106,38 @@ def test_a_rate_dragged_too_high_is_rescued_to_where_the_run_was_learning(visit)
     assert "right.rate=0.004" in page.url
 
 
+def test_a_rescue_finds_its_state_though_the_run_learned_only_now_and_then(corpus, monkeypatch):
+    news = {}
+
+    def made_up_verdict(_):
+        return "learning" if news.get("step") in (32, 160) else "diverged", ""
+
+    monkeypatch.setattr(LiveRun, "_verdict", made_up_verdict)
+    recipe = Recipe(placement="pre", depth=1, rate=4e-3, warmup=0)
+    run = LiveRun(recipe, 0, corpus, Path(), lambda _, **fields: news.update(fields))
+    for _ in range(168):
+        run.advance()
+    run.rescue()
+    assert news["step"] == 32
+
+
 @pytest.mark.usefixtures("no_figure_files")
 def test_a_kept_study_has_the_curves_that_were_seen_and_its_command_repeats_it(
     visit, server, monkeypatch, cli
 ):
     page = visit(f"{PAUSED}&seed=3")
     page.get_by_text("Use your own text").click()
-    page.get_by_label("Your text").fill("Too short.")
-    page.click("#read")
-    expect(page.locator("#text-news")).to_contain_text("That text has 10 characters")
-    page.get_by_label("Your text").fill("".join(f"{HOSTILE} {n**3}\n" for n in range(200)))
-    page.click("#read")
-    expect(page.locator("#text-news")).to_contain_text("Both read your")
+    text = "".join(f"{HOSTILE} {n**3}\n" for n in range(200))
+    for pasted, answer in [
+        ("", "That text has 0 characters."),
+        ("Too short.", "That text has 10 characters."),
+        (" " * 6000, "That text is empty: it has only white space. Paste another."),
+        ("🙂" * 6000, re.compile(r"Both read your 6,000 characters\. Warning.* memorizing\.$")),
+        (text, f"Both read your {len(text):,} characters."),
+    ]:
+        page.get_by_label("Your text").fill(pasted)
+        page.click("#read")
+        expect(page.locator("#text-news")).to_contain_text(answer)
     for button in ("#step", "#pause", "#pause", "#step", "#pause"):  # these change no loss
         page.click(button)
     page.click("#keep")
@@ -170,18 +193,18 @@ def test_two_tabs_are_apart_a_third_is_refused_and_a_closed_one_stops_its_runs(v
     assert any(is_idle(server) for _ in range(8))
 
 
-@pytest.mark.parametrize(
-    ("setting", "refusal"),
-    [
-        ("left.depth=4000", "The depth cannot be “4000”: it should be less than or equal to 24"),
-        ("left.rate=fast", "The rate cannot be “fast”"),
-        ("left.placement=evil.py:<img>", "The placement cannot be “evil.py:<img>”: choose from"),
-    ],
-)
-def test_an_address_out_of_bounds_is_refused_with_the_cause(visit, setting, refusal):
-    page = visit(f"guide=2&right.depth=1&{setting}")
-    expect(verdict(page, 0)).to_contain_text(refusal)
-    expect(page.locator(".road .block")).to_have_count(1)
+def test_an_address_out_of_bounds_is_refused_with_the_cause_and_ends_that_sides_run(visit, server):
+    page = visit("left.placement=mix&left.depth=24&right.depth=1")
+    expect(page.locator(".road .normed")).to_have_count(6 + 1)
+    for setting, refusal in [
+        ("depth=4000", "The depth cannot be “4000”: it should be less than or equal to 24."),
+        ("rate=fast", "The rate cannot be “fast”: it should be a valid number."),
+        ("placement=evil.py:<img>", "The placement cannot be “evil.py:<img>”: choose from"),
+    ]:
+        page.evaluate("hash => (location.hash = hash)", f"guide=2&right.depth=1&left.{setting}")
+        expect(verdict(page, 0)).to_contain_text(refusal)
+        expect(page.locator(".road .block")).to_have_count(1)
+    assert any(is_idle(server) for _ in range(5))
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])

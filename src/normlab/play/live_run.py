@@ -37,6 +37,8 @@ class _State(NamedTuple):
 
 
 class LiveRun:
+    """Trains one update at a time, and tells `send` of each, with a kind and its fields."""
+
     def __init__(
         self, recipe: Recipe, seed: int, corpus: Corpus, folder: Path, send: Callable[..., None]
     ) -> None:
@@ -129,7 +131,8 @@ class LiveRun:
         shown: dict[str, Any] = {"signal": snapshot.signal, "gradient": snapshot.gradient}
         self._send("reading", step=step, status=self._status, text=text, over=self.is_over, **shown)
         if is_scored and self._status == "learning" and not (step % _SCORE_EVERY or self.is_over):
-            path = self._folder / f"state-{step // _SCORE_EVERY % (_KEPT_STATES + 1)}.safetensors"
+            paths = {self._folder / f"state-{n}.safetensors" for n in range(_KEPT_STATES + 1)}
+            path = min(paths - {state.path for state in self._states})
             save_checkpoint(path, problem.model, problem.optimizer, history.model_dump())
             self._states.append(_State(path, self._recipe))
         if not is_quick and (step % _SAMPLE_EVERY == _SAMPLE_EVERY // 4 or self.is_over):
@@ -138,7 +141,7 @@ class LiveRun:
             self._send("sample", step=step, prompt=prompt, sample=whole)
 
     def _is_score_due(self) -> bool:
-        """A score costs several steps. On a plateau, it waits for the training loss to leave it."""
+        """True if a score is worth its cost: on a plateau, seldom until the training loss falls."""
         step = self._history.step
         if self._status != "plateau":
             return step % _SCORE_EVERY == 0

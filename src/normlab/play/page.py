@@ -93,20 +93,13 @@ _LINES = [
 def render_play() -> str:
     placements = {name: cell_label({PLACEMENT: name}) for name in BUILT_IN}
     given = {"guide": GUIDE, "stops": _STOPS, "map": _MAP, "steps": STEPS, "chart": _chart()}
-    return (
-        templates()
-        .get_template("play.html")
-        .render(
-            given=given | {"placements": placements, "longestText": LONGEST_TEXT},
-            shortest_text=SHORTEST_TEXT,
-            lines=_LINES[:2],
-            roads_caption=ROADS_CAPTION,
-        )
-    )
+    given |= {"placements": placements, "longestText": LONGEST_TEXT}
+    shown = {"shortest_text": SHORTEST_TEXT, "lines": _LINES[:2], "roads_caption": ROADS_CAPTION}
+    return templates().get_template("play.html").render(given=given, **shown)
 
 
 def _chart() -> dict[str, Any]:
-    """The script gives it its data, and the ends of its loss axis."""
+    """The chart of the losses. The script gives it its data, and the ends of its loss axis."""
     x = quantity("step", "step", scale={"domain": [0, STEPS]}, axis={"tickCount": 8})
     ends = [{"expr": "low"}, {"expr": "high"}]
     y = quantity("loss", "loss", scale={"domain": ends, "nice": False}, axis={"tickCount": 5})

@@ -1,4 +1,4 @@
-"""Serves the page to this machine's browser, and passes its orders to a bench."""
+"""Serves the page to this machine's browser, and passes its orders to its workers."""
 
 import asyncio
 import contextlib
@@ -18,14 +18,14 @@ from aiohttp import WSMsgType, web
 from aiohttp.typedefs import Handler
 
 from normlab.core.errors import InputError, NormlabError
-from normlab.play.bench import Workshop
 from normlab.play.page import render_play
 from normlab.play.settings import LONGEST_TEXT, parse_order
+from normlab.play.tabs import Workshop
 from normlab.reporting.figure import require_chart_library
 from normlab.reporting.page import vega_script
 
 USUAL_PORT = 8765  # so that an address which a teacher hands out works on every machine
-_LARGEST_MESSAGE = 8 * LONGEST_TEXT  # bytes
+_MOST_BYTES = 8 * LONGEST_TEXT  # in one message
 _HEADERS = {
     "Content-Security-Policy": "frame-ancestors 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
@@ -57,13 +57,13 @@ def _listening(port: int | None, say: Callable[[str], None]) -> socket.socket:
 async def _serve(
     listener: socket.socket, scratch: Path, opens: bool, say: Callable[[str], None]
 ) -> None:
-    port, shop, stopped = listener.getsockname()[1], Workshop(scratch), asyncio.Event()
+    port, workshop, stopped = listener.getsockname()[1], Workshop(scratch), asyncio.Event()
     if sys.platform != "win32":
         for ending in (signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(ending, stopped.set)
-    runner = web.AppRunner(_application(shop, port), access_log=None, shutdown_timeout=0.2)
+    runner = web.AppRunner(_application(workshop, port), access_log=None, shutdown_timeout=0.2)
     try:
-        await shop.open()
+        await workshop.open()
         await runner.setup()
         await web.SockSite(runner, listener).start()
         say(f"Play at {(address := f'http://127.0.0.1:{port}/')} and stop with Ctrl-C.")
@@ -72,10 +72,10 @@ async def _serve(
         await stopped.wait()
     finally:
         await runner.cleanup()
-        await shop.close()
+        await workshop.close()
 
 
-def _application(shop: Workshop, port: int) -> web.Application:
+def _application(workshop: Workshop, port: int) -> web.Application:
     names = ("127.0.0.1", "localhost")
     hosts = {f"{name}:{port}" for name in names} | set(names if port == 80 else ())
 
@@ -101,16 +101,16 @@ def _application(shop: Workshop, port: int) -> web.Application:
         return web.Response(text=vega_script(), content_type="text/javascript")
 
     async def kept(request: web.Request) -> web.FileResponse:
-        for folder in shop.kept[int(request.match_info["number"]) :][:1]:
+        for folder in workshop.kept[int(request.match_info["number"]) :][:1]:
             if (path := (folder / request.match_info["name"]).resolve()).is_relative_to(folder):
                 return web.FileResponse(path)
         raise web.HTTPNotFound
 
     async def connect(request: web.Request) -> web.WebSocketResponse:
-        line = web.WebSocketResponse(heartbeat=20, max_msg_size=_LARGEST_MESSAGE, compress=False)
-        await line.prepare(request)
-        await _converse(shop, line)
-        return line
+        connection = web.WebSocketResponse(heartbeat=20, max_msg_size=_MOST_BYTES, compress=False)
+        await connection.prepare(request)
+        await _converse(workshop, connection)
+        return connection
 
     application = web.Application(middlewares=[only_its_own_page])
     application.router.add_get("/", page)
@@ -120,22 +120,23 @@ def _application(shop: Workshop, port: int) -> web.Application:
     return application
 
 
-async def _converse(shop: Workshop, line: web.WebSocketResponse) -> None:
+async def _converse(workshop: Workshop, connection: web.WebSocketResponse) -> None:
     async def send(news: dict[str, Any]) -> None:
         with contextlib.suppress(ConnectionError):
-            await line.send_json(news)
+            await connection.send_json(news)
 
     try:
-        async with shop.bench(send) as bench:
-            async for message in line:
+        async with workshop.new_tab(send) as tab:
+            async for message in connection:
                 order = None
                 try:
                     if message.type is WSMsgType.TEXT:
-                        await bench.carry_out(parse_order(order := json.loads(message.data)))
+                        await tab.carry_out(parse_order(order := json.loads(message.data)))
                 except (NormlabError, json.JSONDecodeError) as error:
                     about = order if isinstance(order, dict) else {}
                     about = {name: about.get(name) for name in ("do", "side", "run")}
-                    await send({"kind": "refused", "text": str(error), **about})
+                    kind = "stopped" if about["do"] == "start" else "refused"
+                    await send({"kind": kind, "text": str(error), **about})
     except InputError as error:
         await send({"kind": "cutOff", "text": str(error)})
-        await line.close()
+        await connection.close()

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError,
 from normlab.core.errors import InputError
 from normlab.core.records import Value
 from normlab.core.spec import PLACEMENT, RATE, WARMUP
+from normlab.core.text import count
 from normlab.model.placements.built_in import BUILT_IN
 
 STEPS = 400
@@ -39,7 +40,7 @@ class Recipe(_Strict):
         return name
 
     def settings(self) -> dict[str, Value]:
-        """Whatever differs from the defaults. The rest is as in the bundled study `quick`."""
+        """The keys that differ from the defaults. The rest is as in the bundled study `quick`."""
         own: dict[str, Value] = {PLACEMENT: self.placement, "model.depth": self.depth}
         own |= {RATE: self.rate, WARMUP: self.warmup}
         return own | {"model.scale_embeddings": True, "train.steps": STEPS}
@@ -58,7 +59,7 @@ class Begin(_Strict):
 
 
 class Press(_Strict):
-    do: Literal["pause", "go", "step", "rescue"]
+    do: Literal["pause", "go", "step", "rescue", "stop"]
     side: Side
 
 
@@ -70,7 +71,7 @@ class Drag(_Strict):
 
 class Paste(_Strict):
     do: Literal["text"]
-    text: str  # empty for the built-in one
+    text: str | None  # None for the built-in one
 
 
 class Keep(_Strict):
@@ -90,6 +91,7 @@ def parse_order(message: Any) -> Order:
         first = error.errors()[0]
         names = (part for part in reversed(first["loc"]) if part in {*Recipe.model_fields, "seed"})
         reason = first["msg"].removeprefix("Value error, ").replace("Input", "it")
+        reason = reason.partition(", unable to parse")[0]
         given = str(first["input"])[:40]
         raise InputError(f"The {next(names, 'order')} cannot be “{given}”: {reason}.") from None
 
@@ -98,7 +100,7 @@ def text_settings(text: str) -> dict[str, Value]:
     """How a pasted text is read, or an error if it cannot be."""
     if not SHORTEST_TEXT <= len(text) <= LONGEST_TEXT:
         raise InputError(
-            f"That text has {len(text):,} characters. Paste from {SHORTEST_TEXT:,} to "
+            f"That text has {count(len(text), 'character')}. Paste from {SHORTEST_TEXT:,} to "
             f"{LONGEST_TEXT:,}. `normlab run --data FILE` takes any length."
         )
     tokenizer = "bytes" if len(text) < _SHORT_TEXT else "bpe"

@@ -57,7 +57,7 @@ def main() -> None:
                 run.advance()
         except Exception as error:
             run = None
-            send("crashed", text=f"This run crashed. {describe_exception(error)}")
+            send("stopped", text=f"This run crashed. {describe_exception(error)}")
 
 
 def _send(tag: dict[str, Any], kind: str, **news: Any) -> None:

@@ -12,8 +12,8 @@ let lesson, sides, seed, isPaused, view, baseline, isStale;
 let text = "", lastRun = 0;
 const pasted = []; // that the server has yet to answer
 const runs = [];
-const line = new WebSocket(`ws://${location.host}/runs`);
-const send = (order) => line.readyState === WebSocket.OPEN && line.send(JSON.stringify(order));
+const socket = new WebSocket(`ws://${location.host}/runs`);
+const send = (order) => socket.readyState === WebSocket.OPEN && socket.send(JSON.stringify(order));
 const setting = () => `${seed} ${text.length} ${[...text].reduce((hash, c) => (31 * hash + c.codePointAt(0)) | 0, 0)}`;
 let currentSetting;
 
@@ -74,7 +74,7 @@ function start(n) {
 
 function restart(pauses = isPaused) {
   [isPaused, currentSetting] = [pauses, setting()];
-  if (line.readyState === WebSocket.OPEN) $("#trouble").hidden = true;
+  if (socket.readyState === WebSocket.OPEN) $("#trouble").hidden = true;
   showSettings();
   start(0), start(1);
 }
@@ -143,21 +143,22 @@ const aboutRun = {
     sides[side] = { ...sides[side], rate }; // a rescue may have come between
     showSettings();
   },
-  crashed: (run, { side, text }) => showVerdict(side, "stopped", text),
-  refused(run, { side, text }) {
+  // The settings were refused, or the run crashed. The side's last run must not seem to be this one.
+  stopped(run, { side, text }) {
     run.isOver = true;
+    send({ do: "stop", side });
+    outcomes[side].querySelector(".road").replaceChildren();
     showVerdict(side, "stopped", text);
   },
 };
 
 const aboutPage = {
-  text({ notes }) {
-    text = pasted.shift();
+  text(news) {
+    text = pasted.shift() ?? "";
     try {
       sessionStorage.text = text;
     } catch {} // too long to outlast a reload
-    const which = text ? `your ${text.length.toLocaleString("en")} characters` : "Python's own documentation";
-    $("#text-news").textContent = [`Both read ${which}.`, ...notes].join(" ");
+    $("#text-news").textContent = news.text;
     restart();
   },
   kept({ text, command, link, busy }) {
@@ -173,26 +174,27 @@ const aboutPage = {
     if (news.do === "text" && !runs.length) restart();
   },
   cutOff({ text }) {
-    line.onclose = null;
-    line.close();
+    socket.onclose = null;
+    socket.close();
     document.body.classList.add("is-cut-off");
     trouble(text);
   },
 };
 
-line.onmessage = ({ data }) => {
+socket.onmessage = ({ data }) => {
   const news = JSON.parse(data), run = runs[news.side];
   if (!news.run) aboutPage[news.kind](news);
   else if (news.run === run?.number) aboutRun[news.kind](run, news);
 };
-line.onopen = () => paste(($("textarea").value = sessionStorage.text ?? ""));
-line.onclose = () =>
+socket.onopen = () => paste(($("textarea").value = sessionStorage.text ?? "") || null);
+socket.onclose = () =>
   aboutPage.cutOff({ text: "This page has lost its server, so the runs have stopped. Start normlab play again, and reload." });
-addEventListener("pagehide", () => line.close()); // a browser may keep a page that it has left
+addEventListener("pagehide", () => socket.close()); // a browser may keep a page that it has left
 addEventListener("pageshow", (event) => event.persisted && location.reload());
 
+// Null stands for the built-in text.
 function paste(given) {
-  if (given.length > longestText) {
+  if ([...(given ?? "")].length > longestText) {
     $("#text-news").textContent = `That text has over ${longestText.toLocaleString("en")} characters. Paste less.`;
     return;
   }
@@ -238,8 +240,8 @@ $("#pause").onclick = () => press(isPaused ? "go" : "pause", !isPaused);
 $("#step").onclick = () => press("step", true);
 $("#restart").onclick = () => restart();
 $("#seed").onchange = ({ target }) => ((seed = +target.value), restart());
-$("#read").onclick = () => paste($("textarea").value || " ");
-$("#forget").onclick = () => paste("");
+$("#read").onclick = () => paste($("textarea").value);
+$("#forget").onclick = () => paste(null);
 $("#keep").onclick = ({ target }) => isOff(target) || send({ do: "keep", recipes: sides, seed });
 addEventListener("hashchange", () => (readAddress(), showLesson(), restart()));
 
@@ -256,7 +258,8 @@ setInterval(() => {
   const isDrawn = (point, n, all) => point.step <= 16 || point.step % 4 === 0 || n === all.length - 1;
   const curves = runs.flatMap((run) => [...run.undone.filter(isDrawn), ...run.points.filter(isDrawn)]);
   const start = Math.max(baseline, ...runs.map((run) => run.points[0]?.loss ?? 0));
-  view.signal("low", Math.min(baseline - 2, ...curves.map((point) => point.loss - 0.1))).signal("high", start + 0.7);
+  const low = Math.min(baseline - 2, ...curves.map((point) => point.loss - 0.1));
+  view.signal("low", Math.max(0, low)).signal("high", start + 0.7);
   view.data("baseline", [{ name: "not reading", loss: +baseline.toPrecision(4) }]);
   view.data("curves", curves.map((point) => ({ ...point }))).resize().runAsync();
 }, REDRAW);

@@ -1,4 +1,4 @@
-"""The workers, and what one open page does with two of them."""
+"""The worker processes, and what each open tab does with two of them."""
 
 import asyncio
 import contextlib
@@ -6,6 +6,7 @@ import itertools
 import json
 import sys
 import tempfile
+from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any
@@ -17,18 +18,19 @@ from normlab.core.records import Value
 from normlab.core.store.files import replacing
 from normlab.core.store.folder import PAGE
 from normlab.core.text import count
-from normlab.play.settings import MOST_RUNS, Begin, Keep, Order, Paste, Recipe, text_settings
+from normlab.play.settings import MOST_RUNS, Begin, Keep, Order, Paste, text_settings
 from normlab.studies.design.files import toml_value
 from normlab.train.data.prepare import prepare
 from normlab.train.settings import resolve
 
 Send = Callable[[dict[str, Any]], Awaitable[None]]
 _SECONDS_FOR_A_RELOAD = 1.0  # a reloaded page may arrive before the old one has left
-_PIPE = asyncio.subprocess.PIPE
 
 
 class Worker:
-    def __init__(self, process: asyncio.subprocess.Process) -> None:
+    """A process that takes orders, and whose news goes to its `listener`."""
+
+    def __init__(self, process: Process) -> None:
         self.process = process
         self.listener: Send | None = None
         self._forwarding = asyncio.create_task(self._forward())
@@ -51,18 +53,18 @@ class Worker:
 
 
 class Workshop:
-    """What all pages share: the workers, the built-in text and the kept studies."""
+    """What all tabs share: the workers, the built-in text and the kept studies."""
 
     def __init__(self, scratch: Path) -> None:
         self.scratch, self.kept = scratch, list[Path]()
-        self.keeping = asyncio.Lock()
-        self._idle, self._processes = list[Worker](), list[asyncio.subprocess.Process]()
+        self.keeping: asyncio.Task[None] | None = None  # one study at a time
+        self._idle, self._processes = list[Worker](), list[Process]()
         self._places = asyncio.Semaphore(MOST_RUNS // 2)
 
     async def open(self) -> None:
-        """Torch loads in two workers while the browser starts."""
+        """Start two workers, so that torch loads in them while the browser starts."""
         self._idle = [await self._new_worker() for _ in range(2)]
-        self.built_in_text = asyncio.create_task(asyncio.to_thread(_corpus, {}, self.scratch))
+        self.built_in_text = asyncio.create_task(_corpus({}, self.scratch, lambda _: None))
 
     async def close(self) -> None:
         for process in self._processes:
@@ -70,7 +72,7 @@ class Workshop:
                 process.terminate()
         await asyncio.gather(*(process.wait() for process in self._processes))
 
-    async def start(self, *arguments: str, **pipes: Any) -> asyncio.subprocess.Process:
+    async def start(self, *arguments: str, **pipes: Any) -> Process:
         command = [sys.executable, "-P", "-m", *arguments]
         process = await asyncio.create_subprocess_exec(*command, env=worker_environment(), **pipes)
         self._processes = [each for each in self._processes if each.returncode is None] + [process]
@@ -78,11 +80,11 @@ class Workshop:
 
     async def _new_worker(self) -> Worker:
         folder = tempfile.mkdtemp(dir=self.scratch)
-        return Worker(await self.start("normlab.play.worker", folder, stdin=_PIPE, stdout=_PIPE))
+        return Worker(await self.start("normlab.play.worker", folder, stdin=PIPE, stdout=PIPE))
 
     @contextlib.asynccontextmanager
-    async def bench(self, send: Send) -> AsyncIterator["Bench"]:
-        """Lends a page two workers, whose runs stop when it leaves."""
+    async def new_tab(self, send: Send) -> AsyncIterator["Tab"]:
+        """Lend a tab two workers, whose runs stop when it leaves."""
         try:
             await asyncio.wait_for(self._places.acquire(), _SECONDS_FOR_A_RELOAD)
         except TimeoutError:
@@ -95,12 +97,11 @@ class Workshop:
             self._idle = [each for each in self._idle if each.process.returncode is None]
             for _ in range(2):
                 workers.append(self._idle.pop() if self._idle else await self._new_worker())
-            with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
-                bench = Bench(self, workers, Path(folder), send)
-                try:
-                    yield bench
-                finally:
-                    bench.leave()
+            with (
+                tempfile.TemporaryDirectory(dir=self.scratch) as folder,
+                contextlib.closing(Tab(self, workers, Path(folder), send)) as tab,
+            ):
+                yield tab
         finally:
             for worker in workers:
                 worker.listener = None
@@ -109,66 +110,69 @@ class Workshop:
             self._places.release()
 
 
-class Bench:
-    """One page's two runs and its text."""
+class Tab:
+    """One open page, with its two runs and its text."""
 
-    def __init__(self, shop: Workshop, workers: list[Worker], folder: Path, send: Send) -> None:
-        self._shop, self._workers, self._folder, self._send = shop, workers, folder, send
-        self._text, self._keeping = "", set[asyncio.Task[None]]()
+    def __init__(self, workshop: Workshop, workers: list[Worker], folder: Path, send: Send) -> None:
+        self._workshop, self._workers, self._folder, self._send = workshop, workers, folder, send
+        self._text: str | None = None
         self._corpus: tuple[str, str] | None = None
+        self._keeping: asyncio.Task[None] | None = None
         for worker in workers:
             worker.listener = self._pass_on
 
-    def leave(self) -> None:
+    def close(self) -> None:
         """Stop keeping a study. Its folder has the file that goes on with it."""
-        for task in self._keeping:
-            task.cancel()
+        if self._keeping:
+            self._keeping.cancel()
 
     async def _pass_on(self, news: dict[str, Any]) -> None:
-        """A worker may still tell of its last page's run."""
-        if news.pop("page", self._folder.name) == self._folder.name:
+        """Send a worker's news, unless it still tells of its last tab's run."""
+        if news.pop("tab", self._folder.name) == self._folder.name:
             await self._send(news)
 
     async def carry_out(self, order: Order) -> None:
         if isinstance(order, Paste):
             await self._read(order.text)
         elif isinstance(order, Keep):
-            if self._shop.keeping.locked():
+            if self._workshop.keeping and not self._workshop.keeping.done():
                 raise InputError("Another study is still being kept. Wait for it.")
-            await self._shop.keeping.acquire()
-            self._keeping.add(task := asyncio.create_task(self._keep(order)))
-            task.add_done_callback(lambda _: self._shop.keeping.release())
+            self._keeping = self._workshop.keeping = asyncio.create_task(self._keep(order))
         elif isinstance(order, Begin):
-            corpus = self._corpus or await asyncio.shield(self._shop.built_in_text)
-            tag = {"page": self._folder.name, "side": order.side, "run": order.run}
+            corpus = self._corpus or await asyncio.shield(self._workshop.built_in_text)
+            tag = {"tab": self._folder.name, "side": order.side, "run": order.run}
             self._workers[order.side].order(order.model_dump() | {"corpus": corpus, "tag": tag})
         else:
             self._workers[order.side].order(order.model_dump())
 
-    async def _read(self, text: str) -> None:
+    async def _read(self, text: str | None) -> None:
         corpus, notes = None, list[str]()
-        if text:
+        if text is not None:
             settings = text_settings(text) | {"data.source": str(path := self._folder / "text.txt")}
             path.write_bytes(text.encode(errors="replace"))
             try:
-                corpus = await asyncio.to_thread(_corpus, settings, self._folder, notes)
+                corpus = await _corpus(settings, self._folder, notes.append)
             except InputError as error:
-                raise InputError(str(error).replace(str(path), "That text")) from None
+                cause = _without_remedy(str(error).replace(str(path), "That text"))
+                raise InputError(f"{cause} Paste another.") from None
         self._text, self._corpus = text, corpus
-        await self._send({"kind": "text", "notes": [note.partition(". ")[0] for note in notes]})
+        which = f"your {len(text):,} characters" if text else "Python's own documentation"
+        said = [f"Both read {which}.", *map(_without_remedy, notes)]
+        await self._send({"kind": "text", "text": " ".join(said)})
 
     async def _keep(self, order: Keep) -> None:
         """Run the study's own command, so that the folder is like any other."""
         try:
-            out, runs = _write_study(order.recipes, order.seed, self._text)
+            out, runs = _write_study(order, self._text)
         except OSError as error:
             await self._send({"kind": "kept", "text": f"Cannot keep it: {error}."})
             return
         words = ["normlab", "run", str(out / "study.toml"), "--out", str(out)]
         news = {"kind": "kept", "command": command_line(words)}
-        text = f"Training {count(runs, 'run')} from the start with these settings, into {out}…"
+        text = f"Training {count(runs, 'run')} from the start with these settings, into {out}."
+        text += " Leave this tab open until it is done."
         await self._send(news | {"text": text, "busy": True})
-        process = await self._shop.start(*words, stdout=asyncio.subprocess.DEVNULL, stderr=_PIPE)
+        process = await self._workshop.start(*words, stdout=DEVNULL, stderr=PIPE)
         try:
             said = (await process.communicate())[1].decode(errors="replace").strip()
         except asyncio.CancelledError:
@@ -179,31 +183,38 @@ class Bench:
             last = said.rpartition("\n")[2]
             await self._send(news | {"text": f"It stopped. {last} This command goes on with it:"})
             return
-        self._shop.kept.append(out.resolve())
-        link = f"/kept/{len(self._shop.kept) - 1}/{PAGE}"
+        self._workshop.kept.append(out.resolve())
+        link = f"/kept/{len(self._workshop.kept) - 1}/{PAGE}"
         await self._send(news | {"text": f"Kept in {out}. This command repeats it:", "link": link})
 
 
-def _corpus(
-    settings: dict[str, Value], folder: Path, notes: list[str] | None = None
+async def _corpus(
+    settings: dict[str, Value], folder: Path, note: Callable[[str], None]
 ) -> tuple[str, str]:
-    spec, note = resolve(settings), (notes if notes is not None else []).append
-    return str(folder), prepare(spec.data, spec.model.context, folder, note, note).id
+    """Store a text's tokens in `folder`, and return the folder and the name that find them."""
+    spec = resolve(settings)
+    record = await asyncio.to_thread(prepare, spec.data, spec.model.context, folder, note, note)
+    return str(folder), record.id
 
 
-def _write_study(recipes: tuple[Recipe, Recipe], seed: int, text: str) -> tuple[Path, int]:
-    """A new folder with a study in which whatever differs between the sides varies."""
+def _without_remedy(message: str) -> str:
+    """The first sentence. The others speak of files and keys, which the page does not have."""
+    return message.partition(". ")[0].removesuffix(".") + "."
+
+
+def _write_study(order: Keep, text: str | None) -> tuple[Path, int]:
+    """Write a study that varies whatever the sides differ in. Returns its folder and its runs."""
     for number in itertools.count(1):
         with contextlib.suppress(FileExistsError):
             (out := Path("normlab-runs", f"play-{number}")).mkdir(parents=True)
             break
-    left, right = (recipe.settings() for recipe in recipes)
+    left, right = (recipe.settings() for recipe in order.recipes)
     varied = {key: [left[key], right[key]] for key in left if left[key] != right[key]}
     fixed = {key: value for key, value in left.items() if key not in varied}
     if text:
         (out / "text.txt").write_bytes(text.encode(errors="replace"))
         fixed |= {"data.source": "text.txt"} | text_settings(text)
-    lines = ['title = "Kept from normlab play"', f"seeds = [{seed}]"]
+    lines = ['title = "Kept from normlab play"', f"seeds = [{order.seed}]"]
     lines += [f"{key} = {toml_value(value)}" for key, value in fixed.items()]
     lines += ["", "[vary]", *(f"{key} = {toml_value(own)}" for key, own in varied.items())]
     with replacing(out / "study.toml") as partial:
