@@ -89,6 +89,7 @@ def test_the_default_pair_parts_and_a_rescue_brings_the_collapsed_run_back(visit
     expect(page.locator("#map .window")).to_have_count(1)
     assert [road.locator(".normed").count() for road in page.locator(".road").all()] == [0, 16]
     assert page.locator(".sample mark").count() == 2
+    page.locator("[name=depth]").first.press("Home")  # one block leaves its core to the other run
     page.get_by_label("Rescue the right run").press("Enter")
     expect(page.locator("#pair")).to_have_text("Each learns.")
     assert "right.warmup=auto" in page.url

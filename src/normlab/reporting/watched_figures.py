@@ -142,7 +142,7 @@ def _drawn(
     records: Sequence[WatchRecord],
     rescues: Sequence[Rescue] = (),
 ) -> Figure | None:
-    rows = [{"series": label} | point for label, points in series.items() for point in points]
+    rows: list[Spec] = [{"series": label} | point for label in series for point in series[label]]
     if not rows:
         return None
     looks = zip(series, itertools.cycle(PALETTE), itertools.cycle([*DASHES, [9, 3, 2, 3]]))
