@@ -59,7 +59,7 @@ async def _serve(
 ) -> None:
     port, workshop, stopped = listener.getsockname()[1], Workshop(scratch), asyncio.Event()
     if sys.platform != "win32":
-        for ending in (signal.SIGTERM, signal.SIGHUP):
+        for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(ending, stopped.set)
     runner = web.AppRunner(_application(workshop, port), access_log=None, shutdown_timeout=0.2)
     try:

@@ -47,6 +47,7 @@ def test_a_script_that_raises_at_a_high_rate_has_failed_at_that_rate(capsys):
     assert (starts[0.03], starts[0.09], result.verdict) == ("learns", "collapses", "settled")
     assert result.recommended_rate == pytest.approx(0.01, rel=0.1)
     assert "failure of that rate: AssertionError: it blew up" in capsys.readouterr().err
+    assert "The command crashed at 9e-2 and 5.2e-2" in str(normlab.report("out"))
 
 
 @pytest.mark.parametrize("condition", ["False", "rate >= 0.01"])

@@ -178,6 +178,11 @@ def _scope(verdict: ScriptVerdict) -> Iterator[str]:
         yield from (f"{f['message']} {f['remedy']}" for f in first.findings if f != verdict.fault)
         if first.gain is None:
             yield "Its gain cannot be measured, so a falling loss is taken for learning."
+    if crashed := [p.peak for p in verdict.record.probes if p.peak and not p.is_over]:
+        yield (
+            f"The command crashed at {listing([*map(rate_text, crashed)])}, which counts as a "
+            "failure of the rate. If the cause was another, the safe rate may be higher."
+        )
     start = "the checkpoint that it resumed from" if first.is_resumed else "its own first weights"
     yield (
         f"This holds for {first.model or 'the model'} with {count(first.parameters, 'weight')}, "
