@@ -5,6 +5,7 @@ import json
 import sys
 from pathlib import Path
 
+import openpyxl
 import pyarrow
 import pytest
 from helpers import read, saved
@@ -191,6 +192,21 @@ def test_columns_can_be_joined_as_the_refusal_suggests():
 def test_a_table_without_a_header_keeps_a_short_first_row(first_cells):
     content = table(zip(first_cells, ["Ok see you", *ROWS], strict=True), delimiter="\t")
     assert read(saved(content, "a.tsv"))[0] == f"Ok see you\n\n{JOINED}"
+
+
+def test_a_columns_number_picks_it_though_a_cell_holds_that_number():
+    assert read(saved(table(enumerate(ROWS, 1)), "a.csv"), field="2")[0] == JOINED
+
+
+def test_a_workbooks_cell_is_not_split_at_a_delimiter():
+    book, texts = (
+        openpyxl.Workbook(),
+        [f"This is the text of row {n}; it goes on" for n in range(9)],
+    )
+    for text in texts:
+        book.active.append([text])
+    book.save("a.xlsx")
+    assert read("a.xlsx")[0] == "\n\n".join(texts)
 
 
 @pytest.mark.parametrize("second", [["number", "free text"], ["", "body"]])

@@ -27,7 +27,7 @@ from normlab.train.data.tables import (
     json_lines_rows,
     json_rows,
     parquet_rows,
-    sheet_of,
+    sheet_rows,
     texts_and_labels,
 )
 from normlab.train.data.tokenizing import Spool
@@ -101,7 +101,7 @@ def rows_or_text(
     if suffix == ".parquet":
         return parquet_rows(path)
     if suffix in _WORKBOOKS:
-        return delimited_rows(sheet_of(path, column, notes), ",", column, notes)
+        return sheet_rows(path, column, notes)
     file = identify(path, spec.encoding)
     if file.note:
         notes.append(file.note)

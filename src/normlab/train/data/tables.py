@@ -3,7 +3,6 @@
 csv.Sniffer is not used: it picks the wrong delimiter for four of the tested forms of a table.
 """
 
-import contextlib
 import csv
 import io
 import itertools
@@ -12,9 +11,8 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple
 
 from normlab.core.errors import InputError
 from normlab.core.text import count
@@ -22,6 +20,8 @@ from normlab.train.data.decoding import NoTextError, TextFile, clean, open_bytes
 
 # A row and where it is, such as "line 7".
 Row = tuple[str, Mapping[str, Any]]
+# The cells of a CSV file's or a sheet's row, and its number.
+_Cells = tuple[int, list[str]]
 
 _ROWS_TO_GUESS_FROM = 1000
 _SHORTEST_PROSE = 20  # mean characters; labels, names and dates are shorter
@@ -67,7 +67,7 @@ def texts_and_labels(
     if label:
         names.remove(label := named(label, "--label"))
     parts = [field] if _match(names, field) else re.split("[+,]", field)
-    columns = [named(p, "data.field") for p in parts] if field else _guessed(path, names, sample)
+    columns = [named(p, "data.field") for p in parts] if field else _guess_text(path, names, sample)
     column = "+".join(columns)
     if not field and (len(names) > 1 or not _same_name(column, "text")):
         notes.append(f"{path}: reading the column {column!r}. Set data.field for another.")
@@ -118,7 +118,8 @@ def _match(names: Iterable[str], wanted: str) -> str | None:
     return next((name for name in names if _same_name(name, wanted)), None)
 
 
-def _guessed(path: Path, names: list[str], sample: list[Row]) -> list[str]:
+def _guess_text(path: Path, names: list[str], sample: list[Row]) -> list[str]:
+    """The columns of a usual shape of data, or else the only column of prose."""
     strings = {
         name: [v for _, row in sample if (v := _said(row.get(name)) or "").strip()]
         for name in names
@@ -149,7 +150,7 @@ def _has_words(value: str) -> bool:
 
 
 def _is_prose(values: list[str]) -> bool:
-    """Long, and unlike an identifier or an address."""
+    """True if the values are long, and unlike identifiers or addresses."""
     spaced = sum(map(_has_words, values))
     return sum(map(len, values)) >= _SHORTEST_PROSE * len(values) and 2 * spaced > len(values)
 
@@ -250,99 +251,105 @@ def _said(value: Any) -> str | None:
     return None if is_vector else "\n".join(texts)
 
 
-@dataclass(frozen=True)
-class _Sheet(TextFile):
-    """A worksheet as CSV, so that its header is found as in such a file."""
-
-    content: str = ""
-
-    @contextlib.contextmanager
-    def open(self) -> Iterator[TextIO]:
-        yield io.StringIO(self.content)
-
-
-def sheet_of(path: Path, column: str, notes: list[str]) -> TextFile:
-    """A workbook's only sheet with cells, or the only one that has this column."""
-    from python_calamine import CalamineError, CalamineWorkbook
-
-    try:
-        with open_bytes(path) as file:
-            book = CalamineWorkbook.from_filelike(io.BytesIO(file.read()))
-        sheets = {
-            name: [[*map(_as_shown, row)] for row in rows]
-            for name in book.sheet_names
-            if (rows := book.get_sheet_by_name(name).to_python(skip_empty_area=False))
-        }
-    except CalamineError as error:
-        reason = f"is damaged, locked by a password, or no workbook ({error})"
-        raise NoTextError(path, reason, "Save it again.") from error
-    wanted = column or "text"
-    fitting = [n for n in sheets if any(_match(row, wanted) for row in sheets[n][:10])] or [*sheets]
-    if len(fitting) > 1:
-        reason = f"has several sheets that could be the table: {', '.join(fitting)}"
-        raise NoTextError(path, reason, "Save one of them in a file of its own.")
-    if len(sheets) > 1:
-        notes.append(f"{path}: reading the sheet {fitting[0]!r}.")
-    csv.writer(text := io.StringIO()).writerows(sheets[fitting[0]] if fitting else [])
-    return _Sheet(path, "utf-8", content=text.getvalue())
-
-
 def _as_shown(cell: Any) -> str:
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
 
 
-@dataclass(frozen=True)
-class _TableShape:
-    dialect: _Dialect
+class _Layout(NamedTuple):
+    """Where a table begins among rows of cells, and what its columns are called."""
+
     names: list[str]
+    header: list[str]  # its cells; none if the columns are only numbered
     above: int  # rows of titles and remarks
-    header_rows: int
+    start: int  # rows before the data
     fit: tuple[bool, bool, float]  # higher is likelier
 
 
-def delimited_rows(file: TextFile, usual: str, field: str, notes: list[str]) -> Iterator[Row]:
-    """The rows under the likeliest layout that fits the whole file."""
+def sheet_rows(path: Path, column: str, notes: list[str]) -> Iterator[Row]:
+    """The rows of a workbook's only visible sheet, or of the only one that has this column."""
+    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
+
+    sheets: dict[str, list[_Cells]] = {}
+    try:
+        with open_bytes(path) as file:
+            book = CalamineWorkbook.from_filelike(io.BytesIO(file.read()))
+        for sheet in (s for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible):
+            values = book.get_sheet_by_name(sheet.name).to_python(skip_empty_area=False)
+            shown = enumerate((_trimmed([*map(_as_shown, row)]) for row in values), start=1)
+            sheets[sheet.name] = [(number, cells) for number, cells in shown if cells]
+    except CalamineError as error:
+        reason = f"is damaged, locked by a password, or no workbook ({error})"
+        raise NoTextError(path, reason, "Save it again.") from error
+    filled, wanted = [name for name in sheets if sheets[name]], column or "text"
+    fitting = [n for n in filled if any(_match(cells, wanted) for _, cells in sheets[n][:10])]
+    if len(fitting := fitting or filled) > 1:
+        reason = f"has several sheets that could be the table: {', '.join(fitting)}"
+        raise NoTextError(path, reason, "Save one of them in a file of its own.")
+    if len(filled) > 1:
+        notes.append(f"{path}: reading the sheet {fitting[0]!r}.")
+    rows = sheets[fitting[0]] if fitting else []
+    return _named_rows(path, rows, _find_layout(rows, wanted), "row", notes)
+
+
+def delimited_rows(file: TextFile, usual: str, column: str, notes: list[str]) -> Iterator[Row]:
+    """The rows under the likeliest delimiter that fits the whole file."""
     csv.field_size_limit(2**31 - 1)
     dialects: list[_Dialect] = [{"delimiter": each} for each in dict.fromkeys(usual + _DELIMITERS)]
     dialects += [_RAW_TSV, {"delimiter": _NO_DELIMITER}]
-    layouts = [layout for d in dialects if (layout := _sniff(file, d, field or "text"))]
-    layouts.sort(key=lambda layout: layout.fit, reverse=True)
+    guesses = [_sniffed(file, dialect, column or "text") for dialect in dialects]
+    guesses.sort(key=lambda guess: guess[1].fit, reverse=True)
     errors = []
     # A broken table must be reported, not read as another table that happens to parse.
-    for layout in (each for each in layouts if each.names == layouts[0].names):
+    for dialect, layout in (each for each in guesses if each[1].names == guesses[0][1].names):
         try:
-            layout = _raw_if_quotes_join_rows(file, layout, sum(1 for _ in _rows(file, layout)))
+            rows = _count_rows(file, dialect, layout)
         except InputError as error:
             errors.append(error)
             continue
-        if layout.above:
-            notes.append(f"{file.path}: skipped {count(layout.above, 'row')} above the header.")
-        if layout.header_rows == 2:
-            notes.append(f"{file.path}: skipped the row under the header, as part of it.")
-        if not layout.header_rows:
-            notes.append(f"{file.path} has no header row, so its columns are named 1, 2, ...")
-        return _rows(file, layout)
-    raise errors[0] if errors else NoTextError(file.path, "is empty: it has no rows")
+        is_raw = dialect == {"delimiter": "\t"} and _quotes_join_rows(file, layout, rows)
+        cells = _split(file, _RAW_TSV if is_raw else dialect, strict=True)
+        return _named_rows(file.path, cells, layout, "line", notes)
+    raise errors[0]
 
 
-def _raw_if_quotes_join_rows(file: TextFile, layout: _TableShape, rows: int) -> _TableShape:
-    """If every line of a TSV is a whole row, two stray quotes must not swallow those between."""
-    if layout.dialect != {"delimiter": "\t"} or len(layout.names) < 2:
-        return layout
-    raw = replace(layout, dialect=_RAW_TSV)
-    lines = itertools.islice(_records(file, raw.dialect, False), raw.above + raw.header_rows, None)
+def _sniffed(file: TextFile, dialect: _Dialect, wanted: str) -> tuple[_Dialect, _Layout]:
+    """The layout under a dialect, which skips a space after each delimiter if the header has it."""
+    layout = _find_layout(_split(file, dialect), wanted)
+    if len(layout.header) > 1 and all(cell.startswith(" ") for cell in layout.header[1:]):
+        dialect = dialect | {"skipinitialspace": True}
+        layout = _find_layout(_split(file, dialect), wanted)
+    return dialect, layout
+
+
+def _count_rows(file: TextFile, dialect: _Dialect, layout: _Layout) -> int:
+    """Count the rows of data, and refuse one that is broken or too wide."""
+    rows = 0
+    for line, cells in itertools.islice(_split(file, dialect, strict=True), layout.start, None):
+        if len(cells) > len(layout.names):
+            raise InputError(
+                f"{file.path}, line {line}: the row has {len(cells)} cells, and the table has "
+                f"{len(layout.names)} columns. Quote any cell that holds the delimiter."
+            )
+        rows += 1
+    return rows
+
+
+def _quotes_join_rows(file: TextFile, layout: _Layout, rows: int) -> bool:
+    """True if every line of a TSV is a whole row, yet two stray quotes swallow those between."""
+    if len(layout.names) < 2:
+        return False
+    lines = itertools.islice(_split(file, _RAW_TSV), layout.start, None)
     widths = Counter(len(cells) for _, cells in lines)
-    return raw if set(widths) == {len(raw.names)} and widths.total() > rows else layout
+    return set(widths) == {len(layout.names)} and widths.total() > rows
 
 
-def _records(file: TextFile, dialect: _Dialect, strict: bool) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not empty, with its first line and without its trailing empty cells."""
+def _split(file: TextFile, dialect: _Dialect, strict: bool = False) -> Iterator[_Cells]:
+    """The cells of each row that is not empty, with its first line."""
     with file.open() as text:
-        reader, line = csv.reader(text, strict=strict, **dialect), 1
+        lines = (each.lstrip("\ufeff") for each in text)  # joined files keep their marks
+        reader, line = csv.reader(lines, strict=strict, **dialect), 1
         try:
-            for cells in reader:
-                while cells and not cells[-1].strip():
-                    cells.pop()
+            for cells in map(_trimmed, reader):
                 if cells:
                     yield line, cells
                 line = reader.line_num + 1
@@ -355,31 +362,53 @@ def _records(file: TextFile, dialect: _Dialect, strict: bool) -> Iterator[tuple[
             raise InputError(f"{file.path}, line {line}: {cause}.") from error
 
 
-def _sniff(file: TextFile, dialect: _Dialect, wanted: str) -> _TableShape | None:
-    records = itertools.islice(_records(file, dialect, strict=False), _ROWS_TO_SNIFF)
-    rows = [cells for _, cells in records]
+def _trimmed(cells: list[str]) -> list[str]:
+    while cells and not cells[-1].strip():
+        cells.pop()
+    return cells
+
+
+def _named_rows(
+    path: Path, rows: Iterable[_Cells], layout: _Layout, unit: str, notes: list[str]
+) -> Iterator[Row]:
+    """The rows of data. Where tables were joined end to end, the header's repeats are left out."""
+    if layout.above:
+        notes.append(f"{path}: skipped {count(layout.above, 'row')} above the header.")
+    if layout.start == layout.above + 2:
+        notes.append(f"{path}: skipped the row under the header, as part of it.")
+    if layout.names and not layout.header:
+        notes.append(f"{path} has no header row, so its columns are named 1, 2, ...")
+    return (
+        (f"{unit} {number}", dict(itertools.zip_longest(layout.names, cells[: len(layout.names)])))
+        for number, cells in itertools.islice(rows, layout.start, None)
+        if cells != layout.header
+    )
+
+
+def _find_layout(numbered: Iterable[_Cells], wanted: str) -> _Layout:
+    """The header is the row that names the wanted column, or else the first that looks like one."""
+    rows = [cells for _, cells in itertools.islice(numbered, _ROWS_TO_SNIFF)]
     if not rows:
-        return None
+        return _Layout([], [], 0, 0, (False, False, 0))
     width, agreeing = Counter(map(len, rows)).most_common(1)[0]
     named = [i for i in range(min(10, len(rows))) if _names_column(rows, i, wanted)]
-    wide = [i for i, row in enumerate(rows) if len(row) >= width]
-    headers = named or [i for i in wide[:3] if i < 10 and _could_be_header(rows[i])]
-    if headers and not named and _is_like_the_rest(rows[headers[0]], rows[headers[0] + 1 :]):
-        headers = []
-    if headers and not named and wide[0] < headers[0] and not rows[wide[0]][0].startswith("#"):
-        headers = []
-    if not headers:
+    above = named[0] if named else _likely_header(rows, width)
+    if above is None:
         names = [str(number) for number in range(1, max(map(len, rows)) + 1)]
         has_columns = width > 1 and agreeing > 0.9 * len(rows)
-        return _TableShape(dialect, names, 0, 0, (False, has_columns, agreeing / len(rows) / 2))
-    header, above = rows[headers[0]], headers[0]
-    padded = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
-    if padded and "skipinitialspace" not in dialect:
-        return _sniff(file, dialect | {"skipinitialspace": True}, wanted)
-    body = rows[above:]
-    share = sum(len(row) == len(header) for row in body) / len(body)
-    fit = (bool(named), len(header) > 1, share)
-    return _TableShape(dialect, _distinct(header), above, 1 + _continues_header(body[1:]), fit)
+        return _Layout(names, [], 0, 0, (False, has_columns, agreeing / len(rows) / 2))
+    header, *body = table = rows[above:]
+    fit = (bool(named), len(header) > 1, sum(len(row) == len(header) for row in table) / len(table))
+    return _Layout(_distinct(header), header, above, above + 1 + _continues_header(body), fit)
+
+
+def _likely_header(rows: list[list[str]], width: int) -> int | None:
+    """The index of the first full row, if it has only names. Remarks with a # may come before."""
+    full = [index for index, row in enumerate(rows) if len(row) >= width]
+    index = next((i for i in full[:3] if i < 10 and _could_be_header(rows[i])), None)
+    if index is None or _is_like_the_rest(rows[index], rows[index + 1 :]):
+        return None
+    return index if index == full[0] or rows[full[0]][0].startswith("#") else None
 
 
 def _is_like_the_rest(row: list[str], below: list[list[str]]) -> bool:
@@ -409,6 +438,8 @@ def _names_column(rows: list[list[str]], index: int, wanted: str) -> bool:
     row = rows[index]
     if not any(_same_name(cell, wanted) for cell in row):
         return False
+    if wanted.isdecimal() and 0 < int(wanted) <= len(row):  # also a column's name without a header
+        return index == 0 and not any(map(_has_words, row))
     if not any(len(above) == len(row) and _could_be_header(above) for above in rows[:index]):
         return True
     recurs = any(_same_name(cell, wanted) for below in rows[index + 1 :] for cell in below)
@@ -432,14 +463,3 @@ def _distinct(header: list[str]) -> list[str]:
     return [
         name if name and name not in names[:i] else f"{name}{i + 1}" for i, name in enumerate(names)
     ]
-
-
-def _rows(file: TextFile, layout: _TableShape) -> Iterator[Row]:
-    records = _records(file, layout.dialect, strict=True)
-    for line, cells in itertools.islice(records, layout.above + layout.header_rows, None):
-        if len(cells) > len(layout.names):
-            raise InputError(
-                f"{file.path}, line {line}: the row has {len(cells)} cells, and the table has "
-                f"{len(layout.names)} columns. Quote any cell that holds the delimiter."
-            )
-        yield f"line {line}", dict(itertools.zip_longest(layout.names, cells))
