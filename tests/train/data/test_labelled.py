@@ -62,6 +62,26 @@ def test_a_decimal_comma_is_read_where_another_number_proves_it():
     assert read(with_commas)[0] == read(table(eighths))[0]
 
 
+@pytest.mark.parametrize("marks", [",.", ".,", " ,", "\u202f,", "'."])
+@pytest.mark.parametrize("step", [37_000, 37.25])
+def test_thousands_are_read_where_another_number_proves_their_separator(marks, step):
+    plain = [(text, n * step) for n, (text, _) in enumerate(ROWS)]  # 1,043 beside 1,080.25
+    spelling = str.maketrans(",.", marks)
+    grouped = [(text, f"{y:,}".removesuffix(".0").translate(spelling)) for text, y in plain]
+    assert read(table(grouped, ";"))[0] == read(table(plain))[0]
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+def test_tables_joined_end_to_end_get_no_class_from_the_second_header(mark):
+    assert read(table(ROWS[:70]) + mark + table(ROWS[70:]))[0] == read(table())[0]
+
+
+def test_a_columns_number_is_not_taken_for_its_header_where_it_is_also_a_label():
+    rows = [(text, 1 + n % 5) for n, (text, _) in enumerate(ROWS)]
+    assert read(table(rows[1:], header=rows[0]), label="2")[0] == read(table(rows))[0]
+    assert read(table(rows, header=(0, 1)), label="1")[0] == read(table(rows))[0]  # from pandas
+
+
 def test_a_class_that_may_be_a_typo_is_named():
     assert "'godo' has only 1" in read(table([*ROWS, ("Fine, thanks", "godo")]))[1]
     assert "typo" not in read(table())[1]
@@ -80,9 +100,10 @@ def test_rows_without_a_label_are_left_out_and_counted():
         (table([(text, "good") for text, _ in ROWS]), {}, "every row has the same"),
         (table([(text, f"id{text[7:9]}".strip(",")) for text, _ in ROWS]), {}, "100 different"),
         (table([(t, f"{37 * n:,}") for n, (t, _) in enumerate(ROWS)], ";"), {}, "1,036 could"),
+        (table([*ROWS[:9], ("Some", "3,5"), ("Many", "1.250")], ";"), {}, "line 12: 1.250 could"),
         (table(), {"name": "reviews.txt"}, "needs a table"),
     ],
-    ids=["column", "few", "same", "distinct", "thousands", "text"],
+    ids=["column", "few", "same", "distinct", "thousands", "point", "text"],
 )
 def test_a_table_that_cannot_be_used_is_refused_with_the_cause(content, keys, message):
     with pytest.raises(InputError, match=message):
@@ -130,6 +151,7 @@ def workbook(**sheets):
     book = openpyxl.Workbook()
     for name, rows in sheets.items():
         sheet = book.create_sheet(name)
+        sheet.sheet_state = "hidden" if name == "hidden" else "visible"
         for row in rows:
             sheet.append(row)
     book.save(content := io.BytesIO())
@@ -144,3 +166,12 @@ def test_a_workbook_is_read_as_its_table_would_be():
         read(workbook(may=rows, june=rows), "reviews.xlsx")
     with pytest.raises(InputError, match="damaged"):
         read(workbook(may=rows)[:-99], "reviews.xlsx")
+
+
+def test_a_workbook_is_read_as_it_is_shown():
+    rows = [["Review", "Stars"], *([f"{text}\nand more", stars] for text, stars in RATED)]
+    clean, _ = read(workbook(data=rows), "reviews.xlsx")
+    rows[70].append("A remark beside the table")
+    assert read(workbook(data=rows, hidden=rows), "reviews.xlsx")[0] == clean
+    with pytest.raises(InputError, match="row 402: the label 'tbd'"):
+        read(workbook(data=[*rows, ["Odd", "tbd"]]), "reviews.xlsx")

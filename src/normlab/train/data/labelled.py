@@ -13,7 +13,8 @@ import statistics
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from normlab.core.errors import InputError
 from normlab.core.records import Record
@@ -28,17 +29,20 @@ _FEWEST_OF_A_CLASS = 4
 _LONGEST_TEXT = 8000  # characters
 _MOST_NUMBERED_CLASSES = 20  # more whole numbers than this are a quantity, unless they count from 0
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?")
-_THOUSANDS_OR_DECIMAL = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-_GROUPED = re.compile(r"[-+]?\d{1,3}(,\d{3})+\.\d+")
+# Its group is the mark between the thousands, as in 1,250.5 or 1 250,5.
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([., '’])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
 _UNITS = re.compile(r"(?:^|(?<=^-))[$€£¥]\s*|\s*[%$€£¥]$")
 # The marks of pandas, R, SQL and spreadsheets for a missing value.
 _NO_LABEL = re.compile(r"|nan|n/a|#n/a|null|<na>|<null>|\\n|#[\w/]+[!?]")
 # Among numbers these mean the same. Among words each may be a class.
 _NO_NUMBER = re.compile(r"n\.?a|none|nil|nat|missing|unknown|[-+]?inf|\W+")
-
 _MAY_BE_A_CLASS = ("none", "nil", "unknown")
 
-_Labelled = list[tuple[str, str | float]]
+
+class _Example(NamedTuple):
+    text: str
+    label: str | float
+    place: str  # such as "line 7"
 
 
 class LabelledTable(Record):
@@ -59,7 +63,7 @@ def read_labelled(spec: DataSpec, notes: list[str]) -> LabelledTable:
         held_out = _unseen(_sample(spec.validation, spec, notes), train, spec.validation, notes)
     else:
         train, held_out = _split_by_text(train, spec.source)
-    labels = [label for _, label in train + held_out]
+    labels = [row.label for row in train + held_out]
     values, classes = _encoded(labels, spec)
     kind = f"{classes:,} classes" if classes else "a number, by its squared error"
     notes.append(
@@ -72,7 +76,7 @@ def read_labelled(spec: DataSpec, notes: list[str]) -> LabelledTable:
             f"{spec.source}: the class {rarest!r} has only {times} of these rows. If it is a typo, "
             "mend it."
         )
-    rows = [(text, values[label]) for text, label in train + held_out]
+    rows = [(row.text, values[row.label]) for row in train + held_out]
     return LabelledTable(train=rows[: len(train)], validation=rows[len(train) :], classes=classes)
 
 
@@ -80,29 +84,31 @@ def _key(text: str) -> str:
     return " ".join(text.casefold().split())
 
 
-def _split_by_text(rows: _Labelled, source: str) -> tuple[_Labelled, _Labelled]:
+def _split_by_text(rows: list[_Example], source: str) -> tuple[list[_Example], list[_Example]]:
     """All rows with one text go to one side, or a model could pass by learning them by heart."""
-    sizes = Counter(_key(text) for text, _ in rows)
+    sizes = Counter(_key(row.text) for row in rows)
     if len(sizes) < _FEWEST_ROWS:
         raise InputError(
             f"{source} has only {len(sizes)} different texts. Give at least {_FEWEST_ROWS}."
         )
     wanted = min(_MOST_HELD_OUT, max(_FEWEST_HELD_OUT, len(sizes) // 10))
     chosen = set(sorted(sizes, key=sizes.__getitem__)[:wanted])  # a frequent text stays in training
-    held_out = [row for row in rows if _key(row[0]) in chosen]
-    return [row for row in rows if _key(row[0]) not in chosen], held_out[:_MOST_HELD_OUT]
+    held_out = [row for row in rows if _key(row.text) in chosen]
+    return [row for row in rows if _key(row.text) not in chosen], held_out[:_MOST_HELD_OUT]
 
 
-def _unseen(rows: _Labelled, train: _Labelled, source: str, notes: list[str]) -> _Labelled:
-    seen = {_key(text) for text, _ in train}
-    if not (unseen := [row for row in rows if _key(row[0]) not in seen]):
+def _unseen(
+    rows: list[_Example], train: list[_Example], source: str, notes: list[str]
+) -> list[_Example]:
+    seen = {_key(row.text) for row in train}
+    if not (unseen := [row for row in rows if _key(row.text) not in seen]):
         raise InputError(f"Every text of {source} is in the training table too. Give other rows.")
     if len(unseen) < len(rows):
         notes.append(f"{source}: left out {len(rows) - len(unseen):,} that training has too.")
     return unseen[:_MOST_HELD_OUT]
 
 
-def _sample(source: str, spec: DataSpec, notes: list[str]) -> _Labelled:
+def _sample(source: str, spec: DataSpec, notes: list[str]) -> list[_Example]:
     """The rows in a fixed random order, since tables often come sorted by their label."""
     is_file = source not in CORPORA and (path := locate(source)).is_file()
     rows = rows_or_text(path, spec, spec.label, notes) if is_file else None
@@ -111,64 +117,50 @@ def _sample(source: str, spec: DataSpec, notes: list[str]) -> _Labelled:
             f"--label needs a table, and {source} is none. Give --data a CSV, TSV, Excel, JSON "
             "Lines or Parquet file."
         )
-    kept: _Labelled = []
+    kept: list[tuple[str, str, str]] = []
     unlabelled, seen, draw = [], 0, random.Random(0)
-    words: dict[str, str] = {}  # each label that is no number, with its first place
-    commas: dict[bool, str] = {}  # the first number with a comma, by whether that is ambiguous
     for place, text, written in texts_and_labels(path, rows, spec.field, spec.label, notes):
-        if (label := _label(written, f"{path}, {place}")) is None:
+        if _NO_LABEL.fullmatch(word := _normalized(written, f"{path}, {place}")):
             unlabelled.append(place)
             continue
-        if (
-            isinstance(label, float)
-            and "," in (number := str(written).strip())
-            and "." not in number
-        ):
-            commas.setdefault(
-                bool(_THOUSANDS_OR_DECIMAL.fullmatch(_UNITS.sub("", number))), f"{place}: {number}"
-            )
-        if isinstance(label, str) and len(words) < _MOST_ROWS:
-            words.setdefault(label, place)
         seen += 1
         if (slot := len(kept) if seen <= _MOST_ROWS else draw.randrange(seen)) < _MOST_ROWS:
-            kept[slot : slot + 1] = [(text.strip()[:_LONGEST_TEXT], label)]  # reservoir sampling
-    if commas.keys() == {True}:
-        raise InputError(
-            f"{path}, {commas[True]} could have a decimal comma or a thousands separator. Write "
-            "the labels without commas."
-        )
+            kept[slot : slot + 1] = [(text.strip()[:_LONGEST_TEXT], word, place)]  # a reservoir
     if not kept:
         raise InputError(f"{path} has no row with a label in {spec.label!r}.")
     if unlabelled:
         notes.append(
             f"{path}: left out {len(unlabelled):,} with no label, first at {unlabelled[0]}."
         )
-    kept = _without_gaps(kept, words, str(path), notes)
-    draw.shuffle(kept)
-    return kept
+    roles = _roles_of_marks([word for _, word, _ in kept])
+    examples = [_Example(text, _label(word, roles, f"{path}, {at}"), at) for text, word, at in kept]
+    examples = _without_gaps(examples, path, notes)
+    draw.shuffle(examples)
+    return examples
 
 
-def _without_gaps(rows: _Labelled, words: dict[str, str], path: str, notes: list[str]) -> _Labelled:
+def _without_gaps(rows: list[_Example], path: Path, notes: list[str]) -> list[_Example]:
     """Drop the rows that mark a gap among numbers, and refuse a stray word in a quantity."""
-    numbers = [label for _, label in rows if isinstance(label, float)]
-    gaps = [word for word in words if _NO_NUMBER.fullmatch(word)]
-    others = [word for word in words if word not in gaps]
-    if len(set(numbers)) < 2 or len(numbers) < sum(label in others[:99] for _, label in rows):
+    numbers = [row.label for row in rows if isinstance(row.label, float)]
+    words = [row for row in rows if isinstance(row.label, str)]
+    gaps = [row for row in words if _NO_NUMBER.fullmatch(str(row.label))]
+    strays = [row for row in words if not _NO_NUMBER.fullmatch(str(row.label))]
+    if len(set(numbers)) < 2 or len(numbers) < len(strays):
         return rows
-    if others and not _is_quantity(numbers):  # beside 1, 2 and "3+", "none" is a class too
-        gaps = [word for word in gaps if word not in _MAY_BE_A_CLASS]
-    elif others:
+    if strays and _is_quantity(numbers):
         raise InputError(
-            f"{path}, {words[others[0]]}: the label {others[0][:40]!r} is no number, though most "
-            "are. Mend it, or leave its cell empty."
+            f"{path}, {strays[0].place}: the label {str(strays[0].label)[:40]!r} is no number, "
+            "though most are. Mend it, or leave its cell empty."
         )
-    kept = [row for row in rows if row[1] not in gaps]
+    if strays:  # beside 1, 2 and "3+", "none" is a class too
+        gaps = [row for row in gaps if row.label not in _MAY_BE_A_CLASS]
     if gaps:
         notes.append(
-            f"{path}: left out {len(rows) - len(kept):,} with no number, such as {gaps[0]!r} at "
-            f"{words[gaps[0]]}."
+            f"{path}: left out {len(gaps):,} with no number, such as {gaps[0].label!r} at "
+            f"{gaps[0].place}."
         )
-    return kept
+    left_out = set(gaps)
+    return [row for row in rows if row not in left_out]
 
 
 def _is_quantity(numbers: Sequence[float]) -> bool:
@@ -178,16 +170,47 @@ def _is_quantity(numbers: Sequence[float]) -> bool:
     return not (all(number.is_integer() for number in numbers) and (are_few or are_indices))
 
 
-def _label(written: Any, place: str) -> str | float | None:
-    """The same for 1, "1" and "1.0", and for "Good." and " good"."""
+def _normalized(written: Any, place: str) -> str:
+    """A label as text, which is the same for "Good" and " good"."""
     if isinstance(written, list | dict):
         raise InputError(f"{place}: the label is a {type(written).__name__}. Give each row one.")
-    word = "" if written is None else unicodedata.normalize("NFKC", str(written)).strip().casefold()
-    digits = _UNITS.sub("", word.replace("−", "-"))
-    digits = digits.replace(",", "") if _GROUPED.fullmatch(digits) else digits
-    if _NUMBER.fullmatch(digits) and math.isfinite(number := float(digits.replace(",", "."))):
-        return number / 100 if word.endswith("%") else number
-    return None if _NO_LABEL.fullmatch(word) else word.removesuffix(".") or word
+    return "" if written is None else unicodedata.normalize("NFKC", str(written)).strip().casefold()
+
+
+def _possible_numbers(word: str) -> dict[str, float]:
+    """The numbers that a label may stand for, by its thousands separator: 1,250 has two."""
+    digits, scale = _UNITS.sub("", word.replace("−", "-")), 100 if word.endswith("%") else 1
+    spellings = {"": digits} if _NUMBER.fullmatch(digits) else {}
+    if grouped := _GROUPED.fullmatch(digits):
+        spellings[grouped[1]] = digits.replace(grouped[1], "")
+    numbers = {mark: float(each.replace(",", ".")) / scale for mark, each in spellings.items()}
+    return {mark: number for mark, number in numbers.items() if math.isfinite(number)}
+
+
+def _roles_of_marks(words: list[str]) -> tuple[set[str], set[str]]:
+    """The thousands separators and the decimal marks in the numbers that are not ambiguous."""
+    separators, decimals = set[str](), set[str]()
+    for word in set(words):
+        if len(numbers := _possible_numbers(word)) == 1:
+            separators |= numbers.keys()
+            decimals |= {".", ","}.intersection(word) - numbers.keys()
+    return separators, decimals
+
+
+def _label(word: str, roles: tuple[set[str], set[str]], place: str) -> str | float:
+    """The number or the class that a label stands for. Its column tells how to read 1,250."""
+    numbers, (separators, decimals) = _possible_numbers(word), roles
+    if len(numbers) < 2:
+        return next(iter(numbers.values()), word.removesuffix(".") or word)
+    mark = "," if "," in numbers else "."
+    if mark in separators - decimals:
+        return numbers[mark]
+    if mark in decimals or (mark == "." and "," not in decimals):
+        return numbers[""]
+    raise InputError(
+        f"{place}: {word} could have a decimal mark or a thousands separator. Write the labels "
+        "with decimal points, and without separators."
+    )
 
 
 def _encoded(labels: Sequence[str | float], spec: DataSpec) -> tuple[dict[str | float, float], int]:
