@@ -26,13 +26,16 @@ from normlab.train.text_problems import likeliest_tokens
 
 
 class UnsavableError(Exception):
-    """A user's optimizer keeps something other than tensors and plain values."""
+    """A user's model or optimizer keeps something that a checkpoint cannot hold."""
 
 
 def save_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer, history: Any) -> None:
     tensors = {f"model/{name}": tensor for name, tensor in _model_state(model).items()}
     state = _outline(optimizer.state(), tensors)
     outline = {"history": history, "optimizer": state, "layout": optimizer.layout}
+    for tensor in tensors.values():
+        if tensor.layout != torch.strided or tensor.dtype == torch.complex128:
+            raise UnsavableError(f"tensor of {tensor.dtype}, {tensor.layout}".replace("torch.", ""))
     tensors = _copies(tensors)
     tensors["outline"] = _as_tensor(json.dumps(outline).encode())
     tensors["sha256"] = _as_tensor(_checksum(path, tensors))
@@ -54,8 +57,9 @@ def load_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer) -> Any:
         raise DamagedFileError(f"{path} was saved on another kind of device")
     with torch.no_grad():
         for name, tensor in _model_state(model).items():
-            saved = tensors.get(f"model/{name}")
-            if saved is not None and saved.shape == tensor.shape:  # a cache may have grown
+            saved = tensors.get(f"model/{name}", tensor).to(tensor)
+            # A cache may have grown, and a constant made by expand() cannot be written to.
+            if saved.shape == tensor.shape and not torch.equal(saved, tensor):
                 tensor.copy_(saved)
     optimizer.restore(_filled(outline["optimizer"], tensors))
     return outline["history"]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from normlab.core.errors import InputError
 from normlab.core.spec import TrainSpec
@@ -52,6 +52,12 @@ class TorchOptimizers:
     def restore(self, state: Any) -> None:
         for part, own in zip(self._parts, state, strict=True):
             part.load_state_dict(own)
+            # A fused step needs each moment in its weight's memory order, such as channels last.
+            for weight in filter(part.state.__contains__, self.weights):
+                for name, value in part.state[weight].items():
+                    if isinstance(value, Tensor) and value.shape == weight.shape:
+                        arranged = torch.empty_like(weight, dtype=value.dtype, device=value.device)
+                        part.state[weight][name] = arranged.copy_(value)
 
 
 def standard_optimizer(

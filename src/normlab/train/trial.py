@@ -190,7 +190,7 @@ class Trial:
             problem = self.problem
             save_checkpoint(checkpoint, problem.model, problem.optimizer, history.model_dump())
         except UnsavableError as error:
-            on_note(f"The optimizer's state holds a {error}, so a stopped run will start again.")
+            on_note(f"A checkpoint cannot hold a {error}, so a stopped run will start again.")
             return False
         return True
 

@@ -66,6 +66,28 @@ def test_a_task_resumes_bit_for_bit_with_any_form_of_batches(corpus, form):
     assert resumed.loss == undisturbed.loss < undisturbed.initial_loss
 
 
+def holding(buffer):
+    def model():
+        layer = nn.Linear(3, 1)
+        layer.register_buffer("constant", buffer())
+        return layer
+
+    return model
+
+
+def channels_last():
+    convolution = nn.Conv2d(3, 1, 3, padding=1).to(memory_format=torch.channels_last)
+    return nn.Sequential(nn.Unflatten(1, (3, 1, 1)), convolution, nn.Flatten())
+
+
+@pytest.mark.parametrize("model", [channels_last, holding(lambda: torch.ones(1).expand(4))])
+def test_a_task_resumes_bit_for_bit_however_its_tensors_lie_in_memory(corpus, model):
+    undisturbed = trained(regression(model=model), corpus)
+    assert trained(regression(model=model), corpus, stop_at=7) is None
+    resumed = trained(regression(model=model), corpus)
+    assert (resumed.resumed_from_step, resumed.loss) == (7, undisturbed.loss)
+
+
 def test_a_loader_with_its_own_generator_is_reshuffled_each_pass_and_alike_for_each_arm():
     loader = DataLoader(range(9), 9, shuffle=True, generator=torch.Generator())
 
@@ -102,14 +124,17 @@ def test_the_schedule_scales_each_group_of_an_own_optimizer(corpus):
     assert json.loads(Path("rates").read_text()) == pytest.approx([0.05, 0.005])
 
 
-def test_an_optimizer_that_cannot_be_saved_still_finishes_and_says_so(corpus):
-    def optimizer(model, lr):
-        return torch.optim.SGD([{"params": model.parameters(), "rule": len}], lr)
-
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"optimizer": lambda m, lr: torch.optim.SGD([{"params": m.parameters(), "rule": len}], lr)},
+        {"model": holding(lambda: torch.eye(3).to_sparse())},
+        {"model": holding(lambda: torch.ones(3, dtype=torch.complex128))},
+    ],
+)
+def test_a_run_that_cannot_be_saved_still_finishes_and_says_so(corpus, changes):
     notes = []
-    assert (
-        trained(regression(optimizer=optimizer), corpus, stop_at=3, notes=notes).steps_trained == 12
-    )
+    assert trained(regression(**changes), corpus, stop_at=3, notes=notes).steps_trained == 12
     assert len(notes) == 1 and "will start again" in notes[0]
 
 
