@@ -2,9 +2,10 @@ import math
 
 import pytest
 import torch
+from helpers import built_in_trial
 from torch import nn
 
-from normlab.train.text_problems import next_token_loss, validation_loss
+from normlab.train.text_problems import validation_loss
 
 
 def table_model(logits):
@@ -36,7 +37,9 @@ def test_uniform_logits_give_the_vocabulary_size():
     assert math.exp(loss) == pytest.approx(37)
 
 
-def test_z_loss_is_minimized_but_not_reported():
-    loss = next_token_loss(table_model(torch.zeros(8, 8)), torch.arange(8)[None], z_loss=0.1)
+def test_z_loss_is_minimized_but_not_reported(corpus):
+    problem = built_in_trial({"model.depth": 1, "train.z_loss": 0.1}, corpus).problem
+    problem.model = table_model(torch.zeros(8, 8))
+    loss = problem.loss(torch.arange(8)[None])
     assert loss.reported.item() == pytest.approx(math.log(8))
     assert loss.objective.item() == pytest.approx(math.log(8) + 0.1 * math.log(8) ** 2)

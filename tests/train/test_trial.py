@@ -11,7 +11,6 @@ from normlab.studies.design.grid import Cell
 from normlab.studies.runner.planner import run_id
 from normlab.train import trial as trial_module
 from normlab.train.settings import resolve
-from normlab.train.text_problems import next_token_loss
 from normlab.train.user_models.parts import BuiltInModel
 
 TINY = {"model.depth": 2, "model.width": 16, "model.context": 8, "train.steps": 6, "train.batch": 4}
@@ -96,12 +95,13 @@ def test_the_loop_is_a_plain_torch_loop_and_logs_the_rate_that_it_used(corpus):
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0)
     for update in trial.updates():
         optimizer.param_groups[0]["lr"] = update.rate
-        loss = next_token_loss(model, torch.from_numpy(corpus.batch(0, update.step - 1, 4, 8)))
-        loss.objective.backward()
+        windows = torch.from_numpy(corpus.batch(0, update.step - 1, 4, 8))
+        loss = torch.nn.functional.cross_entropy(model(windows[:, :-1]).mT, windows[:, 1:])
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
         optimizer.zero_grad()
-        assert update.loss.item() == pytest.approx(loss.reported.item(), rel=1e-5)
+        assert update.loss.item() == pytest.approx(loss.item(), rel=1e-5)
     torch.testing.assert_close(
         trial.problem.model.state_dict(), model.state_dict(), atol=1e-5, rtol=1e-3
     )

@@ -91,5 +91,5 @@ GATED = "is gated. Ask for access on its Hugging Face page, and log in with `hf 
 
 
 def is_gated(error: Exception) -> bool:
-    """transformers and tokenizers wrap the hub's error in their own."""
+    """True if the hub refused a gated model, also where a library has wrapped its error."""
     return "Gated" in type(error).__name__ or "gated repo" in str(error).lower()

@@ -55,7 +55,7 @@ _KEPT_AT_EACH_END = 24
 
 
 def finite(number: Any) -> Any:
-    """JSON has no NaN or infinity: such a value is stored as null."""
+    """The value, or None for a NaN or an infinity, which JSON cannot hold."""
     return None if isinstance(number, float) and not math.isfinite(number) else number
 
 
@@ -288,7 +288,7 @@ class WatchRecord:
         return {f"normlab/{name}": value for name, value in values.items() if value is not None}
 
     def add(self, reading: Reading) -> None:
-        """Past a limit, the reading that leaves the smallest hole goes, so they stay spread."""
+        """Keep a reading. Past a limit, drop the one that leaves the smallest hole."""
         kept = self.readings
         kept.append(reading)
         if len(kept) > MOST_READINGS:

@@ -168,7 +168,7 @@ class TrainSpec(_Section):
         return 0 if self.warmup == "auto" else self.warmup
 
     def rates(self, own_decay: OwnDecay | None = None) -> Schedule:
-        """An automatic warmup multiplies these."""
+        """The rate at each step, before any automatic warmup."""
         decay = own_decay or cast(Decay, self.schedule)
         return Schedule(self.lr, self.steps, self.fixed_warmup, decay, self.decay_to)
 

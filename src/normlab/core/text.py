@@ -38,10 +38,10 @@ def listing(items: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
-def first_few(items: Sequence[str], most: int) -> str:
+def first_few(items: Sequence[str], most: int, separator: str = "; ") -> str:
     """A short list, such as "a; b; and 3 more"."""
-    more = f"; and {len(items) - most:,} more" if len(items) > most else ""
-    return "; ".join(items[:most]) + more
+    more = [f"and {len(items) - most:,} more"] if len(items) > most else []
+    return separator.join([*items[:most], *more])
 
 
 def sentence(text: str) -> str:

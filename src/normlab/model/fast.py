@@ -25,7 +25,7 @@ def use_onednn(model: nn.Module) -> None:
 
 @functools.cache
 def prefers_onednn() -> bool:
-    """torch multiplies matrices with MKL, which leaves AVX-512 unused on AMD. oneDNN uses it.
+    """True on an AMD CPU with AVX-512, which oneDNN uses and torch's MKL does not.
 
     It gains on Zen 5, and loses without AVX-512. The kind of CPU decides, and never a timing,
     so that a resumed run decides alike.

@@ -13,18 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from normlab.core.errors import InputError
-from normlab.model.placements.holdings import (
-    attributes,
-    is_layer_or_tensor,
-    leaves,
-    mapped,
-    overrides,
-)
+from normlab.model.placements import holdings
+from normlab.model.placements.holdings import attributes, leaves, mapped
 from normlab.model.placements.rules import Placement
 from normlab.probe.tensors import tensors_in
 
-EXAMPLES, POSITIONS = 3, 2  # in the first probe; they differ, so that a transposed stream shows
-PROBES = (
+EXAMPLES, POSITIONS = 3, 2  # in the first batch; they differ, so that a transposed stream shows
+TOKENS = (  # batches whose streams show the axes
     [[0, 1], [1, 0], [1, 1]],
     [[0, 1], [2, 2], [2, 0]],  # all but the first example changed
     [[0, 1], [1, 0], [1, 1], [2, 2]],  # one example more
@@ -33,6 +28,8 @@ PROBES = (
 
 
 class Holder(nn.Module):
+    """Owns the layers and tensors that a placement has set on itself."""
+
     passing: set[str] | None = None  # if set, it collects the numbers that a pass leaves on `self`
 
     def __init__(self, placement: Placement, width: int) -> None:
@@ -41,7 +38,7 @@ class Holder(nn.Module):
         self.placement = placement
         self.names: dict[str, str] = {}  # by the leaf's path
         for path, leaf in leaves(attributes(placement)).items():
-            if is_layer_or_tensor(leaf):
+            if holdings.is_layer_or_tensor(leaf):
                 name = self.names[path] = "self/" + path.replace(".", ",")
                 if isinstance(leaf, nn.Module | nn.Parameter):
                     setattr(self, name, leaf)
@@ -52,7 +49,7 @@ class Holder(nn.Module):
                     )
                 else:
                     self.register_buffer(name, leaf)
-        self.holds_nothing = not self.names and not overrides(type(placement), "setup")
+        self.holds_nothing = not self.names and not holdings.overrides(type(placement), "setup")
 
     def lend(self, learned: dict[str, Tensor]) -> Placement:
         """The placement for one pass, with its tensors as they are now."""
@@ -66,7 +63,7 @@ class Holder(nn.Module):
         return placement
 
     def check_unchanged(self, placement: Placement) -> None:
-        """What a pass assigns to the attributes that `setup` made would be gone by the next."""
+        """Refuse a pass that assigns to what `setup` made, since the next would not see it."""
         if self.passing is not None:
             made = attributes(placement).keys() - attributes(self.placement).keys()
             self.passing |= {name for name in made if type(vars(placement)[name]) in (int, float)}
@@ -100,10 +97,7 @@ class Axes:
 
 
 def find_axes(states: Sequence[Any]) -> list[Axes | None]:
-    """The batch and time axes of each tensor of a stream, from trial passes.
-
-    None if it has none.
-    """
+    """The axes of each tensor that has them, from a stream's states for TOKENS."""
     return [_axes(*parts) for parts in zip(*map(tensors_in, states), strict=False)]
 
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from normlab.core.errors import InputError
 from normlab.core.spec import ModelSpec
-from normlab.model.holder import EXAMPLES, POSITIONS, PROBES, Axes, Holder, find_axes, side_by_side
+from normlab.model.holder import EXAMPLES, POSITIONS, TOKENS, Axes, Holder, find_axes, side_by_side
 from normlab.model.layers import MLP, Attention, MakeNorm, Norms, built_in_norm, position_angles
 from normlab.model.placements.holdings import configured
 from normlab.model.placements.rules import Placement, Stream
@@ -33,7 +33,7 @@ class Block(nn.Module):
         return self.norms.in_turn(partial(self.call, "block", stream, self.attention, self.mlp))
 
     def call(self, method: str, *arguments: Any) -> Stream:
-        """One of the placement's methods, with this block's weights."""
+        """Call one of the placement's methods, with this block's weights."""
         placement = self.holder.lend(dict(self.learned.items()))
         stream = getattr(placement, method)(*arguments)
         if stream is None:
@@ -42,7 +42,7 @@ class Block(nn.Module):
         return stream
 
     def measured_stream(self, stream: Stream) -> Any:
-        """The recorder asks for this: all of the block's streams as one (b, t, features)."""
+        """All of the block's streams as one (b, t, features), for the recorder."""
         return stream if self.axes is None else side_by_side(stream, self.axes)
 
 
@@ -108,7 +108,7 @@ class Transformer(nn.Module):
         streams: dict[Any, list[Stream]] = {block: [] for block in self.blocks}
         hooks = [b.register_forward_hook(lambda b, _, out: streams[b].append(out)) for b in streams]
         self.eval()
-        for tokens in PROBES:
+        for tokens in TOKENS:
             self(torch.tensor(tokens) % self.embedding.num_embeddings)
             usual = (EXAMPLES, POSITIONS, self.spec.width)
             if all(getattr(own[0], "shape", None) == usual for own in streams.values()):

@@ -91,7 +91,7 @@ def _filled(outline: Any, tensors: Mapping[str, Tensor]) -> Any:
 
 
 def _model_state(model: nn.Module) -> dict[str, Tensor]:
-    """Unlike state_dict, this names a tied weight once."""
+    """The weights and buffers by name. Unlike state_dict, it names a tied weight once."""
     return {**dict(model.named_parameters()), **dict(model.named_buffers())}
 
 
@@ -126,7 +126,7 @@ def predict_with(
 
 
 def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """safetensors refuses tensors that share their memory."""
+    """Dense copies on the CPU, since safetensors refuses tensors that share their memory."""
     return {name: each.detach().to("cpu", copy=True).contiguous() for name, each in tensors.items()}
 
 

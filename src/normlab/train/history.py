@@ -15,13 +15,13 @@ _LATE_SNAPSHOTS = 8
 
 
 def snapshot_steps(steps: int) -> set[int]:
-    """Doubling steps at first, where most happens, and then evenly spaced ones."""
+    """The steps at which a run is measured: doubling at first, and then evenly spaced."""
     even = {math.ceil(steps * part / _LATE_SNAPSHOTS) for part in range(1, _LATE_SNAPSHOTS + 1)}
     return even | {2**power for power in range(32) if 2**power < 0.75 * min(even)}
 
 
 def look_steps(steps: int) -> set[int]:
-    """Close enough together that a quick look can stop soon after its outcome is clear."""
+    """The steps at which a look is measured: so close that it stops soon after it is clear."""
     regular = [2, 4, 6, 8, 12, 24, *range(16, 256, 16), *range(256, steps, 32)]
     return {step for step in regular if step < steps} | {steps}
 

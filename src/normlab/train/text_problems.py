@@ -58,14 +58,23 @@ class NextToken(Problem):
         return [*self._tensor(self._windows(step)).split(self.spec.train.batch)]
 
     def loss(self, batch: Tensor) -> Loss:
-        return next_token_loss(self.model, batch, self.spec.train.z_loss, self.mean_loss)
+        inputs, targets = self._inputs_and_targets(batch)
+        logits, targets = self.model(inputs).flatten(0, 1), targets.flatten()
+        cross_entropy = self.mean_loss(logits, targets)
+        if self.spec.train.z_loss == 0:
+            return Loss(cross_entropy, cross_entropy)
+        penalty = self._mean_of_scored(logits.logsumexp(dim=-1).square(), targets)
+        return Loss(cross_entropy + self.spec.train.z_loss * penalty, cross_entropy)
+
+    def _mean_of_scored(self, values: Tensor, targets: Tensor) -> Tensor:
+        return values.mean()
 
     def fixed_batch(self) -> Tensor:
-        return self._tensor(self._probe(self.spec.train.batch))
+        return self._tensor(self._fixed_windows(self.spec.train.batch))
 
     def few_batches(self) -> Sequence[Tensor]:
         batch = self.spec.train.batch
-        return [*self._tensor(self._probe(FEW_BATCHES * batch)).split(batch)]
+        return [*self._tensor(self._fixed_windows(FEW_BATCHES * batch)).split(batch)]
 
     def score(self) -> float:
         context, batch = self.spec.model.context, self.spec.train.batch
@@ -73,7 +82,9 @@ class NextToken(Problem):
             return validation_loss(self.model, self.scored, context, batch)
 
     def with_baseline(self, loss: float) -> Score:
-        return self._beside(loss, math.log(self.corpus.record.baselines.unigram), BEATS_BASELINE)
+        return self._against_unigram(
+            loss, math.log(self.corpus.record.baselines.unigram), BEATS_BASELINE
+        )
 
     def brief_score(self) -> Score:
         losses, gains, surprise = [], [], -np.log(self.corpus.frequencies)
@@ -83,14 +94,13 @@ class NextToken(Problem):
                 losses.append(self.loss(batch).reported.item())
                 gains.append(float(surprise[targets[targets >= 0]].mean()) - losses[-1])
         loss = fmean(losses)
-        return self._beside(loss, loss + fmean(gains), beyond_chance(gains, BEATS_BASELINE))
+        return self._against_unigram(
+            loss, loss + fmean(gains), beyond_chance(gains, BEATS_BASELINE)
+        )
 
     @torch.no_grad()
-    def _beside(self, loss: float, unigram: float, margin: float) -> Score:
-        """The loss with its baseline.
-
-        With little text, a blind model may beat the smoothed unigram.
-        """
+    def _against_unigram(self, loss: float, unigram: float, margin: float) -> Score:
+        """The loss with its baseline, which a blind model cannot beat even on a short text."""
         with evaluating(self.model):
             logits = self.model(self._inputs_and_targets(self.fixed_batch())[0])
         predicted = logits[:8, -32:].flatten(0, 1).float().softmax(dim=-1)  # (n, vocab)
@@ -100,8 +110,8 @@ class NextToken(Problem):
         baseline = min(unigram, loss) if float(spread) < _LEAST_SPREAD else unigram
         return Score(loss, baseline, margin, math.log(self.corpus.record.baselines.uniform))
 
-    def _probe(self, rows: int) -> NDArray[np.int64]:
-        return self.corpus.probe(rows, self.spec.model.context)
+    def _fixed_windows(self, rows: int) -> NDArray[np.int64]:
+        return self.corpus.fixed_windows(rows, self.spec.model.context)
 
     def _inputs_and_targets(self, batch: Tensor) -> tuple[Tensor, Tensor]:
         return batch[:, :-1], batch[:, 1:]
@@ -155,28 +165,22 @@ class NextToken(Problem):
 
 
 class MaskedToken(NextToken):
-    """A batch is (b, 2, t): what the model is shown, and the targets."""
+    """Masked-token prediction. A batch is (b, 2, t): what the model is shown, and the targets."""
 
     mask_token: int | None = None  # a pretrained model's own
     sample, predictions = Problem.sample, Problem.predictions  # it writes no text
 
-    def loss(self, batch: Tensor) -> Loss:
-        inputs, targets = self._inputs_and_targets(batch)
-        logits, targets = self.model(inputs).flatten(0, 1), targets.flatten()
-        cross_entropy = functional.cross_entropy(logits, targets)
-        if self.spec.train.z_loss == 0:
-            return Loss(cross_entropy, cross_entropy)
+    def _mean_of_scored(self, values: Tensor, targets: Tensor) -> Tensor:
         scored = targets != _UNSCORED
-        penalty = (logits.logsumexp(dim=-1).square() * scored).sum() / scored.sum()
-        return Loss(cross_entropy + self.spec.train.z_loss * penalty, cross_entropy)
+        return (values * scored).sum() / scored.sum()
 
     def score(self) -> float:
         context, batch = self.spec.model.context, self.spec.train.batch
         with self._scoring():
             return masked_validation_loss(self.model, self.scored[1:], self._mask, context, batch)
 
-    def _probe(self, rows: int) -> NDArray[np.int64]:
-        return hide_some(super()._probe(rows)[:, 1:], self._mask, np.random.default_rng(0))
+    def _fixed_windows(self, rows: int) -> NDArray[np.int64]:
+        return hide_some(super()._fixed_windows(rows)[:, 1:], self._mask, np.random.default_rng(0))
 
     def _inputs_and_targets(self, batch: Tensor) -> tuple[Tensor, Tensor]:
         return batch[:, 0].contiguous(), batch[:, 1]
@@ -187,9 +191,7 @@ class MaskedToken(NextToken):
 
     @cached_property
     def _mask(self) -> int:
-        """The token that stands for a hidden one: by default the rarest, so no spare id is
-        needed.
-        """
+        """The token that stands for a hidden one: by default the rarest, so no id is added."""
         if self.mask_token is not None:
             return self.mask_token
         frequencies = self.corpus.frequencies
@@ -204,6 +206,7 @@ def built_in_problem(
     device: str = "cpu",
     make_norm: MakeNorm | None = None,
 ) -> Problem:
+    """normlab's own transformer, with the fast kernels wherever they apply."""
     seed_streams(seed, "placement")  # its `setup` may draw from numpy too
     model = build_model(spec.model, rule, torch.from_numpy(corpus.frequencies), seed, make_norm)
     train, blocks = spec.train, list(model.blocks)
@@ -219,20 +222,6 @@ def built_in_problem(
     problem.mean_loss = CrossEntropy.apply
     problem.kernels = "fast with oneDNN" if prefers_onednn() else "fast"
     return problem
-
-
-def next_token_loss(
-    model: nn.Module,
-    windows: Tensor,
-    z_loss: float = 0.0,
-    mean_loss: Callable[[Tensor, Tensor], Tensor] = functional.cross_entropy,
-) -> Loss:
-    """The mean loss over windows (b, t + 1), each token being the last one's target."""
-    logits = model(windows[:, :-1]).flatten(0, 1)
-    cross_entropy = mean_loss(logits, windows[:, 1:].flatten())
-    if z_loss == 0:
-        return Loss(cross_entropy, cross_entropy)
-    return Loss(cross_entropy + z_loss * logits.logsumexp(dim=-1).square().mean(), cross_entropy)
 
 
 def validation_loss(model: nn.Module, tokens: Tensor, context: int, batch: int) -> float:
@@ -274,9 +263,7 @@ def likeliest_tokens(
 
 
 def hide_some(tokens: NDArray[np.int64], mask: int, draw: np.random.Generator) -> NDArray[np.int64]:
-    """Mask tokens: from sequences (b, t) to what the model is shown and its targets, as (b,
-    2, t).
-    """
+    """Turn sequences (b, t) into (b, 2, t): what the model is shown, and its targets."""
     hidden = _turns(tokens.shape, draw) == 0
     return np.stack([np.where(hidden, mask, tokens), np.where(hidden, tokens, _UNSCORED)], axis=1)
 
@@ -305,5 +292,5 @@ def masked_validation_loss(
 
 
 def _turns(shape: tuple[int, ...], draw: np.random.Generator) -> NDArray[np.int64]:
-    """Deals the positions of each sequence at random into seven groups of nearly equal size."""
+    """Deal the positions of each sequence at random into seven groups of nearly equal size."""
     return draw.random(shape).argsort(axis=1) % MASKED_ONE_IN

@@ -15,13 +15,13 @@ from normlab.core.readings import Snapshot, finite
 from normlab.core.records import LONGEST_LOOK, CurvePoint, RunRecord, RunStatus, Until
 from normlab.core.schedule import OwnDecay
 from normlab.core.spec import TrainSpec
-from normlab.probe.aside import SidePass
+from normlab.probe.aside import SidePass, relative_change
 from normlab.probe.judging.look import Glance, is_marginal, look_outcome
 from normlab.probe.judging.thresholds import FIRST_EVIDENCE, is_gone
 from normlab.probe.judging.trial import Score, TrialJudge
-from normlab.probe.ramp import Ramp
+from normlab.probe.ramp import Ramp, Response
+from normlab.probe.recorder import Recorder
 from normlab.probe.weights import WeightChange
-from normlab.train.auto_warmup import advancing
 from normlab.train.checkpoint import UnsavableError, load_checkpoint, save_checkpoint
 from normlab.train.device import describe_device
 from normlab.train.history import History, look_steps, snapshot_steps
@@ -37,6 +37,8 @@ _TIME_TO_RECOVER = 0.25  # of a run; near the edge, a signal that was gone may c
 
 
 class Trial:
+    """Trains a problem, and measures, judges and saves it on the way."""
+
     def __init__(
         self,
         problem: Problem,
@@ -88,7 +90,7 @@ class Trial:
                 loss, rate = self.problem.score(), updates[-1].rate
                 history.validation.append(CurvePoint(step=history.step, rate=rate, loss=loss))
             if history.step in measured:
-                sizes = [] if self.is_look else self._update.relative_sizes(self.problem.blocks)
+                sizes = [] if self.is_look else self._change.relative_sizes(self.problem.blocks)
                 history.snapshots.append(self.snapshot(history.step, [*map(float, sizes)]))
                 if self.until == "end":
                     self._note_lost_signal(history.snapshots, on_note)
@@ -115,6 +117,7 @@ class Trial:
         return bool(every) and step % every == 0 and step < self.last_step and not self.is_look
 
     def _early_outcome(self, history: History) -> tuple[RunStatus, Score] | None:
+        """The status and score to stop with, or None to train on."""
         judge, is_last = self.judge(history), history.step == self.last_step
         is_lost = judge.status == "collapsed" and judge.is_signal_gone
         if not self.is_look:
@@ -154,7 +157,28 @@ class Trial:
         if ramp is None:
             return train(*parts, self.spec, self.seed, start, own_decay=self.own_decay)
         updates = train(*parts, self.spec, self.seed, start, lambda: ramp.share, self.own_decay)
-        return advancing(ramp, updates, problem)
+        return self._advancing(ramp, updates)
+
+    def _advancing(self, ramp: Ramp, updates: Iterator[Update]) -> Iterator[Update]:
+        """Move an automatic warmup on after each update, as AutoWarmup does in a script."""
+        problem, side_pass = self.problem, self._side_pass
+
+        def listen() -> list[Recorder]:
+            return side_pass.listen(partial(problem.loss, b) for b in problem.fixed_batches())
+
+        def head_before() -> torch.Tensor | None:
+            return listen()[-1].head_stream if ramp.is_reading_due and not ramp.is_done else None
+
+        before = head_before()
+        for update in updates:
+            if not ramp.is_done:
+                response = Response()
+                if ramp.is_reading_due:
+                    change = relative_change(before, (recorders := listen())[-1].head_stream)
+                    response = Response(side_pass.lowest_signal(recorders), change)
+                ramp.advance(response)
+                before = head_before()
+            yield update
 
     def snapshot(self, step: int, updates: Sequence[float] = ()) -> Snapshot:
         def loss(batch: Any) -> torch.Tensor:
@@ -172,7 +196,7 @@ class Trial:
         updates = self.updates(history.step, history.ramp)
         for step in range(history.step + 1, self.last_step + 1):
             if step in measured and not self.is_look:
-                self._update = WeightChange(self.problem.blocks)
+                self._change = WeightChange(self.problem.blocks)
             group.append(update := next(updates))
             is_read = update.step in measured or self._validates_at(update.step)
             if is_read or time.monotonic() - last_read >= self.seconds_ahead:
@@ -180,7 +204,7 @@ class Trial:
                 group, last_read = [], time.monotonic()
 
     def _note_lost_signal(self, snapshots: list[Snapshot], on_note: Callable[[str], None]) -> None:
-        """Measured in float32, whatever the precision of the training."""
+        """Tell of a signal's first loss. Snapshots are in float32, however the run trains."""
         *earlier, latest = (is_gone(each.head, low_precision=False) for each in snapshots)
         if latest and not any(earlier):
             on_note(f"At step {snapshots[-1].step:,}, its output no longer depends on its input.")

@@ -69,9 +69,9 @@ def read_document(path: Path) -> Any:
     """The content of a stored document. Raises FileNotFoundError if there is none."""
     try:
         document = json.loads(path.read_bytes())
-        version = document["format"]
-        newer = isinstance(version, int) and version > FORMAT
-        if not newer and version == FORMAT and digest(document["content"]) == document["sha256"]:
+        if (version := document["format"]) == FORMAT and digest(document["content"]) == document[
+            "sha256"
+        ]:
             return document["content"]
     except FileNotFoundError:
         raise
@@ -79,7 +79,7 @@ def read_document(path: Path) -> Any:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, KeyError, TypeError) as error:
         raise DamagedFileError(f"{path} is damaged") from error
-    if newer:
+    if isinstance(version, int) and version > FORMAT:
         raise InputError(
             f"{path} is in the newer format {version}, and normlab {__version__} reads formats up "
             f"to {FORMAT}. Upgrade normlab, or choose another --out."

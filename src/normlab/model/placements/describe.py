@@ -181,7 +181,7 @@ def _wiring(title: str, rule: type[Placement], numbers: list[int], depth: int) -
 
 
 def _on_symbols(rule: type[Placement], number: int, depth: int) -> Placement:
-    """`setup` is not run, since it needs torch and a width. What it would set becomes a symbol."""
+    """A placement with a symbol for each thing that `setup`, which needs torch, would set."""
     placement = rule(number, depth, {name: Symbol(name) for name in rule.learns})
     setups = [vars(kind)["setup"] for kind in rule.__mro__ if "setup" in vars(kind)]
     steps = (step for setup in setups for step in dis.get_instructions(setup))

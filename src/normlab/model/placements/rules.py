@@ -121,7 +121,6 @@ class Keel(Placement):
     final_norm = False
 
     def sublayer(self, x: Stream, f: Layer, norm: Layer) -> Stream:
-        # Published versions differ on the first block. Here it keeps both of its outer norms.
         skip_weight = 1 if self.number == 1 else 2 * self.depth
         return norm(skip_weight * x + f(norm(x)))
 

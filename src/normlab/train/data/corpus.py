@@ -43,7 +43,7 @@ class Corpus:
         starts = np.random.default_rng([seed, step]).integers(len(windows), size=rows)
         return windows[starts].astype(np.int64)
 
-    def probe(self, rows: int, context: int) -> NDArray[np.int64]:
+    def fixed_windows(self, rows: int, context: int) -> NDArray[np.int64]:
         """Fixed validation windows, on which every run is measured."""
         windows = sliding_window_view(self.scored, context + 1)
         return windows[np.linspace(0, len(windows) - 1, rows).astype(np.int64)].astype(np.int64)

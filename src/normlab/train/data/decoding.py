@@ -73,20 +73,9 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
 
 def identify(path: Path, encoding: str = "") -> TextFile:
     """A file with its encoding: that of its byte-order mark, the stated one, or chardet's."""
-    with open_bytes(path) as file:
-        start = file.read(_SAMPLE) + file.readline(_SAMPLE)
-        if not start:
-            raise NoTextError(path, "is empty")
-        if b"\0" not in start and not start.startswith((codecs.BOM_UTF8, b"%PDF-")):
-            # A line of plain ASCII tells no encoding from another.
-            lines = itertools.chain(start.splitlines(True), file)
-            telling = (line for line in lines if not line.isascii())
-            opening = (
-                b" ".join(re.findall(rb"[A-Za-z]+", start[:16])) + b"\n"
-            )  # it hints at the language
-            start = b"".join([opening, *itertools.islice(telling, 1000)])
+    sample = _telling_bytes(path)
     found = chardet.detect(
-        start, max_bytes=2 * _SAMPLE - 1, compat_names=False, exclude_encodings=_NEVER_GUESSED
+        sample, max_bytes=2 * _SAMPLE - 1, compat_names=False, exclude_encodings=_NEVER_GUESSED
     )
     guess = _SUPERSETS.get(found["encoding"] or "", found["encoding"])
     if encoding and guess not in _MARKED:
@@ -98,13 +87,26 @@ def identify(path: Path, encoding: str = "") -> TextFile:
         raise NoTextError(path, f"is binary ({found['mime_type']})", remedy)
     if guess in ("utf-8", *_MARKED):
         return TextFile(path, guess)
-    as_utf8 = start.decode(errors="replace")
+    as_utf8 = sample.decode(errors="replace")
     if 2 * as_utf8.count("\ufffd") < len(re.findall(r"[^\x00-\x7f]", as_utf8)):
         raise _undecodable(path, "utf-8")  # mostly UTF-8, which any other encoding would garble
-    words = re.search(r".{0,20}[^\x00-\x7f].{0,40}", clean(start.decode(guess, errors="ignore")))
+    words = re.search(r".{0,20}[^\x00-\x7f].{0,40}", clean(sample.decode(guess, errors="ignore")))
     example = f", which gives “{words[0].strip()}”" if words else ""
     note = f"{path}: guessed the encoding {guess}{example}. data.encoding overrides it."
     return TextFile(path, guess, note)
+
+
+def _telling_bytes(path: Path) -> bytes:
+    """A file's start if that shows its kind, or else its lines that are more than ASCII."""
+    with open_bytes(path) as file:
+        start = file.read(_SAMPLE) + file.readline(_SAMPLE)
+        if not start:
+            raise NoTextError(path, "is empty")
+        if b"\0" in start or start.startswith((codecs.BOM_UTF8, b"%PDF-")):
+            return start
+        language_hint = b" ".join(re.findall(rb"[A-Za-z]+", start[:16])) + b"\n"
+        lines = itertools.filterfalse(bytes.isascii, itertools.chain(start.splitlines(True), file))
+        return b"".join([language_hint, *itertools.islice(lines, 1000)])
 
 
 def _undecodable(path: Path, encoding: str) -> InputError:

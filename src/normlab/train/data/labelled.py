@@ -46,7 +46,7 @@ class _Example(NamedTuple):
 
 
 class LabelledTable(Record):
-    """A label is the index of its class or, where there are none, a standardized number."""
+    """Texts with labels: the index of a class or, without classes, a standardized number."""
 
     train: list[tuple[str, float]]
     validation: list[tuple[str, float]]

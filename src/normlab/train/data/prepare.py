@@ -132,13 +132,12 @@ def _tokenize(
     parts: dict[str, Any] = {"train": splits.train, "validation": splits.validation}
     if is_text := isinstance(splits.train, Span):
         codec = codec or train_bpe(parts["train"], spec.vocab)
-        vocab, ids = (
-            codec.vocab,
-            {name: codec.encode(part.pieces()) for name, part in parts.items()},
-        )
+        vocab = codec.vocab
+        ids = {name: codec.encode(part.pieces()) for name, part in parts.items()}
     else:
         needed = max(int(part.max(initial=0)) for part in parts.values()) + 1
-        vocab, ids = codec.vocab if codec else needed, {k: chunks(v) for k, v in parts.items()}
+        vocab = codec.vocab if codec else needed
+        ids = {name: chunks(part) for name, part in parts.items()}
         if needed > vocab:
             raise InputError(
                 f"{spec.source} has token ids up to {needed - 1:,}, but data.tokenizer has only "
@@ -223,7 +222,7 @@ def _open_npy(path: Path) -> Tokens:
 
 
 def _llm_c_header(path: Path) -> tuple[np.dtype[Any], int] | None:
-    """The type of the ids, and their count."""
+    """The type and the count of the ids, if the file has llm.c's header."""
     with open_bytes(path) as file:
         magic, _version, count = struct.unpack("<3i", file.read(12).ljust(12, b"\0"))
     return (np.dtype(_LLM_C_TYPES[magic]), count) if magic in _LLM_C_TYPES else None

@@ -20,16 +20,8 @@ from normlab.core.errors import InputError, suggest
 from normlab.core.paths import user_path
 from normlab.core.spec import DataSpec
 from normlab.core.store.folder import STORE_NAME
+from normlab.train.data import tables
 from normlab.train.data.decoding import NoTextError, TextFile, clean, clean_chunks, identify
-from normlab.train.data.tables import (
-    Row,
-    delimited_rows,
-    json_lines_rows,
-    json_rows,
-    parquet_rows,
-    sheet_rows,
-    texts_and_labels,
-)
 from normlab.train.data.tokenizing import Spool
 
 _COMPRESSED = (".gz", ".bz2", ".xz")
@@ -83,7 +75,7 @@ def _read_file(path: Path, spec: DataSpec, spool: Spool, notes: list[str]) -> No
         if spec.field:
             notes.append(f"{path} is read as plain text, so data.field does not apply to it.")
     else:
-        rows = enumerate(texts_and_labels(path, content, spec.field, "", notes))
+        rows = enumerate(tables.texts_and_labels(path, content, spec.field, "", notes))
         chunks = ("\n\n" * bool(number) + text for number, (_, text, _) in rows)
     has_text = False
     for chunk in chunks:
@@ -95,22 +87,22 @@ def _read_file(path: Path, spec: DataSpec, spool: Spool, notes: list[str]) -> No
 
 def rows_or_text(
     path: Path, spec: DataSpec, column: str, notes: list[str]
-) -> Iterator[Row] | TextFile:
+) -> Iterator[tables.Row] | TextFile:
     """A table's rows, or else the file as text. The name of a `column` helps to find a header."""
     suffix = (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
     if suffix == ".parquet":
-        return parquet_rows(path)
+        return tables.parquet_rows(path)
     if suffix in _WORKBOOKS:
-        return sheet_rows(path, column, notes)
+        return tables.sheet_rows(path, column, notes)
     file = identify(path, spec.encoding)
     if file.note:
         notes.append(file.note)
     if suffix in (".jsonl", ".ndjson"):
-        return json_lines_rows(file)
+        return tables.json_lines_rows(file)
     if suffix in _DELIMITERS:
-        return delimited_rows(file, _DELIMITERS[suffix], column, notes)
+        return tables.delimited_rows(file, _DELIMITERS[suffix], column, notes)
     if suffix == ".json":
-        if (rows := json_rows(file)) is not None:
+        if (rows := tables.json_rows(file)) is not None:
             return rows
         notes.append(f"{path} is no list of rows, so it is read as plain text.")
     return file

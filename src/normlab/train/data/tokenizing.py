@@ -95,7 +95,7 @@ class Span:
             yield piece.decode()
 
     def lines(self) -> Iterator[str]:
-        """A line that is longer than a piece comes in parts."""
+        """The text line by line. A line that is longer than a piece comes in parts."""
         held = ""
         for piece in self.pieces():
             *whole, held = (held + piece).split("\n") if "\n" in piece else (held, piece)

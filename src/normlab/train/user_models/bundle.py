@@ -299,7 +299,7 @@ class Pickled(NamedTuple):
 def pickle_object(target: object) -> Pickled:
     """Pickle the user's modules by value, to keep whatever a notebook has changed in them."""
     with contextlib.suppress(Exception):
-        return _pickled(target, _is_the_users)
+        return _pickled(target, _is_own_module)
     try:
         return _pickled(target, _is_unimportable)
     except Exception as error:
@@ -332,18 +332,18 @@ def _pickled(target: object, is_by_value: Callable[[str], bool]) -> Pickled:
         _Pickler(content := io.BytesIO()).dump(target)
     imports = {name.partition(".")[0] for name in hasher.modules if not _is_unimportable(name)}
     return Pickled(
-        content.getvalue(), hasher.hash.hexdigest(), imports, is_by_value is _is_the_users
+        content.getvalue(), hasher.hash.hexdigest(), imports, is_by_value is _is_own_module
     )
 
 
-def _is_the_users(name: str) -> bool:
+def _is_own_module(name: str) -> bool:
     file = getattr(sys.modules.get(name), "__file__", None) or ""
     return name != "__main__" and file.endswith(".py") and not is_library(file)
 
 
 def _is_unimportable(name: str) -> bool:
     """Whether a module is the user's, and was loaded from where no import would find it."""
-    return _is_the_users(name) and name not in own_modules([name.partition(".")[0]])
+    return _is_own_module(name) and name not in own_modules([name.partition(".")[0]])
 
 
 def _cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from normlab.core.errors import InputError, describe_exception, suggest
+from normlab.core.text import first_few
 from normlab.train.user_models.bundle import Bundle, check_limits, refusal
 
 _STAND_IN_HEADS = 2
@@ -109,12 +110,12 @@ def load_pretrained(
     except Exception as error:
         raise refusal(bundle.target, "load the weights of", error) from error
     fresh = sorted([*loading["missing_keys"], *(each[0] for each in loading["mismatched_keys"])])
-    named = ", ".join(fresh[:5]) + f" and {len(fresh) - 5:,} more" * (len(fresh) > 5)
+    named = first_few(fresh, 5, ", ")
     return model, [f"Not in the checkpoint, and so fresh: {named}."] if fresh else []
 
 
 def _untag(fields: dict[str, Any]) -> Any:
-    """transformers saves infinity as {"__float__": "Infinity"}."""
+    """Read a number that transformers has saved as {"__float__": "Infinity"}."""
     return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
 
 
@@ -148,7 +149,7 @@ def _repeated(pattern: list[str], length: int) -> list[str]:
 
 
 def shrunken(config: Any, widest_mlp: int | None = None) -> Any:
-    """Fewer heads of the same size, and MLPs narrowed in proportion or to `widest_mlp`.
+    """A copy with fewer heads, and with its MLPs narrowed in proportion or to `widest_mlp`.
 
     The depth stays, since both the wiring and the need for warmup vary with it.
     """

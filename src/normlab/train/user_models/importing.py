@@ -57,7 +57,7 @@ class UserCode(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def __enter__(self) -> Self:
         shadowed = self._packages | self._modules.keys()
-        self._hidden = {n: sys.modules.pop(n) for n in shadowed if self._is_the_users(n)}
+        self._hidden = {n: sys.modules.pop(n) for n in shadowed if self._is_own_module(n)}
         self._outer = set(sys.modules), list(sys.path), sys.dont_write_bytecode
         sys.modules.update(self._modules)
         sys.meta_path.insert(0, self)
@@ -68,7 +68,7 @@ class UserCode(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def __exit__(self, *_: object) -> None:
         modules, path, sys.dont_write_bytecode = self._outer
-        new = filter(self._is_the_users, sys.modules.keys() - modules)
+        new = filter(self._is_own_module, sys.modules.keys() - modules)
         self._modules = {name: sys.modules.pop(name) for name in new}
         sys.modules.update(self._hidden)
         sys.meta_path.remove(self)
@@ -125,7 +125,7 @@ class UserCode(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self.exec_module(module)
         return module
 
-    def _is_the_users(self, name: str) -> bool:
+    def _is_own_module(self, name: str) -> bool:
         if name not in sys.modules or name.partition(".")[0] in _IMPORTED_ONCE:
             return False
         file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
@@ -152,7 +152,7 @@ def files_read(*bundles: Bundle) -> Iterator[dict[str, str]]:
     hashes |= {f"${name}": _variable_hash(name) for name in sorted(variables & os.environ.keys())}
     sources = (source for bundle in bundles for source in bundle.modules.values())
     bundled = {bundle.path for bundle in bundles} | {source.path for source in sources}
-    files = {path for path in read - written - bundled if _is_the_users(path)}
+    files = {path for path in read - written - bundled if _is_own_file(path)}
     for bundle in bundles:
         if bundle.kind == "module" and not bundle.modules:  # an installed package may be upgraded
             files.add(getattr(sys.modules[bundle.home], "__file__", None) or "")
@@ -197,7 +197,7 @@ def _variable_hash(name: str) -> str:
 
 @functools.cache
 def _listeners() -> list[tuple[set[str], set[str]]]:
-    """Installs the audit hook once, because it cannot be removed."""
+    """The sets that collect files read and written. Their audit hook cannot be removed."""
     listeners: list[tuple[set[str], set[str]]] = []
 
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
@@ -210,7 +210,7 @@ def _listeners() -> list[tuple[set[str], set[str]]]:
     return listeners
 
 
-def _is_the_users(path: str) -> bool:
+def _is_own_file(path: str) -> bool:
     file = Path(path)
     is_scratch = file.parent == Path(tempfile.gettempdir()) and file.name.startswith("tmp")
     return not (is_scratch or is_library(path) or _NOT_THE_USERS.search(file.as_posix()))

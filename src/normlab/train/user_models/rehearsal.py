@@ -3,7 +3,7 @@
 import inspect
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from normlab.core.errors import InputError, ModelFaultError, describe_exception
 from normlab.core.schedule import OwnDecay
 from normlab.core.spec import NORM, OPTIMIZER, SCHEDULE, TrainSpec
+from normlab.core.text import first_few
 from normlab.model.holder import Holder
 from normlab.model.layers import MakeNorm
 from normlab.model.transformer import Transformer
@@ -78,7 +79,7 @@ def _called(key: str, name: str, function: Callable[..., Any], *given: Any, **na
 
 
 def rehearse(build: Callable[[], Trial], names: str, vocab: int) -> list[str]:
-    """Raises InputError, or returns notes. `names` are those of the user's parts."""
+    """Try a step with the user's parts, called `names`. Refuse them, or return notes."""
     try:
         return [f"With {names}: {note}" for note in _notes(build, vocab)]
     except ModelFaultError as error:
@@ -130,15 +131,16 @@ def _idle_weights(trial: Trial, model: Transformer) -> Iterator[str]:
         if weight.requires_grad:
             alike.setdefault(_own_name(name), set()).add(weight)
     if unused := [name for name, weights in alike.items() if not weights & reached]:
-        yield f"the loss does not depend on {_some(unused)}, which is never trained."
+        yield f"the loss does not depend on {first_few(unused, 4, ', ')}, which is never trained."
     if isinstance(problem.optimizer, TorchOptimizers):
         held = set(problem.optimizer.weights)
         if omitted := [name for name, weights in alike.items() if weights - held]:
-            yield f"the optimizer does not hold {_some(omitted)}, which is never trained."
+            names = first_few(omitted, 4, ", ")
+            yield f"the optimizer does not hold {names}, which is never trained."
 
 
 def _unsaved_state(trial: Trial, model: Transformer) -> Iterator[str]:
-    """Takes one step. A number kept outside a buffer is lost between passes, or on resuming."""
+    """Take a step, and name any number that would be lost between passes, or on resuming."""
 
     def numbers() -> dict[str, float]:
         named = (
@@ -162,10 +164,6 @@ def _unsaved_state(trial: Trial, model: Transformer) -> Iterator[str]:
 def _own_name(path: str) -> str:
     """A weight's name as its author knows it, and the same in every block."""
     return re.sub(r"^blocks\.\d+\.(holder\.)?", "", path).replace("/", ".")
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:4]) + f" and {len(names) - 4:,} more" * (len(names) > 4)
 
 
 def _weights_behind(loss: Tensor) -> Iterator[torch.Tensor]:

@@ -143,7 +143,7 @@ class TaskProblem(Problem):
         return batch, outputs
 
     def _shuffled(self, number: int, batch: Any, donors: Sequence[_Donor]) -> Tensor:
-        """The rows take turns among the donors, since all of one batch may share a label."""
+        """The loss with the donors' outputs, which take turns: one batch may have one label."""
         first, calls = number % len(donors), Counter[nn.Module]()
         # A batch that must lend to itself gives each row its neighbour's outputs.
         lenders = [(outputs, int(_is_same(source, batch))) for source, outputs in donors]
@@ -253,7 +253,7 @@ def _tiled(tensor: Tensor, shape: torch.Size) -> Tensor:
 
 @contextlib.contextmanager
 def _hooked(model: nn.Module, change: Callable[[nn.Module, Tensor], Tensor]) -> Iterator[None]:
-    """Hooks the last block of each stack, and every layer with weights outside the stacks."""
+    """Hook the last block of each stack, and every layer with weights outside the stacks."""
 
     def hook(layer: nn.Module, _inputs: Any, output: Any) -> Any:
         is_sequence = type(output) in (tuple, list) and len(output) > 0
@@ -275,6 +275,8 @@ def _hooked(model: nn.Module, change: Callable[[nn.Module, Tensor], Tensor]) -> 
 
 
 class BatchStream:
+    """A task's batches by their number, in whatever form the task gives them."""
+
     def __init__(self, source: Batches, seed: int, purpose: str = "batch") -> None:
         self._source, self._seed, self._purpose = source, seed, purpose
         self._is_numbered = not isinstance(source, Iterable) and _takes_an_argument(source)
@@ -283,7 +285,7 @@ class BatchStream:
         self._passes = 0
 
     def at(self, number: int) -> Any:
-        """The numbers asked for must rise. A resumed run reads past the batches that it has had."""
+        """One batch. The numbers must rise: a resumed run reads past those that it has had."""
         if self._is_numbered:
             assert callable(self._source)
             seed_streams(self._seed, f"{self._purpose}{number}")
@@ -335,7 +337,7 @@ def _takes_an_argument(function: Any) -> bool:
 
 
 def _holds_batches(made: Any) -> bool:
-    """A short list of tensors is one batch, as a DataLoader yields it."""
+    """True for many batches. A short list of tensors is one, as a DataLoader yields it."""
     if isinstance(made, list | tuple) and len(made) > _MOST_TENSORS_IN_A_BATCH:
         return True
     if isinstance(made, list):

@@ -32,9 +32,8 @@ from normlab.train.user_models.task_problem import (
 # Weights, gradients and two moments; on a CPU also the copies that a checkpoint makes.
 _COPIES_ON_CPU, _COPIES_ON_DEVICE = 9, 4
 _PROCESS_BYTES = 600_000_000  # Python, torch and a library of models
-_PROBED_ROWS = 2
+_MEASURED_ROWS = 2
 _Piece = tuple[slice, slice]  # rows and positions
-
 _ROWS = 3
 _LEAK = 1e-4  # of the change at the positions that were altered; rounding stays well below
 _NOISE = 0.2
@@ -47,7 +46,7 @@ _UNTESTED = (
 def validate(
     code: UserCode, bundle_file: str, spec: RunSpec, corpus: Corpus, device: str, memory: int
 ) -> UserModel:
-    """`memory` is the device's, in bytes."""
+    """Build and try a target, and name it. `memory` is the device's, in bytes."""
     try:
         with files_read(code.bundle) as files:
             record, shapes = _examine(code, spec, corpus, device, memory)
@@ -123,7 +122,7 @@ def _examine(
         size = sum(weight.numel() for weight in fresh.model(0).parameters())
     fitting(size)
     # Two sequences show what a batch will need, and cannot themselves exhaust the memory.
-    few = spec.changed("train", batch=_PROBED_ROWS, accumulate=1)
+    few = spec.changed("train", batch=_MEASURED_ROWS, accumulate=1)
     problem = factory.problem(few, corpus, 0, device)
     built_shapes = _shapes(problem)
     notes = [*bundle.notes, *factory.notes]
@@ -143,7 +142,7 @@ def _examine(
         needed, facts = fitting(parameters, kept), _about_task(problem, loss, notes)
         name = digest([digest(shapes), data_fingerprint(problem.task)])
     else:
-        needed = fitting(parameters, kept * spec.train.batch // _PROBED_ROWS)
+        needed = fitting(parameters, kept * spec.train.batch // _MEASURED_ROWS)
         name, facts = digest(shapes), {"task": factory.task}
     record = TargetRecord(id=name, parameters=parameters, bytes_needed=needed, notes=notes, **facts)
     return record, built_shapes
@@ -214,7 +213,7 @@ def _freshness_notes(model: nn.Module, other: nn.Module) -> list[str]:
 
 @contextlib.contextmanager
 def _weightless() -> Iterator[None]:
-    """Puts each new weight on the meta device. Other tensors, such as a task's data, stay real."""
+    """Put each new weight on the meta device. Other tensors, such as a task's data, stay real."""
 
     def to_meta(_module: nn.Module, _name: str, weight: nn.Parameter) -> Any:
         return None if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
@@ -231,7 +230,7 @@ def _weightless() -> Iterator[None]:
 def check_token_model(
     model: nn.Module, context: int, vocab: int, causal: bool, device: str
 ) -> list[str]:
-    """Raises InputError, or returns notes. It disturbs the model's weights."""
+    """Refuse a model that leaks or lacks tokens, or return notes. It disturbs the weights."""
     outputs = _check_vocabulary(model.eval(), context, vocab, device)
     seed_streams(0, "causality")
     for weight in model.parameters():  # a branch that starts at zero would hide its leak
