@@ -131,7 +131,7 @@ def _bundle_object(label: str, target: object) -> Bundle:
     )
 
 
-def _sources(names: set[str], folders: list[str]) -> dict[str, Source]:
+def _sources(names: Iterable[str], folders: list[str]) -> dict[str, Source]:
     return {name: _read(file) for name, file in own_modules(names, folders).items()}
 
 
@@ -256,15 +256,16 @@ def own_modules(names: Iterable[str], folders: Sequence[str] = ()) -> dict[str, 
     return dict(sorted(files.items()))
 
 
-def imported_names(source: str | bytes) -> set[str]:
+@functools.lru_cache(maxsize=4096)  # every target and part of a study may import one package
+def imported_names(source: str | bytes) -> frozenset[str]:
     """The top-level modules that `source` names in an import."""
     try:
         nodes = list(ast.walk(ast.parse(source)))
     except (SyntaxError, ValueError):  # running it reports the fault
-        return set()
+        return frozenset()
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     names += [n.module for n in nodes if isinstance(n, ast.ImportFrom) and n.module and not n.level]
-    return {name.partition(".")[0] for name in names}
+    return frozenset(name.partition(".")[0] for name in names)
 
 
 def _files_of(name: str, folders: Sequence[str]) -> Iterator[tuple[str, Path]]:
@@ -343,7 +344,7 @@ def _is_own_module(name: str) -> bool:
 
 def _is_unimportable(name: str) -> bool:
     """Whether a module is the user's, and was loaded from where no import would find it."""
-    return _is_own_module(name) and name not in own_modules([name.partition(".")[0]])
+    return _is_own_module(name) and name not in dict(_files_of(name.partition(".")[0], []))
 
 
 def _cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:
