@@ -1,5 +1,6 @@
 import copy
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -17,20 +18,31 @@ TINY = {"model.depth": 2, "model.width": 16, "model.context": 8, "train.steps": 
 CHECKPOINT = Path("checkpoint.safetensors")
 
 
+@pytest.fixture(scope="module")
+def corpus(corpus):
+    """With less to score, which would take longer than the training."""
+    return replace(corpus, scored=corpus.scored[:200])
+
+
 def new_trial(corpus, changes, seed=0):
     return built_in_trial(TINY | changes, corpus, seed)
 
 
-def finish(trial, stop_at=None, notes=None):
+def finish(trial, stop_at=None, notes=None, checkpoint=CHECKPOINT):
     steps = []
     note = (notes if notes is not None else []).append
     return trial.run(
-        "id", CHECKPOINT, lambda step, _: steps.append(step), note, lambda: steps[-1] == stop_at
+        "id", checkpoint, lambda step, _: steps.append(step), note, lambda: steps[-1] == stop_at
     )
 
 
 def outcome(run):
     return run.model_dump(exclude={"seconds", "resumed_from_step"})
+
+
+@pytest.fixture(scope="module")
+def usual_run(corpus, tmp_path_factory):
+    return finish(new_trial(corpus, {}), checkpoint=tmp_path_factory.mktemp("usual") / CHECKPOINT)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "radam", "sgd", "muon"])
@@ -59,8 +71,7 @@ def test_an_automatic_warmup_resumes_bit_for_bit(corpus):
 
 
 @pytest.mark.parametrize("place", [0, 20, 0.5, -1, "cut"])
-def test_a_damaged_checkpoint_is_named_and_the_run_starts_again(corpus, place):
-    undisturbed = finish(new_trial(corpus, {}))
+def test_a_damaged_checkpoint_is_named_and_the_run_starts_again(corpus, usual_run, place):
     finish(new_trial(corpus, {}), stop_at=3)
     content = bytearray(CHECKPOINT.read_bytes())
     if place == "cut":
@@ -71,13 +82,18 @@ def test_a_damaged_checkpoint_is_named_and_the_run_starts_again(corpus, place):
     notes = []
     again = finish(new_trial(corpus, {}), notes=notes)
     assert notes == [f"{CHECKPOINT} is damaged, so its run starts again."]
-    assert (again.resumed_from_step, outcome(again)) == (0, outcome(undisturbed))
+    assert (again.resumed_from_step, outcome(again)) == (0, outcome(usual_run))
 
 
 def test_a_run_saves_as_it_goes(corpus, monkeypatch):
     monkeypatch.setattr(trial_module, "CHECKPOINT_SECONDS", 0)
     finish(new_trial(corpus, {}))
     assert finish(new_trial(corpus, {})).resumed_from_step > 0
+
+
+def test_the_curve_has_the_loss_of_each_first_step(corpus, usual_run):
+    losses = [update.loss.item() for update in new_trial(corpus, {}).updates()]
+    assert [point.loss for point in usual_run.curve] == losses
 
 
 def test_measuring_changes_nothing(corpus):
@@ -180,13 +196,13 @@ TESTED_ELSEWHERE = (*TARGET_KEYS, "train.compile", "train.kernels", "train.valid
 @pytest.mark.parametrize(
     "key", [key for key in KEYS if not key.startswith("data.") and key not in TESTED_ELSEWHERE]
 )
-def test_every_key_changes_the_name_of_a_run_and_its_result(corpus, key):
-    plain, changed = new_trial(corpus, {}), new_trial(corpus, {key: OTHER_VALUES[key]})
+def test_every_key_changes_the_name_of_a_run_and_its_result(corpus, usual_run, key):
+    changed = new_trial(corpus, {key: OTHER_VALUES[key]})
     specs = resolve(TINY), resolve(TINY | {key: OTHER_VALUES[key]})
     assert (
         len({run_id(Cell({}, spec), 0, corpus.record, BuiltInModel(), {}) for spec in specs}) == 2
     )
-    assert list(plain.updates())[-1].loss != list(changed.updates())[-1].loss
+    assert list(changed.updates())[-1].loss.item() != usual_run.curve[-1].loss
 
 
 @pytest.mark.parametrize("changes", [{}, {"train.lr": 1e30, "model.placement": "rezero"}])
@@ -212,11 +228,9 @@ def test_compiling_trains_through_torch_compile_and_is_recorded(corpus, monkeypa
     assert (compiled.environment["compiled"], plain.environment["compiled"]) == (True, False)
 
 
-def test_bfloat16_trains_much_as_float32_does_and_is_recorded(corpus):
-    half, full = (
-        finish(new_trial(corpus, {"train.precision": p})) for p in ("bfloat16", "float32")
-    )
-    assert half.loss == pytest.approx(full.loss, rel=1e-2)
+def test_bfloat16_trains_much_as_float32_does_and_is_recorded(corpus, usual_run):
+    half = finish(new_trial(corpus, {"train.precision": "bfloat16"}))
+    assert half.loss == pytest.approx(usual_run.loss, rel=1e-2)
     assert half.environment["precision"] == "bfloat16"
 
 

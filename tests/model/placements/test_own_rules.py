@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, built_in_trial, load_corpus, saved, write_tiny_study
+from helpers import ROOT, built_in_trial, saved, write_tiny_study
 from torch import nn
 
 import normlab
@@ -14,7 +14,7 @@ from normlab.core.spec import ModelSpec
 from normlab.model.init import build_model
 from normlab.model.placements.built_in import BUILT_IN
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_figure_files")]
 
 HEADER = """\
 import torch
@@ -31,7 +31,7 @@ def write_rule(body):
 
 
 def run(placement="mine.py:Mine", **changes):
-    changes = {"model.placement": placement, "train.warmup": 0} | changes
+    changes = {"model.placement": placement, "train.warmup": 0, "data.eval_tokens": 128} | changes
     return normlab.run(write_tiny_study(), set=changes, jobs=1, progress=False)
 
 
@@ -117,8 +117,7 @@ def carried(pack, unpack):
         (lambda x: x.repeat(2, 1, 1), lambda s: s.chunk(2)[0]),
     ],
 )
-def test_the_measures_do_not_depend_on_the_streams_shape(pack, unpack, monkeypatch):
-    corpus, _ = load_corpus(write_tiny_study().with_name("text.txt"), tokenizer="bytes")
+def test_the_measures_do_not_depend_on_the_streams_shape(corpus, pack, unpack, monkeypatch):
     values = {"model.depth": 2, "model.width": 16, "model.context": 8}
     plain = built_in_trial(values, corpus).snapshot(0, ())
     monkeypatch.setitem(BUILT_IN, "pre", carried(pack, unpack))
@@ -140,7 +139,6 @@ def test_a_stream_that_cannot_be_measured_is_named_in_a_note_and_under_its_figur
     assert "cannot be measured in them: mine.py:Mine" in result.figure("likeness").caption
 
 
-@pytest.mark.usefixtures("no_figure_files")
 def test_a_class_from_a_notebook_is_varied_by_its_constants_and_an_edit_trains_again():
     def defined(power):
         notebook = {"__name__": "__main__"}
@@ -168,7 +166,6 @@ def test_a_wrong_constant_is_named(changes, message):
         run("layerscale", **changes)
 
 
-@pytest.mark.usefixtures("no_figure_files")
 def test_a_placement_depends_on_the_users_modules_that_it_imports():
     write_rule("from my_helper import GAIN\n" + PRE)
     saved("from my_constants import GAIN", "my_helper.py")
@@ -245,10 +242,9 @@ COUNTER = "nn.Identity()\n    self.c.n = 0\n"
         ("", "x = nn.functional.dropout(x, 0.5, self.training)", None),
     ],
 )
-@pytest.mark.usefixtures("no_figure_files")
 def test_what_a_rule_would_lose_gets_a_note(start, step, note):
     write_rule(f"{start}\ndef sublayer(self, x, f, norm):\n    {step}\n    return x + f(norm(x))")
-    result = run(["pre", "mine.py:Mine"])
+    result = run("mine.py:Mine" if note else ["pre", "mine.py:Mine"])
     notes = [text for text in result.notes if text.startswith("With mine.py")]
     if note:
         assert note in notes[0]
@@ -259,7 +255,6 @@ def test_what_a_rule_would_lose_gets_a_note(start, step, note):
         )
 
 
-@pytest.mark.usefixtures("no_figure_files")
 def test_a_layer_is_shared_among_blocks_through_the_stream_and_an_idle_constant_is_named():
     write_rule(
         "alpha = 1.0\n"
@@ -278,6 +273,7 @@ def test_the_examples_are_swept_against_pre_and_post_norm():
     write_tiny_study()
     tiny = {"data.source": "text.txt", "data.tokenizer": "bytes", "model.depth": 2}
     tiny |= {"model.width": 16, "model.context": 8, "train.steps": 60, "train.lr": [0.01, 0.03]}
+    tiny |= {"data.eval_tokens": 256}
     result = normlab.run(ROOT / "examples/two_streams.toml", set=tiny, seeds=2, progress=False)
     assert result.complete and len(result.rate_sweeps) == 3
     assert not any(sweep["best_rate_on_edge"] for sweep in result.rate_sweeps)

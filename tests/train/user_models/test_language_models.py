@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,6 +17,12 @@ from normlab.probe.blocks import find_blocks
 from normlab.train.text_problems import hide_some, masked_validation_loss
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def corpus(corpus):
+    """With less to score, which would take longer than the training."""
+    return replace(corpus, scored=corpus.scored[:200])
 
 
 class Language(nn.Module):

@@ -17,6 +17,7 @@ from normlab.train.optimizer import standard_optimizer
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_figure_files")]
 
 TINY = {"data.source": "text.txt", "data.tokenizer": "bytes", "model.context": 8, "train.batch": 4}
+TINY |= {"train.steps": 6, "data.eval_tokens": 256}
 LANGUAGE_MODEL = f"{ROOT}/examples/language_model.py:LanguageModel"
 
 
@@ -26,7 +27,7 @@ def _text():
 
 
 def study(**changes):
-    return TINY | {"train.steps": 6} | {key.replace("__", "."): v for key, v in changes.items()}
+    return TINY | {key.replace("__", "."): v for key, v in changes.items()}
 
 
 SWITCHES = """

@@ -33,9 +33,12 @@ def across_time(width):
 """
 
 
+SHORT = {"train.warmup": 4, "data.eval_tokens": 128}
+
+
 def run(**changes):
     saved(PARTS, "parts.py")
-    return normlab.run(write_tiny_study(), set={"train.warmup": 4} | changes, progress=False)
+    return normlab.run(write_tiny_study(), set=SHORT | changes, progress=False)
 
 
 def test_own_parts_that_copy_the_built_in_ones_give_their_losses():
@@ -55,7 +58,7 @@ def test_own_parts_that_copy_the_built_in_ones_give_their_losses():
 def test_an_edit_of_a_part_trains_again_and_an_optimizer_class_is_taken_as_it_is():
     before = run(**{"train.optimizer": ["parts.py:adam", "torch.optim:Adagrad"]}).runs
     saved(PARTS.replace("0.95", "0.5"), "parts.py")
-    changes = {"train.warmup": 4, "train.optimizer": "parts.py:adam"}
+    changes = SHORT | {"train.optimizer": "parts.py:adam"}
     [after] = normlab.run("tiny.toml", set=changes, progress=False).runs
     assert len({each["id"] for each in (*before, after)}) == 3
     assert len({each["loss"] for each in (*before, after)}) == 3
