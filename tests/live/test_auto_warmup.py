@@ -2,6 +2,7 @@ import copy
 import gc
 import math
 import pickle
+import threading
 import weakref
 from pathlib import Path
 
@@ -216,6 +217,18 @@ def test_a_model_that_cannot_be_run_again_gets_the_stated_ramp(capsys):
     assert schedule.fallback == "unmeasured" and said.count("normlab:") == 1
     assert f"{FALLBACK_STEPS:,} steps" in said and "only for training" in said
     assert rates[-1] - rates[-2] == pytest.approx(GOOD_RATE / FALLBACK_STEPS)
+
+
+def test_a_small_batch_that_cannot_be_copied_gets_it_too(capsys):
+    class Locked(Model):
+        def forward(self, tokens, _lock):
+            return super().forward(tokens)
+
+    model = Locked(depth=1)
+    optimizer = torch.optim.AdamW(model.parameters(), GOOD_RATE)
+    schedule = normlab.AutoWarmup(optimizer, model)
+    train(lambda tokens: model(tokens, threading.Lock()), [optimizer], 10, rows=2)
+    assert schedule.fallback == "unmeasured" and "cannot pickle" in capsys.readouterr().err
 
 
 def test_a_head_that_is_called_apart_is_not_taken_for_the_model(capsys):

@@ -133,6 +133,25 @@ def test_no_score_matrix_of_a_fused_attention_is_made(monkeypatch):
     assert all(watcher.result().readings[0]["logit"]) and largest.size <= 64 * length
 
 
+def test_an_attention_without_queries_runs_as_it_does_unwatched():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.mix = nn.LayerNorm(8), nn.Linear(8, 8)
+
+        def forward(self, x):
+            keys = self.mix(self.norm(x))[:, None]
+            none = keys[:, :, :0]  # as for a picture without boxes
+            return x + ((none @ keys.mT).softmax(-1) @ keys).sum() + keys[:, 0]
+
+    model = nn.Sequential(Block(), Block())
+    optimizer = torch.optim.SGD(model.parameters(), 1e-2)
+    with watch() as watcher:
+        model(torch.randn(4, 3, 8)).square().mean().backward()
+        optimizer.step()
+    assert watcher.result().steps == 1 and watcher.result().signal > 0.1
+
+
 @pytest.mark.skipif(torch.__version__ < "2.5", reason="it has no selective checkpointing")
 def test_a_checkpointed_loss_is_not_computed_again_for_the_gain():
     def run():
@@ -262,18 +281,28 @@ def test_nothing_is_added_to_a_cuda_graph_that_is_being_captured(monkeypatch):
 
 
 @posix_only
-@pytest.mark.parametrize("place", ["normlab.live.runs.read_loss", "normlab.probe.recorder.sample"])
-def test_an_exception_of_a_signal_handler_reaches_the_script(monkeypatch, place):
-    class PreemptedError(Exception):
+@pytest.mark.parametrize(
+    ("place", "options"),
+    [
+        ("live.runs.read_loss", {}),
+        ("probe.recorder.sample", {}),
+        ("probe.attention._sampled", {}),
+        ("live.capture.Call.repeat", {"replay": True}),
+        ("live.capture.Call.repeat", {"auto_warmup": True}),
+        ("live.states.States.keep", {"rescue": True}),
+    ],
+)
+def test_an_exception_of_a_signal_handler_reaches_the_script(monkeypatch, place, options):
+    class PreemptedError(RuntimeError):
         pass
 
     def handler(*_):
         raise PreemptedError
 
-    monkeypatch.setattr(place, lambda *_: signal.raise_signal(signal.SIGUSR1))
+    monkeypatch.setattr(f"normlab.{place}", lambda *_: signal.raise_signal(signal.SIGUSR1))
     before = signal.signal(signal.SIGUSR1, handler)
     try:
-        with pytest.raises(PreemptedError), watch():
+        with pytest.raises(PreemptedError), watch(**options):
             train(*fresh(depth=2), 2)
     finally:
         signal.signal(signal.SIGUSR1, before)

@@ -17,8 +17,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from normlab.core.errors import describe_exception, is_from_signal_handler
+from normlab.core.errors import describe_exception
 from normlab.probe import internals
+from normlab.probe.guard import Guard
 from normlab.probe.recorder import Recorder
 from normlab.probe.tensors import examples_in, tensors_in
 
@@ -148,17 +149,12 @@ class Capture:
                 self.calls.append(Call(module, args, {}))
             return
         if torch.is_grad_enabled() and not internals.is_capturing() and self.claim():
-            self._guarded(self._catch, module, args)
+            with Guard(self._give_up):
+                self._catch(module, args)
 
-    def _guarded(self, work: Callable[..., None], *arguments: Any) -> None:
-        """Run our part of a hook so that no fault of ours ends someone's forward pass."""
-        try:
-            work(*arguments)
-        except Exception as error:
-            if is_from_signal_handler(error):
-                raise
-            self.trouble = f"The model's calls cannot be read. {describe_exception(error)}."
-            self.close()
+    def _give_up(self, error: Exception) -> None:
+        self.trouble = f"The model's calls cannot be read. {describe_exception(error)}."
+        self.close()
 
     def _catch(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if not self._is_trained_here(module):
@@ -180,13 +176,12 @@ class Capture:
 
         # Only a hook that comes after the call is given the keyword arguments.
         def after(kwargs: dict[str, Any]) -> None:
-            self._running.close()
-            self._keep(replace(call, kwargs=kwargs))
-            self._resume()
+            with Guard(self._give_up):
+                self._running.close()
+                self._keep(replace(call, kwargs=kwargs))
+                self._resume()
 
-        hook = module.register_forward_hook(
-            _After(functools.partial(self._guarded, after)), with_kwargs=True, always_call=True
-        )
+        hook = module.register_forward_hook(_After(after), with_kwargs=True, always_call=True)
         self._running.enter_context(hook)
         self._running.callback(setattr, self, "is_inside_call", False)
         self.is_inside_call = True

@@ -11,6 +11,7 @@ from normlab.core.errors import describe_exception
 from normlab.live.capture import Call, Capture
 from normlab.live.replay import Replay
 from normlab.probe.aside import SidePass, relative_change
+from normlab.probe.guard import Guard
 from normlab.probe.monitor import FEWEST_EXAMPLES
 from normlab.probe.ramp import Response
 from normlab.probe.recorder import Recorder
@@ -66,19 +67,17 @@ class Gauge:
         )
         if self._capture is None:
             return None
-        with self._capture.paused():
+        # A model that cannot be run again can still be trained.
+        with self._capture.paused(), Guard(self._note_fault):
             if not (calls := self._calls()):
                 return None
             replay = Replay(calls[0].module, is_alone=False)
             self.trouble = "Its batches have no two examples that differ, or are not finite."
-            try:
-                earlier = (replace(calls[0], args=c.args, kwargs=c.kwargs) for c in self._earlier)
-                for call in [*calls, *earlier]:
-                    replay.offer(call)
-                return (replay.probe, replay.listen()) if replay.calls else None
-            except Exception as error:  # a model that cannot be replayed can still be trained
-                self.trouble = f"Running it again failed. {describe_exception(error)}"
-                return None
+            earlier = (replace(calls[0], args=c.args, kwargs=c.kwargs) for c in self._earlier)
+            for call in [*calls, *earlier]:
+                replay.offer(call)
+            return (replay.probe, replay.listen()) if replay.calls else None
+        return None
 
     def end_step(self) -> None:
         self._before = None
@@ -88,8 +87,12 @@ class Gauge:
             calls = self._calls()
             self._capture.calls.clear()
         is_few = sum(call.examples for call in calls) < FEWEST_EXAMPLES
-        kept = [*map(Call.copied, calls), *self._earlier] if is_few else []
-        self._earlier = kept[: FEWEST_EXAMPLES - 1]
+        with Guard(self._note_fault):
+            kept = [*map(Call.copied, calls), *self._earlier] if is_few else []
+            self._earlier = kept[: FEWEST_EXAMPLES - 1]
+
+    def _note_fault(self, error: Exception) -> None:
+        self.trouble = f"Running it again failed. {describe_exception(error)}"
 
     def _calls(self) -> list[Call]:
         calls = [*self._capture.calls] if self._capture else []

@@ -5,6 +5,7 @@ or loads what draws a page, and what it has sent is kept even if it is killed.
 """
 
 import contextlib
+import functools
 import json
 import os
 import subprocess
@@ -15,7 +16,7 @@ from dataclasses import is_dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from normlab.core.errors import describe_exception, is_from_signal_handler
+from normlab.core.errors import describe_exception
 from normlab.core.readings import Finding, Reading, Step, WatchRecord
 from normlab.core.store.folder import PAGE
 from normlab.live import ranks
@@ -23,6 +24,7 @@ from normlab.live.launch import MARKER, own_environment
 from normlab.live.loggers import logger_named
 from normlab.live.resuming import find_earlier
 from normlab.live.run import Run
+from normlab.probe.guard import Guard
 from normlab.probe.judging.trouble import MENDABLE
 
 _SECONDS_BETWEEN_NEWS = 2.0
@@ -179,14 +181,13 @@ class Outlet:
             step = int(values.pop("normlab/step", 0))
             findings = "\n\n".join(f"{each.code}: {each}" for each in record.findings)
             texts = {"normlab/status": record.status, "normlab/findings": findings or "None."}
-            try:
+            with Guard(functools.partial(self._drop_logger, name)):
                 self._unused_loggers -= {name} if logger.log(step, values, texts) else set()
-            except Exception as error:
-                if is_from_signal_handler(error):
-                    raise
-                del self._loggers[name]
-                self._unused_loggers -= {name}
-                self.say(f"Logging to {name} has ended. {describe_exception(error)}.")
+
+    def _drop_logger(self, name: str, error: Exception) -> None:
+        del self._loggers[name]
+        self._unused_loggers.discard(name)
+        self.say(f"Logging to {name} has ended. {describe_exception(error)}.")
 
     def _open(self, run: Run) -> None:
         self._is_open = True

@@ -1,9 +1,8 @@
 """Carries out a rescue. Rank 0's triage decides at each update, and all ranks follow it."""
 
-import contextlib
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from normlab.core.errors import describe_exception, is_from_signal_handler
+from normlab.core.errors import describe_exception
 from normlab.live import ranks
 from normlab.live.run import Run
 from normlab.live.states import NotWholeError, States
 from normlab.probe import internals
+from normlab.probe.guard import Guard
 from normlab.probe.judging.triage import Order, Triage, Turn
 from normlab.probe.judging.trouble import is_sound
 from normlab.probe.weights import weights_in
@@ -43,7 +43,7 @@ class Rescuer:
         if states := self._states:
             self._groups[id(optimizer), is_inner] = [*map(dict, optimizer.param_groups)]
             self._has_scaler |= scaler is not None
-            with self._guarded():
+            with Guard(self._note_fault):
                 states.include(optimizer, scaler)
                 if self._opening is None:
                     self._opening = states.open()
@@ -68,7 +68,7 @@ class Rescuer:
             self._has_met_stranger, self._last_stranger = False, run.monitor.steps
         norm = 0.0
         if self._states:
-            with self._guarded():  # a scaler unscales one optimizer's gradients at a time
+            with Guard(self._note_fault):  # a scaler unscales one optimizer's gradients at a time
                 norm = self._gradient_norm([first] if self._has_scaler else [*optimizers])
         self.clipped.clear()
         turn = turn._replace(gradient_norm=math.sqrt(self._agree(norm) / self._copies))
@@ -76,7 +76,7 @@ class Rescuer:
             run.warn(self._opening)
             self._opening = ""
         if not ranks.rank():
-            with self._guarded():
+            with Guard(self._note_fault):
                 run.monitor.collect()
                 order = self.triage.order(run.judge, turn)
             while self.triage.news:
@@ -111,7 +111,7 @@ class Rescuer:
 
     def _prepared(self, order: Order, turn: Turn) -> Order:
         if states := self._states:
-            with self._guarded():
+            with Guard(self._note_fault):
                 states.drop(order.drops)
                 if order.keeps is not None:
                     states.keep(order.keeps)
@@ -154,14 +154,8 @@ class Rescuer:
             self._run.warn(f"No rescue will be made from here on, since {reason}.")
         return squares
 
-    @contextlib.contextmanager
-    def _guarded(self) -> Iterator[None]:
-        """No fault of ours may end the training, or leave the other ranks waiting for this one."""
-        try:
-            yield
-        except Exception as error:
-            if is_from_signal_handler(error):
-                raise
-            is_known = isinstance(error, NotWholeError)
-            reason = str(error) if is_known else f"that failed. {describe_exception(error)}"
-            self._trouble = self._trouble or reason
+    def _note_fault(self, error: Exception) -> None:
+        """Keep the reason for `_agree`, so that no other rank is left waiting for this one."""
+        is_known = isinstance(error, NotWholeError)
+        reason = str(error) if is_known else f"that failed. {describe_exception(error)}"
+        self._trouble = self._trouble or reason

@@ -8,13 +8,14 @@ from dataclasses import replace
 from torch import nn
 from torch.optim import Optimizer
 
-from normlab.core.errors import describe_exception, is_from_signal_handler
+from normlab.core.errors import describe_exception
 from normlab.core.readings import Step, WatchRecord
 from normlab.live.capture import Call
 from normlab.live.replay import Replay
 from normlab.probe import internals
 from normlab.probe.aside import CommunicatesError
 from normlab.probe.gain import LossGraph
+from normlab.probe.guard import Guard
 from normlab.probe.judging.judge import Judge
 from normlab.probe.monitor import Monitor
 from normlab.probe.recorder import Recorder
@@ -73,14 +74,8 @@ class Run:
         own = [call for call in calls if internals.unwrapped(call.module) is model]
         origin = ""
         if self.replay:
-            try:
+            with Guard(self._end_replay):
                 replayed, origin = self._replayed(self.replay, loss, own)
-            except CommunicatesError:
-                self._end_replay("its forward pass communicates with other processes")
-            except Exception as error:
-                if is_from_signal_handler(error):
-                    raise
-                self._end_replay(f"that failed. {describe_exception(error)}")
         recorder = own[-1].recorder if own else None
         if recorder and recorder.trouble:
             self.warn(f"Part of the forward pass could not be measured. {recorder.trouble}.")
@@ -108,7 +103,10 @@ class Run:
         origin = replay.origin_of_nan(calls[-1]) if is_broken else ""
         return replay.listen() if self.monitor.wants_pass else [], origin
 
-    def _end_replay(self, reason: str) -> None:
+    def _end_replay(self, error: Exception) -> None:
+        reason = f"that failed. {describe_exception(error)}"
+        if isinstance(error, CommunicatesError):
+            reason = "its forward pass communicates with other processes"
         self.replay = None
         self.warn(f"The model is not replayed, since {reason}. The real pass is still watched.")
 

@@ -17,7 +17,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from normlab.core.errors import InputError, describe_exception, is_from_signal_handler, place_of
+from normlab.core.errors import InputError, describe_exception, place_of
 from normlab.core.readings import WatchRecord, WatchStatus
 from normlab.live import ranks
 from normlab.live.capture import Call, leaves_under
@@ -29,6 +29,7 @@ from normlab.live.pilot import Help, Pilot
 from normlab.live.runs import Runs
 from normlab.probe import internals
 from normlab.probe.controller import once_gradients_are_in
+from normlab.probe.guard import Guard
 
 if TYPE_CHECKING:
     from normlab.reporting.watched import WatchResult
@@ -205,17 +206,15 @@ class Watcher:
             multiprocessing.util.Finalize(None, end, exitpriority=0)
 
     def _guarded(self, work: Callable[..., Any], *arguments: Any) -> Any:
-        """A fault of the watcher's must never end someone's training."""
-        try:
+        with Guard(self._give_up):
             return work(*arguments)
-        except Exception as error:
-            if is_from_signal_handler(error):
-                raise
-            self._runs.go_idle()
-            self.record.status = "unknown"
-            text = f"Watching has ended, and training goes on. {describe_exception(error)}"
-            self.record.notes.append(text)
-            self._runs.outlet.say(text)
+
+    def _give_up(self, error: Exception) -> None:
+        self._runs.go_idle()
+        self.record.status = "unknown"
+        text = f"Watching has ended, and training goes on. {describe_exception(error)}"
+        self.record.notes.append(text)
+        self._runs.outlet.say(text)
 
     def _is_listening(self) -> bool:
         if self._runs.is_idle or not self._runs.capture.claim():

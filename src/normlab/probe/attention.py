@@ -1,6 +1,5 @@
 """The size and entropy of attention logits, also where a fused kernel never forms them."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from normlab.probe.guard import Guard
 from normlab.probe.internals import is_plain, local, tree_map_only, unobserved
 from normlab.probe.tensors import tensors_in
 
@@ -35,15 +35,15 @@ class AttentionMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not torch.compiler.is_compiling() and func in _LOGITS:
-            self._read(_LOGITS[func], args, kwargs)  # first, in case it is overwritten
+            with Guard():  # an attention in a form that we do not know must still run
+                self._read(_LOGITS[func], args, kwargs)  # first, in case it is overwritten
         return func(*args, **kwargs)
 
     def _read(self, logits_of: Callable[..., Tensor | None], args: Any, kwargs: Any) -> None:
         first = args[0] if args else next(tensors_in(kwargs))
         if first.is_meta or first.is_nested or not is_plain(first):
             return
-        # An attention in a form that we do not know must still run.
-        with unobserved(first.device.type), contextlib.suppress(RuntimeError, TypeError):
+        with unobserved(first.device.type):
             if type(first) is not Tensor:
                 args, kwargs = tree_map_only(Tensor, local, (args, kwargs))
             first, logits = local(first), logits_of(*args, **kwargs)

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from normlab.core.errors import describe_exception, is_from_signal_handler
+from normlab.core.errors import describe_exception
 from normlab.core.readings import ROUNDING, BlockPlacement
 from normlab.probe.attention import AttentionMeasures, AttentionMode
 from normlab.probe.courier import Numbers, fetched
+from normlab.probe.guard import Guard
 from normlab.probe.internals import is_plain, local, multiplies_coarsely, unobserved
 from normlab.probe.signal import Sample, likeness, sample, signal, stacked, stream_size
 from normlab.probe.tensors import tensors_in
@@ -30,12 +31,8 @@ def _harmless(hook: Callable[..., None]) -> Callable[..., None]:
     def guarded(recorder: "Recorder", *arguments: Any) -> None:
         if torch.compiler.is_compiling() or threading.get_ident() != recorder.thread:
             return
-        try:
+        with Guard(recorder.note_fault):
             hook(recorder, *arguments)
-        except Exception as error:
-            if is_from_signal_handler(error):
-                raise
-            recorder.trouble = describe_exception(error)
 
     return guarded
 
@@ -82,6 +79,9 @@ class Recorder:
         self._hooks.close()
         self.draws_at_random = _random_state(self._device) != self._random_state
         del self._model, self._numbers, self._inside, self._first_layer  # so that it can be freed
+
+    def note_fault(self, error: Exception) -> None:
+        self.trouble = describe_exception(error)
 
     @_harmless
     def take_inputs(self, args: Any, kwargs: dict[str, Any]) -> None:
