@@ -178,3 +178,29 @@ def test_a_policy_gradient_is_unknown_and_hears_nothing(capsys):
             (-policy.log_prob(actions) * (rewards - rewards.mean())).mean().backward()
             optimizer.step(), optimizer.zero_grad()
     assert capsys.readouterr().err == "normlab: unknown after 464 steps.\n"
+
+
+def test_a_batch_of_one_says_nothing_about_the_inputs_scale():
+    torch.manual_seed(0)
+    model = Classifier()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+    with watch() as watcher:
+        for _ in range(140):
+            x = torch.randn(1, 8)
+            functional.cross_entropy(model(x), x[:, :4].argmax(1)).backward()
+            optimizer.step(), optimizer.zero_grad()
+    assert (watcher.status, codes(watcher)) == ("plateau", [])
+
+
+@pytest.mark.parametrize("lookup", [nn.Embedding, nn.EmbeddingBag])
+def test_ids_have_no_scale_however_they_are_looked_up(lookup):
+    torch.manual_seed(0)
+    model = nn.Sequential(lookup(5000, 8), Classifier())
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+    with watch() as watcher:
+        for _ in range(140):
+            ids = torch.randint(5000, (16, 1))
+            logits = model(ids[:, 0] if lookup is nn.Embedding else ids)
+            functional.cross_entropy(logits, ids[:, 0] % 4).backward()
+            optimizer.step(), optimizer.zero_grad()
+    assert (watcher.status, codes(watcher)) == ("plateau", [])

@@ -375,7 +375,7 @@ class Monitor:
             tensors |= measure(recorders, with_signal=not latest.draws_at_random)
             if inputs := [each.input for each in recorders if each.input]:
                 tensors["input signal"] = signal(inputs)
-                if not latest.tokens:
+                if not latest.reads_ids:  # whose size means nothing
                     tensors["input size"] = stream_size(inputs[-1].values)
             step.is_low_precision, self.setup.families = latest.is_low_precision, latest.families
         return tensors

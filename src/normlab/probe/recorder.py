@@ -14,6 +14,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from normlab.core.errors import describe_exception
 from normlab.core.readings import ROUNDING, BlockPlacement
+from normlab.core.text import rounded
 from normlab.probe.attention import AttentionMeasures, AttentionMode
 from normlab.probe.courier import Numbers, fetched
 from normlab.probe.guard import Guard
@@ -57,7 +58,7 @@ class Recorder:
         self.ran: dict[nn.Module, None] = {}
         self.examples: int | None = None
         self.trouble = ""  # why a measure was not taken
-        self.is_low_precision = self.draws_at_random = self.is_time_first = False
+        self.is_low_precision = self.draws_at_random = self.is_time_first = self.reads_ids = False
         self._model, self._keeps_head, self._inside = model, keeps_head, set[nn.Module]()
         self._numbers = {block: index for index, block in enumerate(blocks)}
         self._running: int | None = None  # the block
@@ -90,6 +91,7 @@ class Recorder:
         with unobserved(self._device.type):
             if first is not None and first.numel() and is_plain(first) and not first.is_nested:
                 self.input = sample(self._arranged(local(first), is_input=True))
+                self.reads_ids = bool(self.tokens) or first.dtype in (torch.int32, torch.int64)
             keep = _unpadded(kwargs)
             self.samples = {n: each.without_padding(keep) for n, each in self.samples.items()}
             self.head = self.head and self.head.without_padding(keep)
@@ -233,11 +235,11 @@ def by_block(numbers: Numbers, blocks: int) -> dict[str, Any]:
         name, *indices = key.split()
         if name == "attention":  # of a block's attentions, the one with the largest logit is kept
             index, (logit, entropy, _) = int(indices[0]), values[values[:, 0].argmax()].tolist()
-            found["logit"][index], found["entropy"][index] = rounded(logit), rounded(entropy)
+            found["logit"][index], found["entropy"][index] = as_stored(logit), as_stored(entropy)
         elif name in found:
             for index, value in zip(map(int, indices), values.tolist(), strict=True):
-                found[name][index] = rounded(value)
-    return found | {"head": rounded(numbers.get("head"))}
+                found[name][index] = as_stored(value)
+    return found | {"head": as_stored(numbers.get("head"))}
 
 
 def lowest_signal(recorders: Sequence[Recorder], stack_ends: Sequence[int]) -> float:
@@ -253,8 +255,9 @@ def lowest_signal(recorders: Sequence[Recorder], stack_ends: Sequence[int]) -> f
     return min(known, default=math.nan)
 
 
-def rounded(value: Any) -> float | None:
-    return None if value is None else float(f"{value:.6g}")
+def as_stored(value: Any) -> float | None:
+    """A measure with six digits; None if it is missing or not finite."""
+    return rounded(value, 6) if value is not None and math.isfinite(value) else None
 
 
 def _first_stream(value: Any) -> Tensor | None:

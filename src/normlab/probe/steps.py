@@ -9,7 +9,7 @@ from torch import Tensor
 from normlab.core.readings import ROUNDING, Reading, Setup, Step
 from normlab.probe.courier import Numbers
 from normlab.probe.gain import LossGraph, Tally
-from normlab.probe.recorder import Recorder, by_block, rounded
+from normlab.probe.recorder import Recorder, as_stored, by_block
 from normlab.probe.weights import Place, Sampled, Unmoved, WeightChange, joined_norm
 
 
@@ -97,8 +97,8 @@ class StepReader:
     def _add_reading(self, row: Step, numbers: Numbers, is_low_precision: bool) -> None:
         blocks, rows, self._since_reading = self._blocks, self._since_reading, []
         measures = by_block(numbers, blocks)
-        self._setup.input_signal = rounded(numbers.get("input signal"))
-        self._setup.input_size = rounded(numbers.get("input size"))
+        self._setup.input_signal = as_stored(numbers.get("input signal"))
+        self._setup.input_size = as_stored(numbers.get("input size"))
         if (self._setup.input_signal or 1) <= ROUNDING:  # one example, repeated, shows no signal
             measures |= {"signal": [None] * blocks, "head": None}
         losses = [each.loss for each in rows if each.loss is not None and math.isfinite(each.loss)]
@@ -110,9 +110,9 @@ class StepReader:
             share=row.share,
             loss=sum(losses) / len(losses) if losses else None,
             highest_loss=max(losses, default=None),
-            gain=rounded(sum(gain for gain, _ in gains) / blind) if blind > 0 else None,
-            gradient=[*map(rounded, row.gradient)],
-            update=[rounded(numbers.get(f"update {index}")) for index in range(blocks)],
+            gain=as_stored(sum(gain for gain, _ in gains) / blind) if blind > 0 else None,
+            gradient=[*map(as_stored, row.gradient)],
+            update=[as_stored(numbers.get(f"update {index}")) for index in range(blocks)],
             low_precision=is_low_precision,
             **measures,
         )
