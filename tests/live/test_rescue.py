@@ -355,7 +355,19 @@ def test_a_model_that_has_changed_its_shape_is_not_restored_in_part(capsys):
         model.register_buffer("late", torch.zeros(3))
         train(model, optimizers, 40)
     assert (watcher.status, actions(watcher)) == ("collapsed", [])
-    assert "late is new since" in capsys.readouterr().err
+    assert "since late is new, or has another shape." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("memory", [None, 0])
+def test_buffers_that_refuse_a_plain_write_are_put_back_too(memory):
+    model, optimizers = fresh()
+    model.register_buffer("expanded", (row := torch.zeros(3)).expand(2, 3))
+    model.register_buffer("strided", torch.zeros(6)[::2])
+    with torch.inference_mode():  # as in a validation
+        model.register_buffer("cached", torch.zeros(3))
+    with watch(rescue=True, rescue_memory=memory) as watcher:
+        train(model, optimizers, 24, after_step=lambda step: step == 2 and row.add_(1))
+    assert actions(watcher) == [("rewind", "signal-lost")] and not model.expanded.any()
 
 
 @pytest.mark.usefixtures("no_figure_files")

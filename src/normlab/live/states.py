@@ -22,7 +22,7 @@ from normlab.core.machine import memory_limit
 from normlab.core.text import bytes_text
 from normlab.probe import internals
 from normlab.probe.judging.thresholds import KEPT_STATES
-from normlab.probe.tensors import tensors_in
+from normlab.probe.tensors import overwrite, tensors_in
 from normlab.probe.weights import checksum, weights_in
 
 Key = tuple[Any, ...]
@@ -53,7 +53,7 @@ class _Copy:
             self._held.copy_(tensor)
         elif self._file:
             self._file.seek(self._offset)
-            self._file.write(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
+            self._file.write(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
     def read(self) -> Tensor:
         if self._held is not None:
@@ -82,7 +82,7 @@ class States:
         self._model, self._scaler = weakref.ref(model), weakref.WeakSet[Any]()
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._own_keys: dict[int, set[str]] = {}  # of the groups, which an optimizer itself changes
-        self._states: dict[int, _State] = {}  # by the updates made until then
+        self._states: dict[int, _State] = {}  # by the names that the triage gives them
         self._spare: dict[Key, list[_Copy]] = {}  # of dropped states, to be written over
         self._file: IO[bytes] | None = None
         self._budget = 0.0
@@ -137,29 +137,29 @@ class States:
             changed = {key for now, then in pairs for key in now if now[key] is not then.get(key)}
             self._own_keys.setdefault(index, set()).update(changed - {"lr", "params"})
 
-    def keep(self, step: int) -> None:
+    def keep(self, name: int) -> None:
         self._fill(state := _State())
-        self._states[step] = state
+        self._states[name] = state
 
-    def drop(self, steps: list[int]) -> None:
-        for state in [self._states.pop(step) for step in steps]:
+    def drop(self, names: list[int]) -> None:
+        for state in [self._states.pop(name) for name in names]:
             shared = {id(each) for own in self._states.values() for each in own.copies.values()}
             for key, each in state.copies.items():
                 if id(each) not in shared:
                     self._spare.setdefault(key, []).append(each)
 
-    def check(self, step: int) -> None:
+    def check(self, name: int) -> None:
         """Raises unless that state can be restored."""
-        copies = self._states[step].copies
+        copies = self._states[name].copies
         for key, tensor in self._tensors():
             if key[0] in ("weight", "buffer") and not (key in copies and copies[key].fits(tensor)):
-                raise NotWholeError(f"{key[1]} is new since step {step:,}, or has another shape")
+                raise NotWholeError(f"{key[1]} is new, or has another shape")
 
-    def restore(self, step: int) -> None:
-        state = self._states[step]
+    def restore(self, name: int) -> None:
+        state = self._states[name]
         for key, tensor in self._tensors():
             if key in state.copies:
-                _data(tensor).copy_(state.copies[key].read())
+                overwrite(_data(tensor), state.copies[key].read())
         for index, optimizer in self._numbered():
             self._restore_optimizer(state, index, optimizer)
 
@@ -171,9 +171,9 @@ class States:
                 continue
             if key in copies and copies[key].fits(tensor):
                 if (saved := copies[key].read()).isfinite().all():
-                    data.copy_(saved)
+                    overwrite(data, saved)
                     is_spoiled = True
-            elif key[1].endswith((".running_mean", ".running_var")):  # in the very first batch
+            elif key[1].endswith(("running_mean", "running_var")):  # in the very first batch
                 data.fill_(key[1].endswith("var"))
                 is_spoiled = True
         return is_spoiled
@@ -190,7 +190,7 @@ class States:
         for prefix, module in model.named_modules():
             for name, buffer in internals.saved_buffers(module).items():
                 if buffer is not None:
-                    yield ("buffer", f"{prefix}.{name}"), buffer
+                    yield ("buffer", f"{prefix}.{name}".lstrip(".")), buffer
         for index, optimizer in self._numbered():
             for number, other in enumerate(weights_in(optimizer)):
                 if other not in seen:  # such as a loss's temperature
@@ -258,7 +258,7 @@ class States:
                 if not isinstance(value, _Copy):
                     leaves.append(copy.deepcopy(value))
                 elif number < len(present) and value.fits(present[number]):
-                    _data(present[number]).copy_(value.read())
+                    overwrite(_data(present[number]), value.read())
                     leaves.append(present[number])
                 else:
                     leaves.append(value.read().to(value.device, copy=True))

@@ -25,6 +25,7 @@ from normlab.probe import internals
 from normlab.probe.blocks import find_stacks
 from normlab.probe.courier import fetched
 from normlab.probe.recorder import Recorder, by_block, lowest_signal, measure
+from normlab.probe.tensors import overwrite
 from normlab.probe.weights import block_gradient
 
 _GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -245,13 +246,8 @@ class _State(internals.DispatchMode):
             raise CommunicatesError
         for written in internals.written_by(func, args, kwargs):
             for alias in self._unwritten.pop(internals.storage_id(written), ()):
-                self._undo.callback(_write_back, alias, alias.clone())
+                self._undo.callback(overwrite, alias, alias.clone())
         return func(*args, **kwargs)
-
-
-def _write_back(tensor: Tensor, saved: Tensor) -> None:
-    with torch.inference_mode(tensor.is_inference()):
-        tensor.copy_(saved)
 
 
 def _entries(container: Any) -> list[Any]:

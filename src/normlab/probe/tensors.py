@@ -1,10 +1,11 @@
-"""Find the tensors in whatever a model takes or returns."""
+"""Find the tensors in whatever a model takes or returns, and write saved values back to one."""
 
 import itertools
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 _MOST_OBJECTS = 64  # whose attributes are looked into; a config may lead to a whole program
@@ -23,6 +24,13 @@ def tensors_in(
 
 def examples_in(batch: Any) -> int:
     return next((len(part) for part in tensors_in(batch) if part.ndim), 1)
+
+
+def overwrite(tensor: Tensor, values: Tensor) -> None:
+    """Write in place, also to a tensor that is expanded or was made in inference mode."""
+    once = tuple(slice(None if stride else 1) for stride in tensor.stride())
+    with torch.inference_mode(tensor.is_inference()):
+        tensor[once].copy_(values[once])
 
 
 def _parts(value: Any, objects: Iterator[int]) -> list[Any]:
