@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from normlab.core.paths import is_library
+from normlab.probe.guard import Guard
 
 _FEWEST = 100  # steps; a smaller number is likelier a counter, or a sampler's
 _STEPS = re.compile(r"(?i)((max|num|n|total)_?)?(train(ing)?_)?(steps|iters|iterations|updates)")
@@ -34,8 +35,10 @@ def planned_steps() -> int | None:
         named = (value for name, value in variables if names.fullmatch(name))
         return max((value for value in named if type(value) is int), default=0)
 
-    loaders = [value for _, value in variables if isinstance(value, DataLoader)]
-    batches = max((len(each) for each in loaders if hasattr(each.dataset, "__len__")), default=0)
+    batches = 0
+    for loader in (value for _, value in variables if isinstance(value, DataLoader)):
+        with Guard():  # a stream or a sampler need not know its length
+            batches = max(batches, len(loader))
     hints = (largest(_STEPS), largest(_EPOCHS) * batches)
     return next((steps for steps in hints if steps >= _FEWEST), None)
 

@@ -162,14 +162,14 @@ def _remover(remove):
     return removing
 
 
-def _replace(source, target, **folders):
+def _replace(src, dst, **folders):
     """What is real stays where it is, and is read from there under its new name."""
-    if folders or not (places := _places(source, follows=False)):
-        return _real["replace"](source, target if folders else _link_to_write(target), **folders)
-    (real, shadow), end = places, _link_to_write(target)
+    if folders or not (places := _places(src, follows=False)):
+        return _real["replace"](src, dst if folders else _link_to_write(dst), **folders)
+    (real, shadow), end = places, _link_to_write(dst)
     is_real, is_inside = real is not None and _exists(real), str(end).startswith(_ROOT)
     if _exists(shadow) or not (is_real and is_inside):
-        _real["replace"](_to_write(source, keeps=True, follows=False), end)
+        _real["replace"](_to_write(src, keeps=True, follows=False), end)
     elif _exists(end):
         _real["rmdir" if _is_folder(end) else "unlink"](end)
     if is_real and is_inside:
@@ -380,5 +380,5 @@ def install():
         following if follow_symlinks else os.lstat
     )(path, dir_fd=dir_fd)
     os.symlink = _moved(_real["symlink"], 1, "dst", _link_to_write)
-    os.link = lambda source, target, **_: shutil.copyfile(source, target)
+    os.link = lambda src, dst, **_: shutil.copyfile(src, dst)
     sys.addaudithook(_check_command)
