@@ -10,7 +10,7 @@ from helpers import posix_only, saved
 from torch.utils.data import DataLoader
 
 from normlab.live.launch import watched_environment
-from normlab.live.run_length import planned_steps
+from normlab.live.script_probe import planned_steps
 
 
 def test_a_loader_of_unknown_length_gives_no_hint():
@@ -18,8 +18,8 @@ def test_a_loader_of_unknown_length_gives_no_hint():
         def __iter__(self):
             yield [0, 1]
 
-    script = saved("epochs = 30\nsteps = planned_steps()", "train.py").absolute()
-    given = {"planned_steps": planned_steps}
+    script = saved("epochs = 30\nsteps = update()", "train.py").absolute()
+    given = {"update": lambda: planned_steps()}
     given["bucketed"] = DataLoader(range(40), batch_sampler=Buckets())
     assert runpy.run_path(str(script), given)["steps"] is None
     given["plain"] = DataLoader(range(40), batch_size=4)
