@@ -364,7 +364,7 @@ def test_a_copy_in_mid_warmup_goes_on_as_the_original_would(copied):
 
 
 def test_a_copy_that_is_never_trained_stops_listening(monkeypatch):
-    monkeypatch.setattr("normlab.live.gauge._MOST_STRANGERS", 100)
+    monkeypatch.setattr("normlab.live.warmup._MOST_STRANGERS", 100)
     original, hooks = warmed(depth=1), global_hooks()
     idle = copy.deepcopy(original)
     rates_of(*original, 150)

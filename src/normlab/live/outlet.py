@@ -20,9 +20,9 @@ from normlab.core.errors import describe_exception
 from normlab.core.readings import Finding, Reading, Step, WatchRecord
 from normlab.core.store.folder import PAGE
 from normlab.live import ranks
+from normlab.live.folder import find_earlier
 from normlab.live.launch import MARKER, own_environment
 from normlab.live.loggers import logger_named
-from normlab.live.resuming import find_earlier
 from normlab.live.run import Run
 from normlab.probe.guard import Guard
 from normlab.probe.judging.trouble import MENDABLE

@@ -10,8 +10,7 @@ from torch.optim import Optimizer
 
 from normlab.core.errors import describe_exception
 from normlab.core.readings import Step, WatchRecord
-from normlab.live.capture import Call
-from normlab.live.replay import Replay
+from normlab.live.capture import Call, Replay
 from normlab.probe import internals
 from normlab.probe.aside import CommunicatesError
 from normlab.probe.gain import LossGraph

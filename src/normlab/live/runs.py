@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 from normlab.core.readings import Ending, Step, WatchRecord
 from normlab.live import ranks
 from normlab.live.capture import Call, Capture, leaves_under, owner_of
+from normlab.live.folder import resumed_step
 from normlab.live.outlet import Outlet
 from normlab.live.pilot import Help, Pilot
-from normlab.live.resuming import resumed_step
 from normlab.live.run import Run
 from normlab.live.script_probe import ScriptProbe
 from normlab.probe import internals

@@ -1,9 +1,15 @@
-"""`normlab.watch`: hears of every backward pass and update in the process."""
+"""The watcher, which hears of every backward pass and update in the process.
 
+`normlab.watch` makes one for a `with` block, and `attach` for a process of a launched command.
+"""
+
+import atexit
 import contextlib
 import functools
+import json
 import multiprocessing.util
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -22,7 +28,7 @@ from normlab.core.readings import WatchRecord, WatchStatus
 from normlab.live import ranks
 from normlab.live.capture import Call, leaves_under
 from normlab.live.folder import checked_folder
-from normlab.live.launch import checked_memory
+from normlab.live.launch import SETTINGS, checked_memory
 from normlab.live.loggers import checked_loggers
 from normlab.live.outlet import Outlet
 from normlab.live.pilot import Help, Pilot
@@ -304,6 +310,48 @@ class Watcher:
         if self._stop and self._runs.is_lost:
             self._is_stopping = True
             raise RunLost(1)
+
+
+def attach() -> None:
+    """Watch this process of a launched command, for the rest of its life."""
+    settings = json.loads(os.environ[SETTINGS])
+    if "probe" in settings:
+        runs = Runs(Outlet(False, Path(), progress=False), help=Help(probe=settings["probe"]))
+        _for_good(Watcher(runs))
+        return
+    out, home = settings["out"] and Path(settings["out"]), Path(settings["home"])
+    outlet = Outlet(out, home, log=settings["log"], python=settings["python"])
+    options = {name: settings[name] for name in ("replay", "command")}
+    options["help"] = Help(settings["auto_warmup"], settings["rescue"], settings["memory"], home)
+    watcher = Watcher(Runs(outlet, name=_script_name(), **options), settings["stop"])
+    # The last to register is the first to run, so this comes before the script's loggers close.
+    outlet.on_open = functools.partial(atexit.register, _for_good(watcher))
+
+
+def _for_good(watcher: Watcher) -> Callable[[], None]:
+    """Enters it until the process exits. Returns the exit handler."""
+    watcher.__enter__()
+    leave, exits = sys.exit, list[SystemExit]()
+
+    @functools.wraps(leave)
+    def heard_exit(code: Any = None, /) -> None:
+        """Python does not tell an exit handler the exit code."""
+        exits[:] = [SystemExit(code)]
+        leave(code)
+
+    def at_exit() -> None:
+        error = getattr(sys, "last_value", None) or next(iter(exits), None)
+        watcher.__exit__(None, error, None)
+
+    sys.exit = heard_exit  # type: ignore[assignment]
+    return atexit.register(at_exit)
+
+
+def _script_name() -> str:
+    """The script's file name, such as train.py. `python -c` has none."""
+    path = Path(sys.argv[0] if sys.argv else "")
+    name = path.parent.name if path.name == "__main__.py" else path.name
+    return "" if name.startswith("-") else name
 
 
 def _reaches_weights(loss: Any) -> bool:

@@ -48,7 +48,7 @@ def _attach(_torch):
             spec = importlib.util.spec_from_file_location("normlab", home)
             sys.modules["normlab"] = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(sys.modules["normlab"])
-        from normlab.live.attach import attach
+        from normlab.live.watcher import attach
 
         attach()
     except Exception as error:
