@@ -22,8 +22,10 @@ from normlab.probe import internals
 from normlab.probe.controller import (
     WARMING,
     RateController,
+    as_list,
     has_rates,
     highest_rate,
+    inner_optimizer,
     once_gradients_are_in,
 )
 from normlab.probe.ramp import Ramp
@@ -63,8 +65,8 @@ class AutoWarmup(LRScheduler):
         *,
         progress: bool = True,
     ) -> None:
-        self._optimizers = [*map(_unwrapped, _as_list(optimizer))]
-        self._decays: list[LRScheduler] = _as_list(decay)
+        self._optimizers = [*map(inner_optimizer, as_list(optimizer))]
+        self._decays: list[LRScheduler] = as_list(decay)
         _check(self._optimizers, model, self._decays)
         self.optimizer, self.last_epoch = self._optimizers[0], 0
         self.base_lrs = [g.setdefault("initial_lr", float(g["lr"])) for g in self._groups]
@@ -130,7 +132,7 @@ class AutoWarmup(LRScheduler):
                 "This state is not an AutoWarmup's. If that run's warmup was over, go on with its "
                 "own scheduler."
             )
-        decays = state_dict.get("decays") or _as_list(state_dict.get("decay"))
+        decays = state_dict.get("decays") or as_list(state_dict.get("decay"))
         if len(decays) != len(self._decays):
             raise InputError("Make the AutoWarmup as it was when saved: with a decay, or without.")
         for decay, state in zip(self._decays, decays, strict=True):
@@ -147,17 +149,18 @@ class AutoWarmup(LRScheduler):
         return self._warmup.before_update(optimizer, highest_rate(self._optimizers))
 
     def after_update(self, is_on_time: bool) -> None:
-        ramp, news, was_done = self._ramp, self._warmup.news, self._ramp.is_done
-        steps = len(ramp.shares)
+        ramp, was_done, steps = self._ramp, self._ramp.is_done, len(self._ramp.shares)
         self._warmup.after_update(is_on_time)
         if ramp.is_done and not was_done:
-            news.append(how_it_went(ramp))
+            self._say(how_it_went(ramp))
             WARMING.difference_update(self._optimizers)
         if self._progress and not self._farewell and len(ramp.shares) > steps and not ranks.rank():
             self._farewell = weakref.finalize(self, _say_if_unfinished, ramp)
             self._hooks.callback(self._farewell.detach)
-        while self._progress and news:
-            ranks.say(news.pop(0))
+
+    def _say(self, text: str) -> None:
+        if self._progress:
+            ranks.say(text)
 
     @property
     def _groups(self) -> list[dict[str, Any]]:
@@ -166,7 +169,7 @@ class AutoWarmup(LRScheduler):
     def _attach(self) -> None:
         if self._ramp.is_done:
             return
-        self._warmup = Warmup(self._model, self._ramp)
+        self._warmup = Warmup(self._model, self._ramp, self._say)
         self._controller = RateController(self, self._optimizers)
         self._farewell = None
         before, after = map(torch.compiler.disable, (self._before_step, self._after_step))
@@ -189,9 +192,9 @@ class AutoWarmup(LRScheduler):
             self._controller.after_step()
 
     def _migrate_rates(self) -> None:
-        """Release 0.1.0 saved lowered rates in the optimizer, and the full ones in its own state.
+        """Put back the full rates, which release 0.1.0 saved apart from a lowered optimizer's.
 
-        The two may be loaded in either order.
+        The two states may be loaded in either order.
         """
         for index, group in enumerate(self._groups):
             if group.get(_LOWERED):
@@ -243,19 +246,12 @@ def _check(optimizers: list[Any], model: Any, decays: list[Any]) -> None:
         if not has_rates(optimizer):
             name = type(optimizer).__name__
             raise InputError(f"This {name} sets its own rate. Give it one, as `lr`.")
-    if any(_unwrapped(getattr(decay, "optimizer", None)) not in optimizers for decay in decays):
+    if any(
+        inner_optimizer(getattr(decay, "optimizer", None)) not in optimizers for decay in decays
+    ):
         raise InputError(
             "`decay` must be a scheduler of the same optimizer. For a function of the step, pass "
             "torch.optim.lr_scheduler.LambdaLR(optimizer, function)."
         )
     if any(optimizer in WARMING for optimizer in optimizers):
         raise InputError("This optimizer already has an AutoWarmup. Make both anew.")
-
-
-def _as_list(given: Any) -> list[Any]:
-    return [*given] if isinstance(given, list | tuple) else [given] * (given is not None)
-
-
-def _unwrapped(optimizer: Any) -> Any:
-    """Accelerate and Lightning hand out wrappers, and it is the inner optimizer that steps."""
-    return getattr(optimizer, "optimizer", optimizer)

@@ -23,7 +23,7 @@ from normlab.probe.aside import SidePass
 from normlab.probe.guard import Guard
 from normlab.probe.monitor import FEWEST_EXAMPLES
 from normlab.probe.recorder import Recorder
-from normlab.probe.tensors import examples_in, tensors_in
+from normlab.probe.tensors import device_of, examples_in, tensors_in
 
 _MOST_CALLS, _MOST_OF_A_MODULE = 64, 4  # kept between two backward passes
 
@@ -41,7 +41,7 @@ class Call:
         return examples_in([self.args, self.kwargs])
 
     def copied(self) -> Self:
-        """Safe from a loader that reuses its tensors, and from a model that edits its inputs."""
+        """A copy, safe from a loader that reuses its tensors and a model that edits its inputs."""
         given = self.args, self.kwargs
         copies: dict[int, Any] = {id(each): each.detach().clone() for each in tensors_in(given)}
         copies |= {id(m): m for m in internals.tree_leaves(given) if isinstance(m, nn.Module)}
@@ -49,11 +49,8 @@ class Call:
         return replace(self, args=args, kwargs=kwargs, recorder=None)
 
     def repeat(self) -> Any:
-        """Call the model again, aside.
-
-        Autocast's cache is off, since the loop would read from it.
-        """
-        call, kind = self.copied(), _device_type(self.module)
+        """Call the model again, without autocast's cache, from which the loop would read."""
+        call, kind = self.copied(), device_of(self.module).type
         with torch.autocast(kind, call.autocast, call.autocast is not None, cache_enabled=False):
             return internals.unwrapped(self.module)(*call.args, **call.kwargs)
 
@@ -70,7 +67,7 @@ class _After:
         self.then(kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Ctrl-C leaves it on the model, which may then be saved. A copy does nothing."""
+        """Pickle as a hook that does nothing: Ctrl-C leaves it on a model that is then saved."""
         return functools.partial, (logging.getLogger().log, logging.NOTSET)
 
 
@@ -115,10 +112,7 @@ class Capture:
         return current is self._thread
 
     def arm(self, is_armed: bool) -> None:
-        """Put the hook in place.
-
-        Once compiled code has met it, it stays, to avoid compiling again.
-        """
+        """Put the hook in or take it out. It stays once compiled code has a guard on it."""
         if is_armed != self._is_armed:
             self._is_armed = is_armed
             self._resume()
@@ -161,7 +155,7 @@ class Capture:
     def _catch(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if not self._is_trained_here(module):
             return
-        kind = _device_type(module)
+        kind = device_of(module).type
         is_cast = kind != "meta" and torch.is_autocast_enabled(kind)
         call = Call(module, args, {}, torch.get_autocast_dtype(kind) if is_cast else None)
         if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks of its own
@@ -201,7 +195,7 @@ class Capture:
         self.calls.append(replace(call, args=given[0], kwargs=given[1]))
 
     def _direct_call(self, call: Call) -> Call:
-        """`model.forward(x)` runs no hook, so such a call around this one is read off the stack."""
+        """The call, or a `model.forward(x)` around it, which runs no hook but is on the stack."""
         for frame, _ in traceback.walk_stack(None):
             if frame.f_code.co_name != "forward" or not frame.f_code.co_argcount:
                 continue
@@ -218,33 +212,32 @@ class Capture:
 
 
 class Replay:
+    """Runs a live model again on batches that it has had, for `--replay` and the warmup."""
+
     def __init__(self, model: nn.Module, is_alone: bool) -> None:
-        self.probe = SidePass(internals.unwrapped(model), is_alone=is_alone)
+        self.side_pass = SidePass(internals.unwrapped(model), is_alone=is_alone)
         self.calls: list[Call] = []
         self._is_sharded = internals.is_sharded(model)
 
     def offer(self, call: Call) -> None:
-        """Keeps the first calls, until they hold enough examples to compare."""
+        """Keep the first calls, until they hold enough examples to compare."""
         # Every rank must run a sharded model equally often, whatever its own batches hold.
-        if sum(each.examples for each in self.calls) >= (
-            2 if self._is_sharded else FEWEST_EXAMPLES
-        ):
+        enough = 2 if self._is_sharded else FEWEST_EXAMPLES
+        if sum(each.examples for each in self.calls) >= enough:
             return
         given = tensors_in([call.args, call.kwargs])
         if self._is_sharded or not any(each.isnan().any() for each in given):
             self.calls.append(call.copied())
 
     def listen(self) -> list[Recorder]:
-        return self.probe.listen(call.repeat for call in self.calls)
+        return self.side_pass.listen(call.repeat for call in self.calls)
 
     def origin_of_nan(self, call: Call) -> str:
         """The first module whose output is not finite on this call."""
-        given = [
-            *tensors_in([call.args, call.kwargs])
-        ]  # after the first, masks may hold infinities
+        given = [*tensors_in([call.args, call.kwargs])]  # all but the first may be masks, with inf
         if not _is_finite(given[:1]) or any(tensor.isnan().any() for tensor in given):
             return "The model's input is already not finite."
-        names = {module: name for name, module in self.probe.model.named_modules()}
+        names = {module: name for name, module in self.side_pass.model.named_modules()}
         origins: list[str] = []
 
         def check(module: nn.Module, inputs: Any, output: Any) -> None:
@@ -253,7 +246,7 @@ class Replay:
                 where = "in" if _is_finite(inputs) else "just before"
                 origins.append(f"It first arises {where} {name} ({type(module).__name__}).")
 
-        with self.probe.running(), nn.modules.module.register_module_forward_hook(check):
+        with self.side_pass.running(), nn.modules.module.register_module_forward_hook(check):
             is_sound = _is_finite(call.repeat())
         if origins and not is_sound:
             return origins[0]
@@ -277,7 +270,7 @@ def leaves_under(loss: Tensor) -> set[Tensor]:
 
 
 def owner_of(weights: set[Tensor]) -> nn.Module | None:
-    """The smallest module with the most of them, for a model whose call was not seen."""
+    """The smallest module with the most of these weights, for a model whose call was not seen."""
     if not weights:
         return None
     modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
@@ -290,11 +283,7 @@ def owner_of(weights: set[Tensor]) -> nn.Module | None:
     return best if best is not None and shares[best][0] else None
 
 
-def _device_type(module: nn.Module) -> str:
-    return next((weight.device.type for weight in module.parameters()), "cpu")
-
-
 def _is_relay(module: nn.Module) -> bool:
-    """DDP, and a Lightning module whose `forward` stands for `training_step` under DDP."""
+    """True for DDP, and a Lightning module whose `forward` stands for `training_step` under DDP."""
     is_redirected = "forward" in vars(module) and hasattr(module, "training_step")
     return is_redirected or isinstance(module, nn.parallel.DistributedDataParallel)

@@ -20,7 +20,7 @@ _NEAR = 0.25  # of the way from the last loss back to the first
 
 
 def checked_folder(out: str | Path) -> Path:
-    """Absolute, since a script may change its working folder."""
+    """The folder as an absolute path, since a script may change its working folder."""
     store = Store(user_path(out).absolute())
     store.check_usable(store.watch_path)
     check_outputs(store, [PAGE, "results.json", "results.csv"])
@@ -28,7 +28,7 @@ def checked_folder(out: str | Path) -> Path:
 
 
 def stored_record(store: Store) -> WatchRecord:
-    """Release 0.1.0 stored the whole command line, which is cleared of secrets here."""
+    """Read a record, and clear its command of the secrets that release 0.1.0 stored."""
     try:
         record = WatchRecord.of(read_document(store.watch_path))
     except DamagedFileError as error:
@@ -64,7 +64,7 @@ def _refuse() -> None:
 
 @contextlib.contextmanager
 def claimed(folder: Path) -> Iterator[Store]:
-    """Holds the folder for one watcher. A second one gets a folder inside it."""
+    """Hold the folder for one watcher. A second one gets a folder inside it."""
     with contextlib.ExitStack() as lock:
         store = Store(folder)
         try:
@@ -75,7 +75,7 @@ def claimed(folder: Path) -> Iterator[Store]:
 
 
 def set_aside(store: Store) -> Store:
-    """Moves an earlier run's record and files into a folder of their own."""
+    """Move an earlier run's record and files into a folder of their own."""
     aside = Store(new_folder(store.out, "earlier"))
     with writing(aside.out):
         move_outputs(store, aside)

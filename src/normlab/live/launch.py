@@ -27,7 +27,7 @@ _STARTUP = str(Path(__file__).with_name("startup"))
 def launch(
     words: Sequence[str], out: str | None, log: str, memory: float | None, **switches: bool
 ) -> int:
-    """`words` are a Python script, `-m MODULE` or any command, with the arguments."""
+    """Run `words` watched: a Python script, `-m MODULE` or any command, with its arguments."""
     program, command = resolved(words, "watch")
     loggers = checked_loggers(log)
     flags = ["--out", out or ""] * (out is not None)
@@ -62,9 +62,7 @@ def launch(
 
 
 def watched_environment(settings: Mapping[str, object]) -> dict[str, str]:
-    """The environment for a command whose Python processes are to attach a watcher with these
-    settings.
-    """
+    """The environment in which a command's Python processes attach a watcher with `settings`."""
     return os.environ | {
         SETTINGS: json.dumps(settings),
         "NORMLAB_STARTUP": _STARTUP,

@@ -7,7 +7,6 @@ from typing import Any
 
 from normlab.core.errors import InputError, suggest
 
-LOGGERS = ("wandb", "tensorboard")
 _WRITER_MODULES = ("torch.utils.tensorboard.writer", "tensorboardX.writer")
 
 
@@ -19,7 +18,7 @@ def checked_loggers(log: str | Sequence[str]) -> list[str]:
 
 
 class Wandb:
-    """The measures have a step axis of their own, so the script's step is never moved."""
+    """Logs on a step axis of its own, so that the script's step is never moved."""
 
     missing = "no run of wandb's was open. Call wandb.init() in the script"
 
@@ -27,7 +26,7 @@ class Wandb:
         self._run: Any = None
 
     def log(self, step: int, values: Mapping[str, float], texts: Mapping[str, str]) -> bool:
-        """Returns whether there was anywhere to log to."""
+        """Log, and return whether there was anywhere to log to."""
         run = getattr(sys.modules.get("wandb"), "run", None)
         if run is None:
             return False
@@ -70,5 +69,4 @@ def _open_writer() -> Any:
     return next((each for each in holders if type(each) in kinds and _is_open(each)), None)
 
 
-def logger_named(name: str) -> Wandb | TensorBoard:
-    return Wandb() if name == "wandb" else TensorBoard()
+LOGGERS: dict[str, type[Wandb | TensorBoard]] = {"wandb": Wandb, "tensorboard": TensorBoard}

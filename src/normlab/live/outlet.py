@@ -22,7 +22,7 @@ from normlab.core.store.folder import PAGE
 from normlab.live import ranks
 from normlab.live.folder import find_earlier
 from normlab.live.launch import MARKER, own_environment
-from normlab.live.loggers import logger_named
+from normlab.live.loggers import LOGGERS
 from normlab.live.run import Run
 from normlab.probe.guard import Guard
 from normlab.probe.judging.trouble import MENDABLE
@@ -46,7 +46,7 @@ class Outlet:
         self.new_findings: list[Finding] = []  # for whoever asked to hear of them
         self.on_open: Callable[[], object] = lambda: None
         self._out, self._home, self._progress, self._python = out, home, progress, python
-        self._loggers = {name: logger_named(name) for name in log}
+        self._loggers = {name: LOGGERS[name]() for name in log}
         self._unused_loggers = set(log)
         self._scribe: subprocess.Popen[bytes] | None = None
         self._runs, self._is_open, self._next_news = 1, False, 0.0
@@ -83,7 +83,7 @@ class Outlet:
         return earlier, step
 
     def continue_from(self, earlier: WatchRecord, step: int) -> None:
-        """Has the files written. The next update goes on in the same folder."""
+        """Have the files written, and let the next update go on from `step` in the same folder."""
         if self._is_open:
             self._close_run()
         self._is_open, self._kept = False, step
@@ -91,7 +91,7 @@ class Outlet:
         self._rescues = len(earlier.rescues)
 
     def update(self, run: Run) -> None:
-        """Passes on whatever is new. It is called at every step."""
+        """Pass on whatever is new. This is called at every step."""
         record = run.record
         if not self._is_open and (record.steps or record.findings):
             self._open(run)
@@ -109,7 +109,7 @@ class Outlet:
             self._read_answer()
         sent = self._reading.step if self._reading else -1
         new = [reading for reading in record.readings if reading.step > sent]
-        self._send(record=_as_json(record, new), is_urgent=is_urgent)
+        self._send(record=vars(record) | {"readings": new}, is_urgent=is_urgent)
         self._reading = latest
         if not self._is_answer_due:
             self._next_news = time.monotonic() + _SECONDS_BETWEEN_NEWS
@@ -150,7 +150,7 @@ class Outlet:
         self._scribe, self._is_answer_due = None, False
 
     def _tell_findings(self, record: WatchRecord, is_rescued: bool) -> None:
-        """A habit of the loop is said once. What strikes and passes is said each time."""
+        """Say a habit of the loop once, and what strikes and passes each time."""
         known = {(each.code, each.step): each for each in self._findings}
         back = None
         for finding in record.findings:
@@ -166,12 +166,8 @@ class Outlet:
             self.say(rescue.message)
         self._rescues = len(record.rescues)
         is_rewound = any(each.step == back and each.back_to is not None for each in record.rescues)
-        if (
-            back
-            and not is_rewound
-            and record.status in ("learning", "plateau", "unknown")
-            and self._progress
-        ):
+        is_well = record.status in ("learning", "plateau", "unknown")
+        if back and is_well and not is_rewound and self._progress:
             ranks.say(f"By step {back:,} the run has come back.")
         self._findings = [*record.findings]
 
@@ -199,7 +195,7 @@ class Outlet:
                 Path(marker).touch()
         out = self._out and (self._out / f"run-{self._runs}" if self._runs > 1 else self._out)
         place = {"out": self._folder or out, "home": self._home, "kept": self._kept}
-        self._ask(open=place, record=_as_json(run.record, run.record.readings))
+        self._ask(open=place, record=run.record)
         self._next_news = time.monotonic() + _SECONDS_BETWEEN_NEWS
 
     def _close_run(self) -> None:
@@ -207,7 +203,7 @@ class Outlet:
         self._read_answer()
 
     def _ask(self, **message: Any) -> None:
-        """The answer is read later, so that the training does not wait for the scribe's start."""
+        """Send a message whose answer is read later, so as not to wait for the scribe's start."""
         if self._out is False:
             return
         self._read_answer()
@@ -247,7 +243,3 @@ class Outlet:
 
 def _plain(value: object) -> object:
     return vars(value) if is_dataclass(value) else str(value)
-
-
-def _as_json(record: WatchRecord, readings: Sequence[Reading]) -> dict[str, Any]:
-    return vars(record) | {"readings": readings}

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
 
 from normlab.live import ranks
@@ -40,11 +39,11 @@ class Help:
 
 
 class Pilot:
-    """Every rank has one."""
+    """Steers one run's rate, by its automatic warmup and its rescue. Every rank has one."""
 
     def __init__(self, run: Run, help: Help) -> None:
-        self._run, self._help, self._controller = run, help, RateController(self)
-        self._rescuer: Rescuer | None = None
+        self.run, self._help, self._controller = run, help, RateController(self)
+        self.rescuer: Rescuer | None = None
         self._warmup: Warmup | None = None
         self._order, self._scaler = Order(), None
         self._has_begun = self._is_refused = self._has_stepped = False
@@ -55,72 +54,68 @@ class Pilot:
 
     @property
     def can_rescue(self) -> bool:
-        if self._rescuer is None:
+        if self.rescuer is None:
             return self._help.rescue and not self._has_begun
-        return self._rescuer.triage.has_hope
+        return self.rescuer.triage.has_hope
 
     def before_step(self, optimizer: Optimizer, is_inner: bool) -> None:
-        """An inner optimizer is stepped by another, which hands it the rate."""
+        """Set the rate for a step. An inner optimizer has it from the one that steps it."""
         self._has_stepped = True
         if not self._has_begun and not is_inner:
             self._begin(optimizer)
         if not is_inner and self._groups.get(optimizer) != len(optimizer.param_groups):
             self._take_new_weights(optimizer)
-        if self._rescuer:
-            self._rescuer.before_step(optimizer, is_inner, self._scaler)
+        if self.rescuer:
+            self.rescuer.before_step(optimizer, is_inner, self._scaler)
         if not (self._is_refused or is_inner) and has_rates(optimizer):
             self._controller.before_step(optimizer)
 
     def after_step(self, optimizer: Optimizer, is_inner: bool) -> None:
-        if self._rescuer:
-            self._rescuer.after_step(optimizer, is_inner)
+        if self.rescuer:
+            self.rescuer.after_step(optimizer, is_inner)
         if not is_inner:
             self._controller.after_step()
 
     @contextlib.contextmanager
     def scaled_step(self, scaler: Any, optimizer: Optimizer) -> Iterator[None]:
-        """Around a gradient scaler's step. One that it skips is still an occasion to decide."""
+        """Surround a gradient scaler's step: one that it skips is still an occasion to decide."""
         self._has_stepped, self._scaler = False, scaler
         yield
         if not (self._has_stepped or self._is_refused) and optimizer in self._controller.optimizers:
             self._controller.before_step(optimizer)
             self._controller.after_step()
 
-    def take_clipped(self, norm: Tensor, limit: float) -> None:
-        if self._rescuer:
-            self._rescuer.clipped.append((self._run.passes, norm, limit))
-
-    def take_strangers_step(self) -> None:
-        if self._rescuer:
-            self._rescuer.take_strangers_step()
-
     def refuse(self, reason: str) -> None:
         self._has_begun = self._is_refused = True
-        self.close()
+        self._let_go()
         flags = ["--auto-warmup"] * self._help.auto_warmup + ["--rescue"] * self._help.rescue
-        self._run.warn(f"This run is only watched, despite {' and '.join(flags)}: {reason}.")
+        self.run.warn(f"This run is only watched, despite {' and '.join(flags)}: {reason}.")
 
     def close(self) -> None:
-        if self._run.monitor.steps and not self._has_begun:
+        if self.run.monitor.steps and not self._has_begun:
             self.refuse("no torch optimizer updates the model's own weights")
+        self._let_go()
+
+    def _let_go(self) -> None:
         self._controller.release()
         self._end_warmup()
-        if self._rescuer:
-            self._rescuer.end_phase(starts_over=False)
-        self._rescuer, self._run.is_in_good_hands = None, False
+        if self.rescuer:
+            self.rescuer.end_phase(starts_over=False)
+        self.rescuer, self.run.is_in_good_hands = None, False
 
     def before_update(self, optimizer: Optimizer) -> float | None:
         """Give the rate controller the share of the script's rate for the coming update."""
-        rescuer, warmup, optimizers = self._rescuer, self._warmup, self._controller.optimizers
+        rescuer, warmup, optimizers = self.rescuer, self._warmup, self._controller.optimizers
         if not warmup and not (rescuer and rescuer.is_consulted):
             return 1.0
         rate = highest_rate(optimizers)
         if rescuer and rescuer.is_consulted:
             is_overflow = not self._has_stepped or bool(getattr(optimizer, "found_inf", None))
-            turn = Turn(self._run.next_step, rate, self._applied, is_overflow, bool(warmup))
-            turn = turn._replace(is_planned=rate <= 1.1 * planned_rate(optimizers))
-            if warmup and warmup.ramp.foothold:
-                turn = turn._replace(foothold=warmup.ramp.foothold * warmup.ramp.peak)
+            is_planned = rate <= 1.1 * planned_rate(optimizers)
+            turn = Turn(self.run.next_step, rate, self._applied, is_overflow, is_planned)
+            if warmup:
+                foothold = warmup.ramp.foothold and warmup.ramp.foothold * warmup.ramp.peak
+                turn = turn._replace(is_warming=True, foothold=foothold)
             self._order = rescuer.consult(optimizer, optimizers, turn)
         if self._order.skips:
             return None
@@ -134,18 +129,16 @@ class Pilot:
         order, self._order = self._order, Order()
         if warmup := self._warmup:
             warmup.after_update(is_on_time)
-            while warmup.news:
-                self._run.warn(warmup.news.pop(0))
             if warmup.ramp.is_done:
                 self._end_warmup()
-        if order.back_to is not None and self._rescuer:
-            self._rescuer.restore(order.back_to)
+        if order.back_to is not None and self.rescuer:
+            self.rescuer.restore(order.back_to)
             self._applied = 0.0
         if order.climbs:
             self._start_warmup(Ramp(lowest_foothold=_LOWEST_FOOTHOLD))
 
     def _begin(self, optimizer: Optimizer) -> None:
-        self._has_begun, help, model = True, self._help, self._run.monitor.model
+        self._has_begun, help, model = True, self._help, self.run.monitor.model
         if not ranks.are_all_here(_SECONDS_TO_MEET):
             self.refuse("not every rank has a watcher on a model that it trains")
         elif ranks.is_distributed() and internals.is_joining():
@@ -157,16 +150,14 @@ class Pilot:
             if help.auto_warmup and not is_warm:
                 self._start_warmup(Ramp())
             if help.rescue and model is not None:
-                self._rescuer = Rescuer(self._run, model, help.memory, help.folder)
+                self.rescuer = Rescuer(self.run, model, help.memory, help.folder)
 
     def _take_new_weights(self, optimizer: Optimizer) -> None:
-        """A new optimizer or group begins a new phase, and no rescue goes back across that."""
-        run, weights = self._run, {*map(id, weights_in(optimizer))}
+        """Begin a phase for a new optimizer or group. No rescue goes back across that."""
+        run, weights = self.run, {*map(id, weights_in(optimizer))}
         is_replacement = optimizer not in self._groups and not self._trained.isdisjoint(weights)
-        self._groups[optimizer], self._trained = (
-            len(optimizer.param_groups),
-            self._trained | weights,
-        )
+        self._groups[optimizer] = len(optimizer.param_groups)
+        self._trained |= weights
         length, model = run.monitor.steps - self._phase_began, run.monitor.model
         if self._is_refused or model is None or (length <= 1 and not is_replacement):
             return
@@ -178,20 +169,20 @@ class Pilot:
                 self._end_warmup()
             if self._help.auto_warmup and not self._warmup and length >= _SHORTEST_PHASE:
                 self._start_warmup(Ramp())
-        if (rescuer := self._rescuer) and rescuer.is_consulted:
+        if (rescuer := self.rescuer) and rescuer.is_consulted:
             rescuer.end_phase(is_replacement)
-            self._rescuer = Rescuer(run, model, self._help.memory, self._help.folder)
+            self.rescuer = Rescuer(run, model, self._help.memory, self._help.folder)
 
     def _start_warmup(self, ramp: Ramp) -> None:
         if self._warmup:
             self._warmup.gauge.stop()
-        if (model := self._run.monitor.model) is not None:
-            self._warmup = Warmup(model, ramp)
-            self._run.monitor.setup.has_auto_warmup = True
+        if (model := self.run.monitor.model) is not None:
+            self._warmup = Warmup(model, ramp, self.run.warn)
+            self.run.monitor.setup.has_auto_warmup = True
 
     def _end_warmup(self) -> None:
         if warmup := self._warmup:
             warmup.gauge.stop()
             self._warmup = None
-            if not self._run.record.rescues:  # else the advice tells of it
-                self._run.warn(how_it_went(warmup.ramp))
+            if not self.run.record.rescues:  # else the advice tells of it
+                self.run.warn(how_it_went(warmup.ramp))

@@ -24,7 +24,7 @@ def is_distributed() -> bool:
 
 
 def rank() -> int:
-    """A launcher sets both variables. RANK alone may be anything, such as a LoRA's."""
+    """This process's rank. Without a launcher's WORLD_SIZE, RANK may be a LoRA's."""
     if is_distributed():
         return distributed.get_rank()
     return int(os.environ.get("RANK", 0)) if "WORLD_SIZE" in os.environ else 0
@@ -59,9 +59,8 @@ def are_all_here(seconds: float) -> bool:
     while arrived < everyone and time.monotonic() < deadline:
         time.sleep(0.01)
         arrived = store.add(key, 0)
-    return bool(
-        store.compare_set(f"{key}/met", "", "yes" if arrived >= everyone else "no") == b"yes"
-    )
+    answer = store.compare_set(f"{key}/met", "", "yes" if arrived >= everyone else "no")
+    return bool(answer == b"yes")
 
 
 def device_for(model: nn.Module) -> torch.device:
@@ -79,7 +78,7 @@ def summed(values: list[float], device: torch.device) -> list[float]:
 
 
 def from_first(value: ValueT, device: torch.device) -> ValueT:
-    """Rank 0's, on every rank."""
+    """Rank 0's value, on every rank."""
     values = [value]
     if is_distributed():
         distributed.broadcast_object_list(values, 0, device=device)

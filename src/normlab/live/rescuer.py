@@ -26,17 +26,17 @@ _STEPS_OF_A_TURN = 16  # a stranger that steps more rarely may be a probe that a
 class Rescuer:
     def __init__(self, run: Run, model: nn.Module, memory: float | None, folder: Path) -> None:
         """`memory` is in gigabytes."""
-        self.triage = Triage(run.record)
+        self.triage = Triage(run.record, run.warn)
         self.is_consulted = True  # alike on all ranks: they exchange an order at each update
         self._run, self._device = run, ranks.device_for(model)
         self._copies = 1 if internals.is_sharded(model) else ranks.count()  # of each gradient
         self._states: States | None = States(model, memory and memory * 1e9, folder)
         # Each call of clip_grad_norm_: the backward passes until then, the norm and the limit.
-        self.clipped = deque[tuple[int, Tensor, float]](maxlen=8)
+        self._clipped = deque[tuple[int, Tensor, float]](maxlen=8)
         self._trouble = ""  # why this rank's states cannot be relied on
         self._opening: str | None = None  # the sentence about the states
         self._groups: dict[tuple[int, bool], list[dict[str, Any]]] = {}  # before a step
-        self._has_scaler = self._has_met_stranger = False
+        self._has_scaler = self.has_met_stranger = False
         self._share, self._last_stranger = 1.0, 0
 
     def before_step(self, optimizer: Optimizer, is_inner: bool, scaler: Any) -> None:
@@ -49,28 +49,25 @@ class Rescuer:
                     self._opening = states.open()
 
     def after_step(self, optimizer: Optimizer, is_inner: bool) -> None:
-        self.clipped.clear()
+        self._clipped.clear()
         if (groups := self._groups.pop((id(optimizer), is_inner), None)) and self._states:
             self._states.note_changes(optimizer, groups)
 
-    def take_strangers_step(self) -> None:
-        self._has_met_stranger = True
+    def take_clipping(self, norm: Tensor, limit: float) -> None:
+        self._clipped.append((self._run.passes, norm, limit))
 
     def consult(self, first: Optimizer, optimizers: Iterable[Optimizer], turn: Turn) -> Order:
-        """Ask the triage before an update, in which `first` steps first.
-
-        It waits for the device.
-        """
+        """Get the order for an update in which `first` steps first. This waits for the device."""
         run, order = self._run, Order(self._share)
-        if self._has_met_stranger:
+        if self.has_met_stranger:
             if run.monitor.steps - self._last_stranger <= _STEPS_OF_A_TURN:
                 self._trouble = self._trouble or "another model or optimizer takes turns with it"
-            self._has_met_stranger, self._last_stranger = False, run.monitor.steps
+            self.has_met_stranger, self._last_stranger = False, run.monitor.steps
         norm = 0.0
         if self._states:
             with Guard(self._note_fault):  # a scaler unscales one optimizer's gradients at a time
                 norm = self._gradient_norm([first] if self._has_scaler else [*optimizers])
-        self.clipped.clear()
+        self._clipped.clear()
         turn = turn._replace(gradient_norm=math.sqrt(self._agree(norm) / self._copies))
         if self._opening and self._states and run.monitor.steps:  # every optimizer is known by now
             run.warn(self._opening)
@@ -79,8 +76,6 @@ class Rescuer:
             with Guard(self._note_fault):
                 run.monitor.collect()
                 order = self.triage.order(run.judge, turn)
-            while self.triage.news:
-                run.warn(self.triage.news.pop(0))
         order = self._prepared(ranks.from_first(order, self._device), turn)
         self._share, self.is_consulted = order.share, bool(self._states) or order.share != 1
         run.is_in_good_hands = self.triage.has_hope
@@ -130,11 +125,8 @@ class Rescuer:
         return order
 
     def _gradient_norm(self, optimizers: list[Optimizer]) -> float:
-        """The gradient's norm as the update will see it.
-
-        A script that clips has found it already.
-        """
-        if found := [(float(n), limit) for at, n, limit in self.clipped if at == self._run.passes]:
+        """The gradient's norm as the update will see it. A script that clips has found it."""
+        if found := [(float(n), limit) for at, n, limit in self._clipped if at == self._run.passes]:
             return math.hypot(*(min(n, limit) if math.isfinite(n) else n for n, limit in found))
         gradients = [weight.grad for weight in weights_in(*optimizers)]
         if not (shards := [internals.local(each) for each in gradients if each is not None]):

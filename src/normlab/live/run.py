@@ -33,8 +33,7 @@ class Run:
         ran: Sequence[nn.Module],
         find_earlier: Callable[["Run", Step], tuple[WatchRecord, int] | None],
     ) -> None:
-        """`ran` are the modules of its first pass. `find_earlier` gives a record that this run
-        continues, and from which step."""
+        """`ran` are its first pass's modules. `find_earlier` gives a record and step to resume."""
         self.monitor = monitor = Monitor(model, self._on_step, ran)
         self.judge = Judge(monitor.stack_ends, monitor.block_names)
         self.record, self.passes, self.reaches_inputs = record, 0, False
@@ -69,18 +68,15 @@ class Run:
     def take_pass(self, loss: LossGraph, calls: Sequence[Call]) -> None:
         self.passes += 1
         self._passes_to_examine -= self._passes_to_examine > 0
-        model, replayed = self.monitor.model, list[Recorder]()
+        model, replayed, origin = self.monitor.model, list[Recorder](), ""
         own = [call for call in calls if internals.unwrapped(call.module) is model]
-        origin = ""
         if self.replay:
             with Guard(self._end_replay):
                 replayed, origin = self._replayed(self.replay, loss, own)
         recorder = own[-1].recorder if own else None
         if recorder and recorder.trouble:
             self.warn(f"Part of the forward pass could not be measured. {recorder.trouble}.")
-        self.monitor.take_pass(loss, recorder, replayed)
-        if origin:
-            self.monitor.take_origin(origin)
+        self.monitor.take_pass(loss, recorder, replayed, origin)
 
     def warn(self, text: str) -> None:
         if text not in self.warnings:
@@ -94,7 +90,7 @@ class Run:
     def _replayed(
         self, replay: Replay, loss: LossGraph, calls: Sequence[Call]
     ) -> tuple[list[Recorder], str]:
-        """Run the first batch again, if that is asked for. It waits for the device."""
+        """The passes of a replay that is due, and where a NaN arose. This waits for the device."""
         for call in calls[:1]:
             replay.offer(call)
         is_new = not any(finding.code == "non-finite" for finding in self.judge.findings)
@@ -152,7 +148,7 @@ class Run:
                 self._name_gaps()
 
     def _name_gaps(self) -> None:
-        """Names once what cannot be measured."""
+        """Name once what cannot be measured."""
         if self._has_named_gaps or not self.record.steps:
             return
         self._has_named_gaps, monitor = True, self.monitor

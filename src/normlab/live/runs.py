@@ -31,6 +31,8 @@ _MOST_RECORDERS = 16  # between two backward passes; more are a validation witho
 
 
 class Runs:
+    """Follows the current run, and at most one rival that may be the next."""
+
     def __init__(
         self,
         outlet: Outlet,
@@ -48,7 +50,7 @@ class Runs:
         self._model, self._optimizers, self._inputs = model, optimizers, inputs
         self._modules = set(model.modules()) if model is not None else None
         self._replays, self._help = replay, help
-        self._pilots: dict[Run, Pilot] = {}
+        self._pilots: dict[Run | None, Pilot] = {}
         self._steered = weakref.WeakKeyDictionary[Optimizer, Pilot]()
         self._is_follower = False  # a rank other than 0, which runs only for a pilot's sake
         self.current: Run | None = None
@@ -70,9 +72,7 @@ class Runs:
         self.capture.arm(False)
 
     def leave_to_parent(self) -> None:
-        """Start afresh after a fork: a loader's worker is left alone, and a child that trains is
-        watched.
-        """
+        """After a fork, leave a loader's worker alone, and watch a child that trains by itself."""
         if self.current:
             self.go_idle()
         self.current = self._rival = None
@@ -98,33 +98,26 @@ class Runs:
     @property
     def is_lost(self) -> bool:
         """Whether the run has failed, and no rescue is to come."""
-        pilot = self._pilots.get(self.current) if self.current else None
+        pilot = self._pilots.get(self.current)
         is_left = self.is_idle or self._is_follower or (pilot and pilot.can_rescue)
         return self.record.status in ("collapsed", "diverged") and not is_left
 
     def pilot_of(self, optimizer: Optimizer) -> Pilot | None:
-        """The optimizer's pilot.
-
-        It goes on even if watching ends, since a lowered rate must stay low.
-        """
+        """The optimizer's pilot, also once watching has ended: a lowered rate must stay low."""
         if optimizer not in self._steered and not self.is_idle:
-            owner = next((run for run in self._pilots if run.owns(optimizer)), None)
+            owner = next((each for each in self._pilots.values() if each.run.owns(optimizer)), None)
             if owner and (not self._optimizers or optimizer in self._optimizers):
-                self._steered[optimizer] = self._pilots[owner]
+                self._steered[optimizer] = owner
         pilot = self._steered.get(optimizer)
         return pilot if pilot in self._pilots.values() else None
 
-    def take_clipped(self, norm: Tensor, limit: float) -> None:
-        if self._latest in self._pilots:
-            self._pilots[self._latest].take_clipped(norm, limit)
-
     def take_step_of(self, pilot: Pilot | None) -> None:
         for other in self._pilots.values():
-            if other is not pilot:
-                other.take_strangers_step()
+            if other is not pilot and other.rescuer:
+                other.rescuer.has_met_stranger = True
 
     def _retire(self, run: Run | None) -> None:
-        if run and (pilot := self._pilots.pop(run, None)):
+        if pilot := self._pilots.pop(run, None):
             pilot.close()
 
     @property
@@ -151,18 +144,17 @@ class Runs:
         for run in self._runs:
             run.monitor.before_backward()
         self._report()
-        if type(tensors) is Tensor and tensors.numel() == 1:
-            return read_loss(
-                tensors, self.current.monitor.layout if self.current else self._first_layout()
-            )
-        return LossGraph()
+        is_loss = type(tensors) is Tensor and tensors.numel() == 1
+        return read_loss(tensors, self._layout()) if is_loss else LossGraph()
 
-    def _first_layout(self) -> RowLayout:
+    def _layout(self) -> RowLayout:
+        if self.current:
+            return self.current.monitor.layout
         heard = next((call.recorder for call in self.capture.calls if call.recorder), None)
         return RowLayout(heard.examples, heard.is_time_first) if heard else RowLayout()
 
     def after_backward(self, tensors: Any, loss: LossGraph) -> bool:
-        """Returns whether the pass was for a model that is followed."""
+        """Take a backward pass, and return whether it was for a model that is followed."""
         reached = [run for run in self._runs if run.monitor.after_backward()]
         calls, self._recorders = [*self.capture.calls], 0
         self.capture.calls.clear()
@@ -182,9 +174,12 @@ class Runs:
         for run in self._runs:
             run.monitor.after_backward()
 
-    def take_clipping(self) -> None:
+    def take_clipping(self, norm: Any, limit: Any) -> None:
+        """Take a call that clipped the gradients. Only one that clips their norm returns it."""
         if self.current and self._latest is self.current and not self._is_others_turn:
             self.current.monitor.take_clipping()
+        if type(norm) is Tensor and (pilot := self._pilots.get(self._latest)) and pilot.rescuer:
+            pilot.rescuer.take_clipping(norm, limit)
 
     def take_update(self, optimizer: Optimizer, had_state: bool) -> None:
         if self.current is None:  # the gradients came from torch.autograd.grad
@@ -279,17 +274,15 @@ class Runs:
         self._has_others = self._is_others_turn = False
 
     def _is_search_due(self) -> bool:
-        """Looking for a model takes a tenth of a second, so it is done ever more rarely."""
-        is_gone = (
-            self.current is not None and self.current.monitor.model is None and not self._rival
-        )
+        """True ever more rarely, since looking for a model takes a tenth of a second."""
+        is_gone = self.current and self.current.monitor.model is None and not self._rival
         if self._stray_passes < self._next_search and not is_gone:
             return False
         self._next_search = 2 * self._stray_passes
         return True
 
     def _after_event(self) -> None:
-        """One model may follow another, as in a sweep. Each gets its own verdict."""
+        """Pass on the news, and let a rival take over as in a sweep: each gets its own verdict."""
         run, rival = self.current, self._rival
         if run and rival:
             is_twin = rival.record.parameters == run.record.parameters

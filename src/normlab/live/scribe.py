@@ -52,11 +52,9 @@ class Scribe:
         return {"notes": notes} | answer
 
     def _open(self, out: str | None, home: str, kept: int) -> dict[str, Any]:
-        """`kept` is how many steps of the folder's record this run continues."""
-        folder = (
-            Path(out) if out else new_folder(Path(home, "normlab-runs"), default_name(self.record))
-        )
-        store = self._claim.enter_context(claimed(folder))
+        """Take a folder for a run, which continues `kept` steps of the record that is there."""
+        folder = out or new_folder(Path(home, "normlab-runs"), default_name(self.record))
+        store = self._claim.enter_context(claimed(Path(folder)))
         # A resume from an older checkpoint takes other steps in place of the last ones.
         if store.watch_path.exists() and not (kept and stored_record(store).steps <= kept):
             aside = set_aside(store)

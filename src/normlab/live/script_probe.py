@@ -37,8 +37,10 @@ _SETTINGS = re.compile(r"(?i)args?|opts?|options|cfg|conf|config|hparams|flags|s
 
 
 class ScriptProbe(Pilot):
-    """It tells the check of itself through one file. At its end it waits to be killed, so that
-    nothing that the command would do after the training is done."""
+    """Gives a script the rates of a short run, and reports to `check` through one file.
+
+    At its end it waits to be killed, so that nothing that follows the training is done.
+    """
 
     _first: ClassVar["ScriptProbe | None"] = None  # any other model trains as it is written
 
@@ -75,7 +77,7 @@ class ScriptProbe(Pilot):
         if ScriptProbe._first is not self or ranks.rank():
             return
         record, steps, now = self._record, len(self._rates), time.monotonic()
-        has_failed, seconds = _has_failed(self._run.judge), now - self._began
+        has_failed, seconds = _has_failed(self.run.judge), now - self._began
         if has_failed or seconds > self._plan["seconds"]:  # this probe sets the length of all
             fitting = int(steps * self._plan["seconds"] / max(seconds, 1e-3))
             record.planned = min(record.planned, max(limit.PROBE_STEPS[0], fitting, steps))
@@ -89,11 +91,9 @@ class ScriptProbe(Pilot):
         self._record.trouble, ScriptProbe._first = reason, ScriptProbe._first or self
         self._end()
 
-    def close(self) -> None:
-        if self._run.monitor.steps and not self._has_begun:
-            self.refuse("no torch optimizer updates the model's own weights")
-        record = self._run.record
-        has_crashed = record.ending == "interrupted" and not self._run.judge.standing("non-finite")
+    def _let_go(self) -> None:
+        record = self.run.record
+        has_crashed = record.ending == "interrupted" and not self.run.judge.standing("non-finite")
         if ScriptProbe._first is self and not has_crashed:
             self._record.has_ended = True
             self._end()
@@ -105,7 +105,7 @@ class ScriptProbe(Pilot):
     def _end(self) -> None:
         if ScriptProbe._first is not self or ranks.rank():
             return
-        run, record, rates = self._run, self._record, self._rates or [0.0]
+        run, record, rates = self.run, self._record, self._rates or [0.0]
         run.monitor.flush()
         judge = run.judge
         record.is_over, record.start = True, _start(judge, record.losses)
@@ -114,16 +114,14 @@ class ScriptProbe(Pilot):
         record.model, record.parameters = run.record.model, run.record.parameters
         record.optimizers = [type(each).__name__ for each in self._optimizers.values()]
         record.own_rates, record.own_peak = [rates[0], max(rates), rates[-1]], self._own_peak()
-        files = (
-            getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()]
-        )
+        files = (getattr(each, "__dict__", {}).get("__file__") for each in [*sys.modules.values()])
         own = (each for each in files if isinstance(each, str) and not is_library(each))
         record.code, record.clips = sorted({*map(os.path.abspath, own)}), judge.setup.clips
         self._tell()
         threading.Event().wait()
 
     def _own_peak(self) -> float:
-        """A rate that has not begun to fall may be on its way to the one that it was given."""
+        """The script's peak. A rate that has not begun to fall may still be on its way there."""
         rates, optimizers = self._rates or [0.0], self._optimizers.values()
         top, scheduled = max(rates), planned_rate(optimizers)
         if rates[-1] < top or (self._record.is_resumed and not scheduled):
@@ -140,7 +138,7 @@ class ScriptProbe(Pilot):
 
 
 def share_of_peak(step: int, steps: int) -> float:
-    """A whole run in small: it warms up for half its length, and decays to a tenth."""
+    """A probe's schedule, a run in small: warm up for half its length, and decay to a tenth."""
     half = steps / 2
     return step / half if step <= half else 0.55 + 0.45 * math.cos(math.pi * (step / half - 1))
 

@@ -11,6 +11,7 @@ import tempfile
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
@@ -80,7 +81,7 @@ class States:
         memory = _SHARE_OF_MEMORY * memory_limit() if memory is None else memory
         self._memory, self._folder, self._ranks_here = memory / ranks_here, folder, ranks_here
         self._model, self._scaler = weakref.ref(model), weakref.WeakSet[Any]()
-        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._numbers, self._counter = weakref.WeakKeyDictionary[Optimizer, int](), count()
         self._own_keys: dict[int, set[str]] = {}  # of the groups, which an optimizer itself changes
         self._states: dict[int, _State] = {}  # by the names that the triage gives them
         self._spare: dict[Key, list[_Copy]] = {}  # of dropped states, to be written over
@@ -88,11 +89,11 @@ class States:
         self._budget = 0.0
 
     def open(self) -> str:
-        """Chooses the place, and returns a sentence about it."""
-        weights = [(t, t.requires_grad) for key, t in self._tensors() if key[0] != "buffer"]
-        frozen, trained = (sum(_data(t).nbytes for t, own in weights if own == x) for x in (0, 1))
-        buffers = sum(_data(t).nbytes for key, t in self._tensors() if key[0] == "buffer")
-        need = frozen + KEPT_STATES * ((1 + _MOMENTS) * trained + buffers)
+        """Choose where the states go, and return a sentence about it."""
+        need = 0
+        for key, tensor in self._tensors():
+            copies = KEPT_STATES * (1 + _MOMENTS) if tensor.requires_grad else 1
+            need += _data(tensor).nbytes * (KEPT_STATES if key[0] == "buffer" else copies)
         self._budget, place = self._memory, "host memory"
         if need > self._memory:
             free = _SHARE_OF_DISK * shutil.disk_usage(self._folder).free / self._ranks_here
@@ -115,10 +116,10 @@ class States:
             self._file.close()
 
     def include(self, optimizer: Optimizer, scaler: Any) -> None:
-        """Call it before an optimizer's steps. Until the first, its state is as it always was."""
+        """Take in an optimizer before it steps. Until its first step, its state has not changed."""
         if scaler is not None and scaler not in self._scaler:
             self._scaler = weakref.WeakSet([scaler])
-        if any(ref() is optimizer for ref in self._optimizers):
+        if optimizer in self._numbers:
             return
         name, own = type(optimizer).__name__, {*weights_in(optimizer)}
         rest = [value for key, value in vars(optimizer).items() if key not in _PASSING]
@@ -126,14 +127,14 @@ class States:
         is_hiding = any(each not in own and each.ndim for each in tensors_in(rest, depth=3))
         if is_hiding or isinstance(optimizer, LBFGS):
             raise NotWholeError(f"{name} keeps state of its own that cannot be put back")
-        self._optimizers.append(weakref.ref(optimizer))
+        self._numbers[optimizer] = next(self._counter)
         for state in self._states.values():
             self._fill(state)
 
     def note_changes(self, optimizer: Optimizer, before: list[dict[str, Any]]) -> None:
-        """`before` are its groups before a step. Some count their steps there, as Prodigy does."""
-        for index, own in self._numbered():
-            pairs = zip(own.param_groups, before, strict=False) if own is optimizer else ()
+        """Note which keys of its groups a step has changed, as Prodigy counts its steps there."""
+        if (index := self._numbers.get(optimizer)) is not None:
+            pairs = zip(optimizer.param_groups, before, strict=False)
             changed = {key for now, then in pairs for key in now if now[key] is not then.get(key)}
             self._own_keys.setdefault(index, set()).update(changed - {"lr", "params"})
 
@@ -142,14 +143,15 @@ class States:
         self._states[name] = state
 
     def drop(self, names: list[int]) -> None:
-        for state in [self._states.pop(name) for name in names]:
-            shared = {id(each) for own in self._states.values() for each in own.copies.values()}
+        dropped = [self._states.pop(name) for name in names]
+        shared = self._copies() if dropped else set()
+        for state in dropped:
             for key, each in state.copies.items():
-                if id(each) not in shared:
+                if each not in shared:
                     self._spare.setdefault(key, []).append(each)
 
     def check(self, name: int) -> None:
-        """Raises unless that state can be restored."""
+        """Raise unless that state can be restored."""
         copies = self._states[name].copies
         for key, tensor in self._tensors():
             if key[0] in ("weight", "buffer") and not (key in copies and copies[key].fits(tensor)):
@@ -160,11 +162,11 @@ class States:
         for key, tensor in self._tensors():
             if key in state.copies:
                 overwrite(_data(tensor), state.copies[key].read())
-        for index, optimizer in self._numbered():
+        for optimizer, index in self._numbers.items():
             self._restore_optimizer(state, index, optimizer)
 
     def mend_buffers(self) -> bool:
-        """A forward pass that is not finite spoils running statistics. Returns whether it had."""
+        """Put back running statistics that a NaN has spoiled, and return whether there were any."""
         copies, is_spoiled = self._states[max(self._states)].copies if self._states else {}, False
         for key, tensor in self._tensors():
             if key[0] != "buffer" or (data := _data(tensor)).isfinite().all():
@@ -178,11 +180,11 @@ class States:
                 is_spoiled = True
         return is_spoiled
 
-    def _numbered(self) -> list[tuple[int, Optimizer]]:
-        return [(n, own) for n, ref in enumerate(self._optimizers) if (own := ref()) is not None]
+    def _copies(self) -> set[_Copy]:
+        return {each for state in self._states.values() for each in state.copies.values()}
 
     def _tensors(self) -> Iterator[tuple[Key, Tensor]]:
-        """All but those in an optimizer's state."""
+        """The tensors to keep, apart from those in an optimizer's state."""
         model, seen = self._model() or nn.Module(), set[Tensor]()
         for name, weight in model.named_parameters():
             seen.add(weight)
@@ -191,7 +193,7 @@ class States:
             for name, buffer in internals.saved_buffers(module).items():
                 if buffer is not None:
                     yield ("buffer", f"{prefix}.{name}".lstrip(".")), buffer
-        for index, optimizer in self._numbered():
+        for optimizer, index in self._numbers.items():
             for number, other in enumerate(weights_in(optimizer)):
                 if other not in seen:  # such as a loss's temperature
                     seen.add(other)
@@ -200,12 +202,12 @@ class States:
             yield from ((("scaler", n), t) for n, t in enumerate(internals.scaler_state(scaler)))
 
     def _fill(self, state: _State) -> None:
-        """Adds whatever it lacks, as that is now."""
+        """Add to a state whatever it lacks, as that is now."""
         for key, tensor in self._tensors():
             if key not in state.copies:
                 is_frozen = key[0] == "weight" and not tensor.requires_grad
                 state.copies[key] = self._copied(key, tensor, is_frozen)
-        for index, optimizer in self._numbered():
+        for optimizer, index in self._numbers.items():
             if index in state.entries:
                 continue
             entries = state.entries[index] = {}
@@ -225,12 +227,7 @@ class States:
                 copy.deepcopy({key: value for key, value in group.items() if key != "params"})
                 for group in optimizer.param_groups
             ]
-        held = {
-            id(each): each.size
-            for s in (state, *self._states.values())
-            for each in s.copies.values()
-        }
-        if sum(held.values()) > self._budget:
+        if sum(each.size for each in self._copies().union(state.copies.values())) > self._budget:
             raise NotWholeError(f"its states outgrow their budget of {bytes_text(self._budget)}")
 
     def _copied(self, key: Key, tensor: Tensor, is_frozen: bool = False) -> _Copy:
@@ -248,7 +245,7 @@ class States:
         return room
 
     def _restore_optimizer(self, state: _State, index: int, optimizer: Optimizer) -> None:
-        """Tensors are written in place where they can be, since compiled code holds on to them."""
+        """Restore tensors in place where they fit, since compiled code holds on to them."""
         now, weights = _entries(optimizer), weights_in(optimizer)
         optimizer.state.clear()
         for name, (layout, saved) in state.entries[index].items():

@@ -1,7 +1,7 @@
 """The automatic warmup of a live model: how it responds to each update moves the ramp on."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
@@ -22,20 +22,21 @@ _MOST_STRANGERS = 10_000
 
 
 class Warmup:
-    def __init__(self, model: nn.Module, ramp: Ramp) -> None:
-        self.ramp, self.gauge, self._model = ramp, Gauge(model), model
-        self.news: list[str] = []  # for its owner to pass on
-        self._counts = False  # the update that is under way
-        self.listen()
+    """Gives each update the ramp's share, and the ramp the model's response."""
 
-    def listen(self) -> None:
+    def __init__(self, model: nn.Module, ramp: Ramp, say: Callable[[str], None]) -> None:
+        self.ramp, self.gauge, self._model, self._say = ramp, Gauge(model), model, say
+        self._counts = False  # the update that is under way
+        self._listen()
+
+    def _listen(self) -> None:
         if not self.ramp.fallback and not self.ramp.is_done:
             self.gauge.start()
 
     def before_update(self, optimizer: Optimizer, rate: float) -> float:
         """The share of `rate`, which is the highest that the update would otherwise have."""
         ramp = self.ramp
-        self.listen()
+        self._listen()
         # A checkpoint loader may step at a rate of zero, only to have the optimizer's state made.
         self._counts = rate > 0 and not ramp.is_done
         # A gradient scaler steps a fused optimizer even when it wants the update skipped.
@@ -58,7 +59,7 @@ class Warmup:
         ramp.advance(response)
         if ramp.fallback and not had_fallen_back:
             cause = self.gauge.trouble if ramp.fallback == "unmeasured" else ""
-            self.news.append(f"{sentence(FALLBACKS[ramp.fallback])} {cause}".strip())
+            self._say(f"{sentence(FALLBACKS[ramp.fallback])} {cause}".strip())
         if ramp.fallback or ramp.is_done:
             self.gauge.stop()
 
@@ -89,8 +90,7 @@ class Gauge:
 
     def start(self) -> None:
         if self._capture is None:
-            self._modules, self._capture = set(), Capture(self._is_wanted)
-            self._strangers = 0
+            self._modules, self._strangers, self._capture = set(), 0, Capture(self._is_wanted)
 
     def stop(self) -> None:
         if self._capture:
@@ -99,24 +99,24 @@ class Gauge:
         self._sizes.clear()
 
     def read_before(self) -> None:
-        """Call it before the update, to learn its change too."""
-        if self._before is None and (heard := self._listen()):
+        """Note what the head reads before an update, so that `read` can tell the change."""
+        if self._before is None and (heard := self._replayed()):
             self._before = heard[1][-1].head_stream
 
     def read(self) -> Response:
-        if not (heard := self._listen()):
+        if not (heard := self._replayed()):
             return Response()
-        probe, recorders = heard
+        side_pass, recorders = heard
         change = relative_change(self._before, recorders[-1].head_stream)
-        if self._size(probe.model) < self._size(self._model):
+        if self._size(side_pass.model) < self._size(self._model):
             self.trouble = (
-                f"Its parts are called one by one, and only its {type(probe.model).__name__} "
+                f"Its parts are called one by one, and only its {type(side_pass.model).__name__} "
                 "was seen. Call them all in one module's forward."
             )
             change = change or math.nan  # a head alone reads the same input again
-        return Response(probe.lowest_signal(recorders), change)
+        return Response(side_pass.lowest_signal(recorders), change)
 
-    def _listen(self) -> tuple[SidePass, Sequence[Recorder]] | None:
+    def _replayed(self) -> tuple[SidePass, Sequence[Recorder]] | None:
         self.trouble = (
             "No training call of it was seen: it may be inside a compiled function, or not be the "
             "model that is trained."
@@ -132,7 +132,7 @@ class Gauge:
             earlier = (replace(calls[0], args=c.args, kwargs=c.kwargs) for c in self._earlier)
             for call in [*calls, *earlier]:
                 replay.offer(call)
-            return (replay.probe, replay.listen()) if replay.calls else None
+            return (replay.side_pass, replay.listen()) if replay.calls else None
         return None
 
     def end_step(self) -> None:
@@ -155,7 +155,7 @@ class Gauge:
         return [call for call in calls if self._is_largest(call.module)]
 
     def _is_wanted(self, module: nn.Module) -> bool:
-        """A copy that is never trained, as in an averaged model, stops listening."""
+        """Whether to catch its call. The gauge of a copy that is never trained stops in time."""
         is_wanted = self._is_largest(module)
         self._strangers = 0 if is_wanted else self._strangers + 1
         if self._strangers > _MOST_STRANGERS:
@@ -163,9 +163,7 @@ class Gauge:
         return is_wanted
 
     def _is_largest(self, module: nn.Module) -> bool:
-        """True for the largest module called so far, which may wrap the model or be a part
-        of it.
-        """
+        """True for the largest module called so far. It may wrap the model, or be a part of it."""
         if module not in self._sizes:
             self._sizes[module] = self._size(module)
         return 0 < self._sizes[module] == max(self._sizes.values())

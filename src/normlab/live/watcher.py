@@ -34,7 +34,7 @@ from normlab.live.outlet import Outlet
 from normlab.live.pilot import Help, Pilot
 from normlab.live.runs import Runs
 from normlab.probe import internals
-from normlab.probe.controller import once_gradients_are_in
+from normlab.probe.controller import as_list, inner_optimizer, once_gradients_are_in
 from normlab.probe.guard import Guard
 
 if TYPE_CHECKING:
@@ -104,9 +104,7 @@ def watch(
             f"`model` must be a torch.nn.Module, and is a {type(model).__name__}. For a script, "
             "use the command: normlab watch train.py"
         )
-    given = optimizer if isinstance(optimizer, Sequence) else [optimizer] * (optimizer is not None)
-    # Accelerate and Lightning hand out wrappers, and it is the inner optimizer that steps.
-    optimizers: list[Any] = [getattr(each, "optimizer", each) for each in given]
+    optimizers = [*map(inner_optimizer, as_list(optimizer))]
     if not all(isinstance(each, Optimizer) for each in optimizers):
         raise InputError("`optimizer` must be a torch.optim.Optimizer, or a list of them.")
     call = None
@@ -117,12 +115,9 @@ def watch(
         is_named = isinstance(inputs, Mapping)
         call = Call(model, (), dict(inputs)) if is_named else Call(model, args, {})
     folder = out if out is None or out is False else checked_folder(os.fspath(out))
-    outlet, replay = (
-        Outlet(folder, Path.cwd(), progress, checked_loggers(log)),
-        replay or bool(call),
-    )
+    outlet = Outlet(folder, Path.cwd(), progress, checked_loggers(log))
     help = Help(auto_warmup, rescue, checked_memory(rescue, rescue_memory), Path.cwd())
-    runs = Runs(outlet, model, optimizers, call, replay=replay, help=help)
+    runs = Runs(outlet, model, optimizers, call, replay=replay or bool(call), help=help)
     return Watcher(runs, stop, on_finding)
 
 
@@ -255,10 +250,8 @@ class Watcher:
         return None
 
     def _clip(self, clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._runs.take_clipping()
         norm = clip(*args, **kwargs)
-        if type(norm) is Tensor and self._runs.is_helping:
-            self._runs.take_clipped(norm, args[1] if len(args) > 1 else kwargs["max_norm"])
+        self._runs.take_clipping(norm, args[1] if len(args) > 1 else kwargs.get("max_norm"))
         return norm
 
     def _scaled_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -305,7 +298,7 @@ class Watcher:
                 self._on_finding(asdict(finding))
 
     def _hand_back(self) -> None:
-        """What the script has asked for, outside the guard, so that its exceptions reach it."""
+        """Call `on_finding` and stop a lost run, unguarded, so that exceptions reach the script."""
         self._tell_script()
         if self._stop and self._runs.is_lost:
             self._is_stopping = True
@@ -329,13 +322,13 @@ def attach() -> None:
 
 
 def _for_good(watcher: Watcher) -> Callable[[], None]:
-    """Enters it until the process exits. Returns the exit handler."""
+    """Enter a watcher until the process exits, and return the handler that leaves it."""
     watcher.__enter__()
     leave, exits = sys.exit, list[SystemExit]()
 
     @functools.wraps(leave)
     def heard_exit(code: Any = None, /) -> None:
-        """Python does not tell an exit handler the exit code."""
+        """Note the exit code, which Python does not tell an exit handler."""
         exits[:] = [SystemExit(code)]
         leave(code)
 

@@ -6,7 +6,7 @@ The script reads back what it wrote. A policy chooses the factor, which is calle
 import contextlib
 import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -26,11 +26,11 @@ class Policy(Protocol):
         """The share for all the model's optimizers, of which this steps first. None skips it."""
 
     def after_update(self, is_on_time: bool) -> None:
-        """It is late if an optimizer stayed away, so that only the next update showed its end."""
+        """An update has ended. If an optimizer stayed away, that shows only at the next one."""
 
 
 class RateController:
-    """Tell it before and after the step of each of one model's optimizers."""
+    """Applies a policy's share. It is told before and after each step of a model's optimizers."""
 
     def __init__(self, policy: Policy, optimizers: Iterable[Optimizer] = ()) -> None:
         self.optimizers = weakref.WeakSet(optimizers)  # that take part in an update
@@ -84,20 +84,30 @@ class RateController:
                 self._undo.callback(group.__setitem__, "lr", saved)
 
         def with_own_rates(_: Optimizer, state: dict[str, Any]) -> None:
-            """Ctrl-C or a signal may have a checkpoint saved in the middle of a step."""
+            """Give the script's rates to a checkpoint that Ctrl-C has saved in mid-step."""
             for group, saved in zip(state["param_groups"], own, strict=False):
                 group["lr"] = saved
 
         self._undo.enter_context(optimizer.register_state_dict_post_hook(with_own_rates))
 
 
+def as_list(given: Any) -> list[Any]:
+    """An argument that may be None, one thing or several."""
+    return [*given] if isinstance(given, Sequence) else [given] * (given is not None)
+
+
+def inner_optimizer(optimizer: Any) -> Any:
+    """The optimizer that really steps, inside a wrapper of Accelerate's or Lightning's."""
+    return getattr(optimizer, "optimizer", optimizer)
+
+
 def applied_share(optimizer: Optimizer) -> float:
-    """What its own rates were multiplied by, in its last update."""
+    """What an optimizer's own rates were multiplied by, in its last update."""
     return math.prod(_SHARES.get(optimizer, {}).values())
 
 
 def has_rates(optimizer: Optimizer) -> bool:
-    """False for one that chooses its own, as transformers' Adafactor may."""
+    """False for an optimizer that chooses its own rate, as transformers' Adafactor may."""
     return all(group.get("lr") is not None for group in optimizer.param_groups)
 
 
@@ -106,7 +116,7 @@ def highest_rate(optimizers: Iterable[Optimizer]) -> float:
 
 
 def planned_rate(optimizers: Iterable[Optimizer]) -> float:
-    """The highest that any of torch's schedulers has been given."""
+    """The highest rate that any of torch's schedulers has been given."""
     groups = (group for own in optimizers for group in own.param_groups)
     peaks = (group.get(key) for group in groups for key in ("initial_lr", "max_lr", "swa_lr"))
     return max((float(peak) for peak in peaks if peak is not None), default=0.0)
@@ -115,10 +125,7 @@ def planned_rate(optimizers: Iterable[Optimizer]) -> float:
 def once_gradients_are_in(
     work: Callable[[], None], optimizer: Optimizer, args: Any, kwargs: dict[str, Any]
 ) -> Any:
-    """Defer a pre-hook's work until a closure, as Lightning's, has run.
-
-    Return this from the hook.
-    """
+    """Defer a pre-hook's work until a closure, as Lightning's, has run. The hook returns this."""
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure) or isinstance(optimizer, LBFGS):  # which reads its rate before that
         return work()
@@ -136,7 +143,7 @@ def once_gradients_are_in(
 
 
 def _clear_gradients(optimizer: Optimizer) -> None:
-    """Zeros, since some optimizers cannot do without a gradient. With no rate, nothing moves."""
+    """Zero the gradients. Some optimizers cannot do without any, and at no rate nothing moves."""
     with torch.no_grad():
         for weight in weights_in(optimizer):
             if weight.grad is not None:

@@ -102,7 +102,7 @@ class Monitor:
 
     @property
     def _is_managed(self) -> bool:
-        """FSDP and DeepSpeed move the gradients between the passes of a step."""
+        """True where FSDP or DeepSpeed moves the gradients between the passes of a step."""
         return self._is_sharded or (self.steps > 0 and not self.optimizers)
 
     def ask_for_reading(self) -> None:
@@ -134,7 +134,7 @@ class Monitor:
                 self._hooks.append(weight.register_hook(functools.partial(self._catch, place)))
 
     def after_backward(self) -> bool:
-        """Returns whether the pass was this model's."""
+        """End any backward pass, and return whether it was this model's."""
         while self._hooks:
             self._hooks.pop().remove()
         gradients = self._gradients()
@@ -145,10 +145,11 @@ class Monitor:
         return is_reached
 
     def take_pass(
-        self, loss: LossGraph, recorder: Recorder | None, replayed: Sequence[Recorder] = ()
+        self, loss: LossGraph, recorder: Recorder | None, replayed: Sequence[Recorder], origin: str
     ) -> None:
-        """Take a backward pass of this model. `replayed` passes stand in for the recorded one."""
+        """Take a backward pass. A replay stands in for the recorder, and knows a NaN's `origin`."""
         step = self._open = self._open or self._new_step()
+        step.row.origin = origin or step.row.origin
         step.losses.append(loss)
         with torch.no_grad():
             if step.is_reading:
@@ -162,11 +163,6 @@ class Monitor:
         loss.labels = None
         if self.is_updated_by_hand:
             self._count_update(step, 0)
-
-    def take_origin(self, origin: str) -> None:
-        """Note where this step's NaN arose, from one who could look further."""
-        if self._open:
-            self._open.row.origin = origin
 
     def take_clipping(self) -> None:
         is_in_time = self._open is not None and not self._open.updaters
@@ -215,36 +211,31 @@ class Monitor:
                 step.row.rate = max(step.row.rate or 0.0, float(rate * factor))
 
     def collect(self) -> None:
-        """Waits for the numbers that are on their way from the device, and delivers them."""
+        """Wait for the numbers that are on their way from the device, and deliver them."""
         self._courier.collect(wait=True)
 
     def take_rewind(self) -> None:
-        """The model goes back to an earlier state, in place of the update that is about to come."""
+        """Note that the model goes back to an earlier state, in place of the coming update."""
         self.flush()
         if self._open:
             self._open.row.is_undone, self._open.is_reading = True, False
         self._origin, self._due = self.steps + 1, 0
 
     def take_others_update(self) -> None:
-        """Unless one of its own follows, the last passes were for that other model."""
+        """Note another model's update. Unless its own follows, the last passes were for that."""
         self._is_contested = True
 
     def flush(self, is_last: bool = False) -> None:
-        """Delivers every finished step. This alone waits for the device."""
+        """Deliver every finished step. This waits for the device."""
         step = self._open
         if step and is_last and self._first_checksum is not None and self._has_moved_by_hand(True):
             self._count_update(step, 0)
         if step and (step.updaters or is_last):
             self._close()
-        if (
-            is_last
-            and self.steps <= _WEIGHT_CHECKS[0 if self.model is None else -1]
-            and not self._reader.has_unmoved
-        ):
-            row = Step(step=self.steps, is_skipped=True)
-            self._courier.post(
-                self._unmoved.compare(), functools.partial(self._reader.read_end, row)
-            )
+        is_short = self.steps <= _WEIGHT_CHECKS[0 if self.model is None else -1]
+        if is_last and is_short and not self._reader.has_unmoved:
+            read_end = functools.partial(self._reader.read_end, self.steps)
+            self._courier.post(self._unmoved.compare(), read_end)
         self._courier.send()
         self._courier.collect(wait=True)
 
@@ -273,7 +264,7 @@ class Monitor:
         self._caught[place] = internals.norms([internals.local(gradient).detach()])[0]
 
     def _take_gradients(self, step: OpenStep) -> None:
-        """A reading takes every weight's, and any other step a sample."""
+        """Take the norm of every gradient at a reading, and of a sample at any other step."""
         measured, gradients = self._chosen, self._latest_gradients
         self._latest_gradients = []
         if step.is_reading or not gradients:
@@ -314,7 +305,7 @@ class Monitor:
         setup = self.setup
         for group in optimizer.param_groups:
             peak = group.get("max_lr") or group.get("initial_lr")
-            if isinstance(peak, int | float):
+            if isinstance(peak, int | float):  # reading a tensor would wait for the device
                 setup.scheduled_peak = max(setup.scheduled_peak, peak)
             setup.has_auto_warmup |= optimizer in WARMING
             is_half = any(weight.dtype is torch.float16 for weight in group["params"])
@@ -330,7 +321,7 @@ class Monitor:
         return None if weight is None else checksum(weight)
 
     def _has_moved_by_hand(self, wait: bool = False) -> bool:
-        """A write through `.data` leaves no mark but the weight's value."""
+        """Whether a weight has changed with no update. A write to `.data` leaves no other mark."""
 
         def on_numbers(numbers: Numbers) -> None:
             self.is_updated_by_hand |= bool(numbers["moved"]) and not self.steps
@@ -343,7 +334,7 @@ class Monitor:
         return self.is_updated_by_hand
 
     def _close(self) -> None:
-        """Sends off the open step. One with no update counts as skipped."""
+        """Send off the open step. One with no update counts as skipped."""
         step, self._open = self._open, None
         assert step
         row, tensors = step.row, step.tensors

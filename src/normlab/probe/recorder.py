@@ -20,7 +20,7 @@ from normlab.probe.courier import Numbers, fetched
 from normlab.probe.guard import Guard
 from normlab.probe.internals import is_plain, local, multiplies_coarsely, unobserved
 from normlab.probe.signal import Sample, likeness, sample, signal, stacked, stream_size
-from normlab.probe.tensors import tensors_in
+from normlab.probe.tensors import device_of, tensors_in
 
 _MOST_EMBEDDINGS = 4
 
@@ -69,7 +69,7 @@ class Recorder:
         self._hooks, self._mode = contextlib.ExitStack(), contextlib.ExitStack()
 
     def __enter__(self) -> Self:
-        self.thread, self._device = threading.get_ident(), _device_of(self._model)
+        self.thread, self._device = threading.get_ident(), device_of(self._model)
         self._random_state = _random_state(self._device)
         self._hooks.enter_context(register_module_forward_pre_hook(self.before))
         self._hooks.enter_context(register_module_forward_hook(self._after, always_call=True))
@@ -173,7 +173,7 @@ class Recorder:
         return self.head
 
     def _learn_axes(self, stream: Tensor) -> None:
-        """Attention knows the examples from the positions, however a block lays them out."""
+        """Tell the examples from the positions. Attention knows, however a block lays them out."""
         if self._attended is None:
             if stream.ndim > 2 and (self.is_time_first or self.examples not in stream.shape[:2]):
                 self.examples = stream.shape[self.is_time_first]
@@ -201,7 +201,7 @@ class Recorder:
 
 
 def measure(recorders: Sequence[Recorder], with_signal: bool = True) -> dict[str, Tensor]:
-    """The signal compares the examples of all these passes. The rest is of the latest one.
+    """The measures of the latest pass, with the signal between the examples of all of them.
 
     A name ends with the blocks that its tensor has a value for.
     """
@@ -209,9 +209,8 @@ def measure(recorders: Sequence[Recorder], with_signal: bool = True) -> dict[str
     groups: dict[object, list[int]] = defaultdict(list)  # of blocks that can be measured at once
     for index in latest.samples:
         passes = (each.samples.get(index) for each in recorders)
-        groups[
-            tuple(own and (own.shape, own.values.shape, own.values.device) for own in passes)
-        ].append(index)
+        forms = tuple(own and (own.shape, own.values.shape, own.values.device) for own in passes)
+        groups[forms].append(index)
     for group in groups.values():
         blocks, heard = " ".join(map(str, group)), [r for r in recorders if group[0] in r.samples]
         samples = [stacked([each.samples[index] for index in group]) for each in heard]
@@ -279,7 +278,7 @@ def _unpadded(kwargs: dict[str, Any]) -> Tensor | None:
 
 
 def _may_take_fast_path(block: nn.Module) -> bool:
-    """torch's own layers have one for inference, with other results, which any mode turns off."""
+    """True if torch's layers may take their fast path for inference, which a mode turns off."""
     layers = (each for each in block.modules() if isinstance(each, nn.MultiheadAttention))
     return torch.backends.mha.get_fastpath_enabled() and not all(each.training for each in layers)
 
@@ -292,12 +291,8 @@ def _is_layer(module: nn.Module | None) -> bool:
     return module is not None and all(n == "parametrizations" for n, _ in module.named_children())
 
 
-def _device_of(model: nn.Module) -> torch.device:
-    return next((weight.device for weight in model.parameters()), torch.device("cpu"))
-
-
 def _random_state(device: torch.device) -> bytes:
-    """Dropout of any spelling moves it. A GPU's is a counter on the host."""
+    """The random state, which any dropout moves. A GPU's is a counter on the host."""
     if device.type in ("cpu", "meta"):
         return torch.get_rng_state().numpy().tobytes()
     return bytes(getattr(torch, device.type).get_rng_state(device).numpy())

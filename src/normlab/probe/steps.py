@@ -1,4 +1,4 @@
-"""Turns the numbers that have come from the device into the steps that the judge reads."""
+"""Turn the numbers that have come from the device into the steps that the judge reads."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -46,9 +46,8 @@ class StepReader:
         row.weight_norm = math.hypot(*weights) if weights else None
         parts: list[list[tuple[float, bool]]] = [[] for _ in range(self._blocks + 1)]
         for (place, stride, stands_for), size in zip(step.measured, sizes, strict=True):
-            parts[place.block].append(
-                (size * (stride * stands_for) ** 0.5 / scale, place.is_matrix)
-            )
+            whole = size * (stride * stands_for) ** 0.5 / scale
+            parts[place.block].append((whole, place.is_matrix))
             if not math.isfinite(size) and math.isfinite(row.loss or 0):
                 row.origin = f"It arises in the backward pass, at or just after {place.name}."
         *row.gradient, outside = map(joined_norm, parts)
@@ -69,12 +68,11 @@ class StepReader:
             self._add_reading(row, numbers, step.is_low_precision)
         self._deliver(row)
 
-    def read_end(self, row: Step, numbers: Numbers) -> None:
-        row.unmoved = self._unmoved.causes(numbers)
-        self._deliver(row)
+    def read_end(self, steps: int, numbers: Numbers) -> None:
+        self._deliver(Step(step=steps, is_skipped=True, unmoved=self._unmoved.causes(numbers)))
 
     def _add_losses(self, row: Step, losses: Sequence[LossGraph], numbers: Numbers) -> float:
-        """Returns the factor by which the gradients are too large."""
+        """Fill in the loss and the gain, and return a gradient scaler's factor, or 1."""
         scale, values, tallies = None, list[float](), list[Tally]()
         for number, loss in enumerate(losses):
             own = {name: numbers[f"{number} {name}"] for name in loss.tensors}

@@ -26,6 +26,10 @@ def examples_in(batch: Any) -> int:
     return next((len(part) for part in tensors_in(batch) if part.ndim), 1)
 
 
+def device_of(model: nn.Module) -> torch.device:
+    return next((weight.device for weight in model.parameters()), torch.device("cpu"))
+
+
 def overwrite(tensor: Tensor, values: Tensor) -> None:
     """Write in place, also to a tensor that is expanded or was made in inference mode."""
     once = tuple(slice(None if stride else 1) for stride in tensor.stride())

@@ -8,6 +8,7 @@ import builtins
 import errno
 import functools
 import io
+import itertools
 import json
 import os
 import shutil
@@ -52,13 +53,13 @@ def _move(path, real):
 
 
 def _is_writable(path):
-    """A user's own folder may be in shared memory."""
+    """True where a probe may really write. Not in a user's own folder in shared memory."""
     is_in_memory = path.startswith("/dev/shm/") and path.count(os.sep) > 3
     return os.path.join(path, "").startswith(_WRITABLE) and (not is_in_memory or _ROOT in path)
 
 
 def _without_links(path, follows):
-    """A link may be in the shadow and lead to a real file, or the other way round."""
+    """Resolve links. One may be in the shadow and lead to a real file, or the other way round."""
     done, rest, links = "", path.split(os.sep)[1:], 0
     while rest and links < 40 and not _is_writable(done or os.sep):
         here = done + os.sep + rest.pop(0)
@@ -163,7 +164,7 @@ def _remover(remove):
 
 
 def _replace(src, dst, **folders):
-    """What is real stays where it is, and is read from there under its new name."""
+    """Rename. What is real stays where it is, and is read from there under its new name."""
     if folders or not (places := _places(src, follows=False)):
         return _real["replace"](src, dst if folders else _link_to_write(dst), **folders)
     (real, shadow), end = places, _link_to_write(dst)
@@ -204,23 +205,14 @@ class _Entry:
         return False
 
 
-class _Entries:
+class _Entries(itertools.chain):
     """What os.scandir gives, for a folder that has a shadow."""
-
-    def __init__(self, entries):
-        self._entries = iter(entries)
-
-    def __iter__(self):
-        return self
-
-    def __next__(self):
-        return next(self._entries)
 
     def __enter__(self):
         return self
 
     def close(self, *_):
-        self._entries = iter(())
+        """There is nothing to close."""
 
     __exit__ = close
 
@@ -318,7 +310,7 @@ def _in_numpy(module):
     new = module.memmap.__new__
 
     def mapping(kind, filename, dtype=module.uint8, mode="r+", *args, **kwargs):
-        """A data set is often mapped for writing by default, and would be copied whole."""
+        """Map a real file copy-on-write. By default it is writable, and would be copied whole."""
         is_real = isinstance(filename, str | os.PathLike) and _ROOT not in str(_to_read(filename))
         return new(
             kind, filename, dtype, "c" if mode == "r+" and is_real else mode, *args, **kwargs

@@ -7,6 +7,7 @@ a state that had learned, it is half of that state's rate. It leaves bad batches
 on a fault of the loop or of the labels.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -25,11 +26,11 @@ class Turn(NamedTuple):
     step: int
     rate: float  # the script's own, in its highest group
     applied: float  # the rate that the last update really had
-    is_overflow: bool = False  # a gradient scaler skips it anyway
+    is_overflow: bool  # a gradient scaler skips it anyway
+    is_planned: bool  # a scheduler was given this rate or a higher one
     is_warming: bool = False  # the automatic warmup is under way
     foothold: float | None = None  # which that has found, as a rate
     gradient_norm: float = 0.0
-    is_planned: bool = False  # a scheduler was given this rate or a higher one
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,10 @@ class _HeldJump(NamedTuple):
 
 
 class Triage:
-    def __init__(self, record: WatchRecord) -> None:
-        self.can_act, self.gradients = True, Gradients()
-        self.news: list[str] = []  # to be said
+    """Gives an order for each update, and writes what it does into the run's record."""
+
+    def __init__(self, record: WatchRecord, say: Callable[[str], None]) -> None:
+        self.can_act, self.gradients, self._say = True, Gradients(), say
         self._record, self._marks, self._reins = record, Marks(), Reins(record)
         self._undone = 0  # updates, in all
         self._rewinds = self._furthest = 0  # since the run last got further than ever, and how far
@@ -135,7 +137,7 @@ class Triage:
         share = self._reins.take(turn.step, turn.rate)
         if share == 1 and not restraint.is_climbing:
             return None
-        self.news.append(
+        self._say(
             f"The run that resumed from step {marks.path.steps:,} keeps the rate that its rescue "
             f"had left it, {rate_text(share * turn.rate)}. Its first two updates were undone."
         )
