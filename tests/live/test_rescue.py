@@ -13,6 +13,7 @@ from torch import nn
 from watched import BAD_RATE, GOOD_RATE, Model, are_identical, batch, fresh, loss_of, train, watch
 
 import normlab
+from normlab.live.states import States
 
 pytestmark = pytest.mark.slow
 
@@ -323,6 +324,17 @@ def test_where_a_restore_cannot_be_whole_it_says_so_and_only_watches(reason, cap
     said = capsys.readouterr().err
     assert are_identical(alone, model) and actions(watcher) == []
     assert said.count(reason) == 1 and "Rescue keeps" not in said
+
+
+def test_a_weight_that_thaws_after_all_states_were_dropped_has_a_copy_in_each():
+    model = nn.Linear(2, 2).requires_grad_(False)
+    states = States(model, None, Path())
+    states.open(), states.keep(1), states.keep(2), states.drop([1, 2])
+    model.requires_grad_(True)
+    for name in (3, 4):
+        model.weight.data.fill_(name), states.keep(name)
+    states.restore(3)
+    assert model.weight.eq(3).all()
 
 
 def test_states_that_do_not_fit_are_named_at_the_start(monkeypatch, capsys):

@@ -84,7 +84,7 @@ class States:
         self._numbers, self._counter = weakref.WeakKeyDictionary[Optimizer, int](), count()
         self._own_keys: dict[int, set[str]] = {}  # of the groups, which an optimizer itself changes
         self._states: dict[int, _State] = {}  # by the names that the triage gives them
-        self._spare: dict[Key, list[_Copy]] = {}  # of dropped states, to be written over
+        self._spare: dict[Key, set[_Copy]] = {}  # of dropped states, to be written over
         self._file: IO[bytes] | None = None
         self._budget = 0.0
 
@@ -148,7 +148,7 @@ class States:
         for state in dropped:
             for key, each in state.copies.items():
                 if each not in shared:
-                    self._spare.setdefault(key, []).append(each)
+                    self._spare.setdefault(key, set()).add(each)
 
     def check(self, name: int) -> None:
         """Raise unless that state can be restored."""
