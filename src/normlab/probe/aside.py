@@ -1,4 +1,4 @@
-"""The probe: runs a model aside, and leaves it exactly as it was.
+"""Run a model aside, and leave it exactly as it was.
 
 It serves `inspect`, a study's snapshots, the automatic warmup and `watch --replay`.
 """
@@ -65,7 +65,7 @@ class SidePass:
         updates: Sequence[float] = (),
         with_gradients: bool = True,
     ) -> Snapshot:
-        """The gradients are those of the last loss. `.grad` is left alone."""
+        """Measure the passes of `losses`, with the last one's gradients. `.grad` is left alone."""
         blocks = self.blocks if with_gradients else []
         weights = [w for block in blocks for w in block.parameters() if w.requires_grad]
         gradients: dict[Tensor, Tensor | None] = {}
@@ -120,7 +120,7 @@ class SidePass:
 
 
 def relative_change(before: Tensor | None, after: Tensor | None) -> float:
-    """NaN if there is nothing to compare."""
+    """The size of a change, over the size before it; NaN if there is nothing to compare."""
     if before is None or after is None or before.shape != after.shape:
         return math.nan
     return float((after - before).norm() / before.norm())
@@ -159,7 +159,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def seeded() -> Iterator[None]:
-    """Gives every random stream a fixed seed, and its own state back afterwards."""
+    """Give every random stream a fixed seed, and its own state back afterwards."""
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     with contextlib.ExitStack() as undo:
         undo.enter_context(torch.random.fork_rng(devices=devices))
@@ -175,7 +175,7 @@ def seeded() -> Iterator[None]:
 
 @contextlib.contextmanager
 def preserved(model: nn.Module, is_alone: bool = False) -> Iterator[None]:
-    """Undoes whatever a pass does to the model's attributes and tensors, and to random streams.
+    """Undo whatever a pass does to the model's attributes and tensors, and to random streams.
 
     The pass has random streams of its own, is not compiled, and avoids torch's fused layers.
     """
@@ -196,7 +196,7 @@ def preserved(model: nn.Module, is_alone: bool = False) -> Iterator[None]:
 
 
 class _State(internals.DispatchMode):
-    """Containers are copied beforehand, and a tensor only when it is about to be written to."""
+    """Keeps state to put back: containers at once, and a tensor just before it is written to."""
 
     def __init__(self, undo: contextlib.ExitStack, is_alone: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -222,7 +222,7 @@ class _State(internals.DispatchMode):
                 self.keep(entry, depth + 1)
 
     def _keep_object(self, value: Any) -> list[Any]:
-        """Returns what it holds."""
+        """Keep an object that is no container, and return what it holds."""
         undo: Callable[..., object] = self._undo.callback
         if isinstance(value, Tensor):
             if (storage := internals.storage_id(value)) is not None:
@@ -256,7 +256,7 @@ def _entries(container: Any) -> list[Any]:
 
 
 def _refill(container: Any, entries: list[Any]) -> None:
-    """An unchanged container is left alone: it may be frozen."""
+    """Put a container's entries back. An unchanged one is left alone: it may be frozen."""
     if (container or entries) and [*map(id, _entries(container))] != [*map(id, entries)]:
         container.clear()
         if isinstance(container, dict):
@@ -266,13 +266,13 @@ def _refill(container: Any, entries: list[Any]) -> None:
 
 
 def _is_users(kind: type) -> bool:
-    """A library's object, such as a trainer, may be in use on another thread."""
+    """True for a user's own class. A library's object may be in use on another thread."""
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return kind.__module__ == "__main__" or (file is not None and not is_library(file))
 
 
 def _mute_outside_hooks(modules: Sequence[nn.Module]) -> None:
-    """A script's hook may hand results to its loss. The model's own library needs its hooks."""
+    """Remove a script's hooks, which may feed its loss. The model's library needs its own."""
     kinds = {type(module) for module in modules}
     libraries = {kind.__module__.partition(".")[0] for kind in kinds if not _is_users(kind)}
     for hooks in map(internals.forward_hooks, modules):

@@ -68,7 +68,7 @@ def _sampled(rows: Tensor) -> Tensor:
 
 
 def _of_softmax(input: Tensor, dim: int | None = None, *_: Any, **__: Any) -> Tensor | None:
-    """A router's or a head's softmax has neither a head axis nor a square of positions."""
+    """The logits of an attention. A router's softmax has no head axis, nor a square shape."""
     is_attention = input.ndim > 3 or (input.ndim == 3 and input.shape[1] == input.shape[2])
     return _sampled(input).float() if is_attention and dim in (-1, input.ndim - 1) else None
 

@@ -18,7 +18,7 @@ def find_stacks(model: nn.Module) -> list[list[nn.Module]]:
 
 
 def _is_sequence(module: nn.Module) -> bool:
-    """Numbered entries of a dict are one, as in torchtitan. Named ones may be rival heads."""
+    """True for a list, or a numbered dict as in torchtitan. Named entries may be rival heads."""
     if isinstance(module, nn.ModuleDict):
         return all(key[-1].isdigit() for key in module)
     return isinstance(module, nn.ModuleList | nn.Sequential)
@@ -44,7 +44,7 @@ def _blocks_in(container: nn.Module) -> list[nn.Module]:
 
 
 def _is_compound(layer: nn.Module) -> bool:
-    """More than one linear layer or norm. FSDP's wrapper joins all its weights into one."""
+    """True for more than one linear layer or norm, and for FSDP's wrapper, which joins them."""
     return len(list(layer.parameters())) > 2 or hasattr(layer, "_fsdp_wrapped_module")
 
 

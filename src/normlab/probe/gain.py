@@ -68,9 +68,8 @@ class LossGraph:
         own, other = logs[counts.all(-1)].T  # a padded row's predictions mean nothing
         classes = labels[..., 0][counts[..., 0]]
         counted = int(numbers["counted"]) if "counted" in numbers else len(classes)
-        lowest, highest = (
-            (classes.min(), classes.max()) if len(labels) > 3 and len(classes) else (0, 1)
-        )
+        has_enough = len(labels) > 3 and len(classes)  # to tell that a batch holds one class
+        lowest, highest = (classes.min(), classes.max()) if has_enough else (0, 1)
         with np.errstate(invalid="ignore"):
             gain = float(own.sum() - np.maximum(other, -100).sum())  # a masked class is -inf
         return Tally(gain, float(-own.sum()), len(own), counted, lowest, highest)
@@ -133,9 +132,8 @@ def _read_classes(found: LossGraph, node: Any, layout: RowLayout) -> None:
         rows = _unflattened(node, len(labels))
         logs, labels = logs.view(*rows, -1), labels.reshape(rows)
     # Time may come first, and the packed tokens of one example come as rows.
-    if labels.shape[1] == layout.examples and (
-        len(labels) != layout.examples or layout.is_time_first
-    ):
+    may_be_swapped = len(labels) != layout.examples or layout.is_time_first
+    if may_be_swapped and labels.shape[1] == layout.examples:
         logs, labels = logs.transpose(0, 1), labels.T
     found.task, found.labels = f"{logs.shape[2]} classes", labels
     found.ignored = (saved_value(node, "ignore_index") + 2**63) % 2**64 - 2**63  # saved unsigned
@@ -146,9 +144,9 @@ def _read_classes(found: LossGraph, node: Any, layout: RowLayout) -> None:
         others = _others(labels)
     else:
         last, layout.last_labels = layout.last_labels, labels.clone()
-        is_known = last is not None and last.device == labels.device
-        others = last if last is not None and is_known else torch.full_like(labels, found.ignored)
-        labels, others = labels[:, : others.shape[1]], others[:, : labels.shape[1]]
+        if last is None or last.device != labels.device:
+            last = torch.full_like(labels, found.ignored)
+        labels, others = labels[:, : last.shape[1]], last[:, : labels.shape[1]]
     pairs = torch.stack([labels, others], dim=-1)
     if labels.numel() > _MOST_LABELS:
         stride = math.ceil(labels[:_MOST_EXAMPLES].numel() / _MOST_LABELS)
@@ -179,7 +177,7 @@ def _read_costs(
 
 
 def _others(labels: Tensor) -> Tensor:
-    """Another example's for each. Neighbours may share a class, and halves may be copies."""
+    """Another example's labels for each. Neighbours may share a class, and halves be copies."""
     return labels.roll(max(1, len(labels) // 3), 0)
 
 
@@ -196,14 +194,14 @@ def _unflattened(node: Any, rows: int) -> tuple[int, int]:
 
 
 def _is_soft_cross_entropy(node: Any) -> bool:
-    """Log-probabilities times constants, as with mixup and distillation."""
+    """True for log-probabilities times constants, as with mixup and distillation."""
     if _name(node) != "MulBackward0":
         return False
     return {_name(source) for source, _ in node.next_functions} == {"LogSoftmaxBackward0", ""}
 
 
 def _nodes_under(loss: Tensor) -> Iterator[Any]:
-    """Nearest first. What lies under a loss function is the model's."""
+    """The nodes of a loss, nearest first. What lies under a loss function is the model's."""
     waiting, seen = deque([(loss.grad_fn, 0)]), set[Any]()
     while waiting and len(seen) < _MOST_NODES:
         node, depth = waiting.popleft()

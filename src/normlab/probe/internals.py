@@ -1,4 +1,4 @@
-"""Every use of torch's private interface by the monitor and the probe, and what old torch lacks."""
+"""Every use of torch's private interface by the measurements, and what old torch lacks."""
 
 import contextlib
 import gc
@@ -28,7 +28,7 @@ class DispatchMode(TorchDispatchMode):
 
 @contextlib.contextmanager
 def unobserved(device: str) -> Iterator[None]:
-    """Hides our arithmetic from autograd, autocast and modes such as selective checkpointing."""
+    """Hide our arithmetic from autograd, autocast and modes such as selective checkpointing."""
     is_cast = device != "meta" and torch.is_autocast_enabled(device)
     with (
         torch.no_grad(),
@@ -56,10 +56,7 @@ def never_compiled(function: FunctionT) -> FunctionT:
 
 
 def steps_under_way(optimizer: object = None) -> int:
-    """How many steps of that optimizer, or of any, the caller is inside.
-
-    A subclass or a wrapper nests them.
-    """
+    """How many steps of that optimizer, or of any, the caller is inside. Subclasses nest them."""
     frame: Any = sys._getframe(1)
     found = 0
     while frame:
@@ -70,7 +67,7 @@ def steps_under_way(optimizer: object = None) -> int:
 
 
 def uncompiled() -> contextlib.AbstractContextManager[Any]:
-    """Compiled code runs as plain Python. Before torch 2.6 it compiles again instead."""
+    """Inside, compiled code runs as plain Python. Before torch 2.6 it compiles again instead."""
     if has_compiled() and hasattr(torch.compiler, "set_stance"):
         return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
     return contextlib.nullcontext()
@@ -138,10 +135,9 @@ def norms(tensors: Sequence[Tensor]) -> Tensor:
 
 def storage_id(tensor: Tensor) -> int | None:
     is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    is_plain = (
-        not is_wrapper and tensor.layout is torch.strided and not nn.parameter.is_lazy(tensor)
-    )
-    return tensor.untyped_storage()._cdata if is_plain and not tensor.is_meta else None
+    if is_wrapper or tensor.layout is not torch.strided or nn.parameter.is_lazy(tensor):
+        return None
+    return None if tensor.is_meta else tensor.untyped_storage()._cdata
 
 
 def written_by(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

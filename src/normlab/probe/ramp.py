@@ -98,7 +98,7 @@ class Ramp:
         return self.is_seeking or (not self.fallback and len(self.shares) >= self.next_reading)
 
     def follow(self, rate: float) -> None:
-        """Takes the script's own rate for the coming update, since that may be rising too."""
+        """Take the script's own rate for the coming update, since that may be rising too."""
         if rate > self.peak > 0:
             self.peak_since = len(self.shares)
             if self.foothold is not None and not self.fallback:

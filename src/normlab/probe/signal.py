@@ -28,21 +28,21 @@ class Sample(NamedTuple):
     keep: Tensor | None = None  # false at padding
 
     def without_padding(self, keep: Tensor | None) -> "Sample":
-        """`keep` has the whole stream's examples and positions."""
+        """The sample with its padding marked, by a mask of the whole stream."""
         if keep is None or keep.shape != self.shape or keep.device != self.values.device:
             return self
         return self._replace(keep=_thinned(keep))
 
 
 def sample(stream: Tensor) -> Sample:
-    """`stream` has its examples first."""
+    """Sample a stream that has its examples first."""
     stream = stream.reshape(len(stream), 1, -1) if stream.ndim < 3 else stream.flatten(2)
     values = _thinned(stream[..., :: math.ceil(stream.shape[2] / _MOST_FEATURES)])
     return Sample(values.to(torch.float32, copy=True), (len(stream), stream.shape[1]))
 
 
 def _thinned(rows: Tensor) -> Tensor:
-    """Positions are dense at the start, before any padding, and reach past a shared prompt."""
+    """A few examples and positions: dense before any padding, and also past a shared prompt."""
     rows, spare = rows[:_MOST_EXAMPLES], rows.shape[1] - _MOST_POSITIONS
     if spare <= 0:
         return rows
@@ -78,7 +78,7 @@ def signal(samples: Sequence[Sample]) -> Tensor:
 
 
 def stacked(samples: Sequence[Sample]) -> Sample:
-    """Those of several blocks in one pass, to be measured at once."""
+    """The samples of several blocks in one pass, to be measured at once."""
     return samples[0]._replace(values=torch.stack([each.values for each in samples]))
 
 

@@ -44,11 +44,9 @@ def places(
     names |= {m: f"an unregistered {type(m).__name__}'s " for m in others if m not in names}
     found: dict[Tensor, Place] = {}
     for module, prefix in names.items():
+        owner, block = weakref.ref(module), numbers.get(module, -1)
         for key, weight in module.named_parameters(recurse=False):
-            place = Place(
-                weakref.ref(module), key, prefix + key, numbers.get(module, -1), weight.ndim > 1
-            )
-            found.setdefault(weight, place)
+            found.setdefault(weight, Place(owner, key, prefix + key, block, weight.ndim > 1))
     return list(found.values())
 
 
@@ -78,11 +76,9 @@ def sampled_weights(found: Sequence[Place], stack_ends: Sequence[int]) -> list[S
     sample = []
     for block, own in by_block.items():
         sizes = [max(1, trained[place].numel()) for place in own]
-        is_cpu = trained[own[0]].is_cpu
+        is_cpu, stands_for = trained[own[0]].is_cpu, 1.0
         if is_cpu and block in between and len(own) <= _MOST_MATRICES:
             own, sizes, stands_for = own[-1:], sizes[-1:], sum(sizes) / sizes[-1]
-        else:
-            stands_for = 1.0
         for place, size in zip(own, sizes, strict=True):
             stride = size // _SAMPLED_ENTRIES | 1 if is_cpu and size > 8 * _SAMPLED_ENTRIES else 1
             sample.append(Sampled(place, stride, stands_for))
@@ -118,7 +114,7 @@ def block_gradient(gradients: Sequence[Tensor | None]) -> float | None:
 
 
 class WeightChange:
-    """Made before an update. Afterwards it gives each block's change over its size."""
+    """Samples each block before an update, to give its change over its size afterwards."""
 
     def __init__(self, blocks: Sequence[nn.Module]) -> None:
         self._before = [_sample(block) for block in blocks]
@@ -198,9 +194,8 @@ class Unmoved:
             elif not self._reached and not self._has_any_moved:
                 cause = "no-backward"
             elif place not in self._reached:
-                cause = (
-                    "no-gradient" if place in self._needed and place.block not in unused else None
-                )
+                is_needed = place in self._needed and place.block not in unused
+                cause = "no-gradient" if is_needed else None
             elif place not in self._pushed or weight is None:
                 cause = None
             elif not isinstance(self.rates[place], Tensor) and self.rates[place] == 0:
@@ -215,7 +210,7 @@ class Unmoved:
 
 
 def checksum(weight: Tensor) -> Tensor:
-    """The sum of its bits, which no rounding can hide a change from."""
+    """The sum of a weight's bits, which no rounding can hide a change from."""
     entries = local(weight).detach().reshape(-1)
     kind = _INTEGERS.get(entries.element_size(), torch.int64)
     # A wider sum would first copy the whole weight. Wrapping around does no harm.

@@ -14,7 +14,7 @@ def since(start: int | None, step: int, holds: bool) -> int | None:
 
 
 class Signal:
-    """The sharper evidence, which dropout hides from a real pass."""
+    """Follows the signal: the sharper evidence, but one that dropout hides from a real pass."""
 
     def __init__(self, stacks: Sequence[range]) -> None:
         self.value: float | None = None  # the lowest, of the head and each stack's last block
@@ -55,7 +55,7 @@ class Signal:
         self._last_progress = step
 
     def _lowest(self, reading: Reading) -> float | None:
-        """A stack that has never read the input, as one over learned queries, cannot lose it."""
+        """The lowest signal that counts. A stack that has never read the input cannot lose it."""
         signals = dict(enumerate(reading.signal))
         self._live |= {own for own in self._stacks if (signals.get(own.start) or 0) > ROUNDING}
         live = (stack for stack in self._stacks if stack in self._live)
@@ -83,9 +83,7 @@ class Signal:
 
 
 class GradientRatio:
-    """Follows the last block's gradient over the first's, which shows a collapse under
-    dropout too.
-    """
+    """Follows the last block's gradient over the first's, which dropout does not hide."""
 
     def __init__(self, stacks: Sequence[range]) -> None:
         self.value: float | None = None  # the highest of any stack, at the last step
@@ -95,7 +93,7 @@ class GradientRatio:
         self._level_since: int | None = None
 
     def add(self, step: int, gradient: Sequence[float | None], is_gaining: bool) -> None:
-        """A model that gains reads its input, so its last stack is then sound, or is no stack."""
+        """Take a step. A model that gains reads its input, so its last stack counts as sound."""
         ratios = {}
         for stack in self._stacks:
             # A block that is frozen, skipped or behind a closed gate has no gradient.
@@ -123,7 +121,7 @@ class GradientRatio:
 
 
 def _of(stack: range | None, stacks: Sequence[range], names: Sequence[str]) -> str:
-    """Names a stack that is not the model's last."""
+    """Name a stack that is not the model's last."""
     if stack is None or stack == stacks[-1] or not names:
         return ""
     return f" of {names[stack[-1]].rpartition('.')[0]}"

@@ -90,7 +90,7 @@ class Course:
         self._tasks: set[tuple[str, bool]] = set()
 
     def resume(self, first: float, trend: Trend) -> None:
-        """Goes on from an earlier process's run."""
+        """Go on from an earlier process's run."""
         self.first, self._start, self._trend, self._best = first, first, trend, trend
 
     def add(self, step: Step) -> None:
@@ -126,9 +126,8 @@ class Course:
         before, gain = leap.before, Gain.of([*self._steps][-limit.SLOW_LEAP_STEPS :])
         if before.gain and before.gain.is_real and gain:
             return gain.share < before.gain.share / 2
-        return self.recent_loss > before.loss + max(
-            self.margin(before), (self._start - before.loss) / 4
-        )
+        rise = max(self.margin(before), (self._start - before.loss) / 4)
+        return self.recent_loss > before.loss + rise
 
     @property
     def has_fallen(self) -> bool:
@@ -140,7 +139,7 @@ class Course:
         return limit.LEAP * max(trend.loss, self._start - trend.loss)
 
     def _begin_phase(self) -> None:
-        """Forgets the loss so far, which says nothing of what comes."""
+        """Forget the loss so far, which says nothing of what comes."""
         self._steps.clear()
         self.leap = self._trend = self._best = self.first = self.gained_at = None
         self._start, self.has_floor = 0.0, True
@@ -170,9 +169,7 @@ class Course:
         return None
 
     def _explain(self, trend: Trend, recent: list[Step]) -> Leap | None:
-        """The leap with its cause; None if the loss is not really higher, as after a few bad
-        batches.
-        """
+        """The leap with its cause; None if it was only a few bad batches."""
         losses = [(each.loss or 0.0) - trend.loss for each in recent]
         rise = max(self.level - trend.loss, self.margin(trend))
         # The onset is where the steps from there on are, in sum, furthest over half the rise.
@@ -253,9 +250,7 @@ class Course:
 
 
 def _has_kept_gain(before: Trend, steps: Iterable[Step]) -> bool:
-    """True if the gain has stayed: then the loss has changed its scale, and the model is no
-    worse.
-    """
+    """True if the gain has stayed, so that only the scale of the loss has changed."""
     gain = Gain.of([*steps][-limit.FEWEST_STEPS :])
     if before.gain is None or gain is None or not before.gain.is_real:
         return False

@@ -27,7 +27,7 @@ _CLIP = "torch.nn.utils.clip_grad_norm_(model.parameters(), {}) before each opti
 
 
 class Judge:
-    """Give it each step of a live run, or only the readings of a trial."""
+    """Turns each step of a live run, or the readings of a trial, into a status and findings."""
 
     def __init__(self, stack_ends: Sequence[int] = (), block_names: Sequence[str] = ()) -> None:
         stacks = [range(*ends) for ends in itertools.pairwise([0, *stack_ends]) if ends[1]]
@@ -82,7 +82,7 @@ class Judge:
     def resume(
         self, readings: Sequence[Reading], findings: Sequence[Finding], step: int, first: Step
     ) -> None:
-        """Goes on from an earlier run's readings at `step`. `first` is the step that comes next."""
+        """Go on from an earlier run's readings at `step`. `first` is the step that comes next."""
         for reading in readings:
             self.add_reading(reading)
         self.step = self.course.resumed_at = step
@@ -116,9 +116,7 @@ class Judge:
         return judge
 
     def afresh(self) -> "Judge":
-        """A judge for a training that starts over, which the last one's troubles say
-        nothing about.
-        """
+        """A judge for a training that starts over, without the last one's troubles."""
         return self.rewound(Judge(self._stack_ends, self._names).saved(), self.step)
 
     def standing(self, *codes: Code) -> Finding | None:
@@ -165,7 +163,7 @@ class Judge:
         self._judge_explosion(reading.loss, 1)
 
     def _set(self, code: Code, words: Words | None, cause: Cause = "", step: int = 0) -> None:
-        """Lets a finding stand, with its message and remedy, or ends it."""
+        """Let a finding stand, with its message and remedy, or end it."""
         if words is None:
             if ended := self._standing.pop(code, None):
                 self.findings[self.findings.index(ended)] = replace(ended, until=self.step)
@@ -198,9 +196,8 @@ class Judge:
             at = step.step + step.is_skipped
             what = "a gradient is not finite" if math.isfinite(loss) else f"the loss is {loss}"
             origin, remedy = self._origin_of_nan(step)
-            self._set(
-                "non-finite", (f"At step {at:,} {what}. {origin}", remedy), self._rate_cause(), at
-            )
+            message = f"At step {at:,} {what}. {origin}"
+            self._set("non-finite", (message, remedy), self._rate_cause(), at)
         return False
 
     def _origin_of_nan(self, step: Step) -> Words:
@@ -212,9 +209,8 @@ class Judge:
         losses = [abs(each.loss or 0) for each in self._recent]
         has_grown = max(losses[-2:], default=0) > limit.EXPLOSION * max(1, *losses[:1], 0)
         if not self._are_weights_finite or has_grown or self.rates.has_just_jumped:
-            return f"The updates had grown too large. {self.rates.history()}", self._calmer(
-                self.step
-            )
+            message = f"The updates had grown too large. {self.rates.history()}"
+            return message, self._calmer(self.step)
         if step.origin:
             return step.origin, _SUSPECTS
         if step.fit is not None and math.isfinite(step.fit):
@@ -251,10 +247,9 @@ class Judge:
         if not (logit := max(filter(None, reading.logit), default=0.0)):
             return
         self._first_logit = self._first_logit or logit
-        self.course.has_big_logits = logit > max(
-            limit.BIG_LOGIT, limit.LOGIT_GROWTH * self._first_logit
-        )
-        huge = max(limit.HUGE_LOGIT, limit.LOGIT_GROWTH * self._first_logit)
+        grown = limit.LOGIT_GROWTH * self._first_logit
+        self.course.has_big_logits = logit > max(limit.BIG_LOGIT, grown)
+        huge = max(limit.HUGE_LOGIT, grown)
         if logit < (huge / 2 if self._has_gained else limit.BIG_LOGIT):
             self._set("attention-logits-grow", None)
         elif logit >= huge and not self.standing("signal-lost", "rate-jump"):
@@ -291,7 +286,7 @@ class Judge:
             self._set("signal-lost", (f"{text} {self.rates.history()}", remedy), self._rate_cause())
 
     def _judge_gain(self) -> None:
-        """Whether the run is learning and, if it never has been, what holds it back."""
+        """Judge whether the run is learning and, if it never has been, what holds it back."""
         step, rates = self.step, self.rates
         self.gain = gain = Gain.of(self._recent)
         norms = [each.weight_norm for each in self._recent if each.weight_norm]
@@ -303,9 +298,8 @@ class Judge:
         if gain and gain.is_real and step >= limit.FEWEST_STEPS:
             self._has_gained, self.course.gained_at = True, step
         is_idle = gain is not None and not self._has_gained and self.course.has_floor
-        self._set(
-            "rate-stuck", rates.stuck(step, self.setup, gain is not None and not self._has_moved)
-        )
+        is_still = gain is not None and not self._has_moved
+        self._set("rate-stuck", rates.stuck(step, self.setup, is_still))
         if self._has_gained:
             for code in _WITHOUT_GAIN:
                 self._set(code, None)
@@ -319,13 +313,8 @@ class Judge:
         is_long = waited >= limit.NO_GAIN_STEPS and self._labels >= limit.NO_GAIN_LABELS
         is_slow = gain.share + 2 * gain.error > limit.GAINING / 2
         is_by_heart = self.course.level < limit.LEAKED_LOSS * (self.course.first or 0)
-        if (
-            not is_long
-            or is_slow
-            or is_by_heart
-            or not self._has_moved
-            or self.standing("input-scale")
-        ):
+        is_explained = is_slow or is_by_heart or not self._has_moved or self.standing("input-scale")
+        if is_explained or not is_long:
             return
         message = (
             f"After {step:,} steps the predictions fit their own labels no better than other "
@@ -355,7 +344,7 @@ class Judge:
                 self._set(code, *self._describe(leap, code))
 
     def _is_confirmed(self, leap: Leap) -> bool:
-        """One with no known cause waits a few steps, for more losses and for a reading."""
+        """Whether a leap counts yet. One with no known cause waits for more evidence."""
         is_high = self.course.level > leap.before.loss + self.course.margin(leap.before)
         if leap.cause or not leap.is_fault:
             return leap.is_fault
@@ -375,11 +364,10 @@ class Judge:
         logits = [(r.step, max(filter(None, r.logit))) for r in self._readings if any(r.logit)]
         earlier = median(logit for step, logit in logits if step <= onset) or math.inf
         cause = leap.cause or self._rate_cause()
-        if not leap.cause and logits and logits[-1][1] > max(limit.JUMP * earlier, limit.BIG_LOGIT):
+        latest = logits[-1][1] if logits else 0.0
+        if not leap.cause and latest > max(limit.JUMP * earlier, limit.BIG_LOGIT):
             cause = "logits"
-            text = (
-                f"The largest attention logit has grown from {earlier:.3g} to {logits[-1][1]:.3g}."
-            )
+            text = f"The largest attention logit has grown from {earlier:.3g} to {latest:.3g}."
             remedy = self._against_logits()
         elif cause == "rate":
             text, remedy = self.rates.history(), self._calmer(onset)
@@ -406,7 +394,7 @@ class Judge:
         return (f"{opening} {text}", remedy), cause
 
     def _judge_gap(self, readings: Sequence[Reading], first: Step) -> None:
-        """What a resume has lost, besides the weights."""
+        """Note what a resume has lost, besides the weights."""
         step, setup = self.step, first.setup or Setup()
         rate = first.rate and first.rate / (first.share or 1)  # the script's own
         if setup.counts_updates and not setup.earlier_updates:

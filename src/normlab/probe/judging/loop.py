@@ -60,7 +60,7 @@ _HABITS: dict[str, tuple[Code, str, str]] = {
 
 
 class Habits:
-    """What the loop does at every step."""
+    """Finds faults that the loop makes at every step."""
 
     def __init__(self) -> None:
         self._streaks = dict.fromkeys(_HABITS, 0)
@@ -90,7 +90,7 @@ class Habits:
 
 
 class LabelOrder:
-    """Whether batch after batch holds one class, and then another. One alone may just be common."""
+    """Finds batch after batch of one class, and then of another. One alone may just be common."""
 
     def __init__(self) -> None:
         self._label: int | None = None
@@ -144,7 +144,7 @@ def input_scale(setup: Setup, step: int) -> Words | None:
 
 
 def unmoved(by_cause: dict[str, list[str]], step: int, is_warm: bool) -> Words | None:
-    """During a warmup, a small update or a rate of zero proves nothing."""
+    """The words for weights that have not moved. In a warmup, a tiny update proves nothing."""
     causes = [c for c in by_cause if is_warm or c in ("unowned", "no-gradient", "no-backward")]
     if not causes:
         return None

@@ -8,7 +8,7 @@ from normlab.probe.judging.judge import Judge
 
 
 @dataclass
-class Path:
+class UpdatePath:
     """The updates that have led to the present weights, without those that were undone."""
 
     steps: int = 0
@@ -32,7 +32,7 @@ class Mark:
     name: int
     step: int  # updates made until then
     judge: bytes
-    path: Path
+    path: UpdatePath
     loss: float
     has_learned: bool
     rate: float  # that the last update had
@@ -42,7 +42,7 @@ class Mark:
 
 class Marks:
     def __init__(self) -> None:
-        self.kept, self.path, self._names = list[Mark](), Path(), 0
+        self.kept, self.path, self._names = list[Mark](), UpdatePath(), 0
 
     @property
     def is_due(self) -> bool:
@@ -53,7 +53,7 @@ class Marks:
         return max(limit.STATE_GAPS[0], min(limit.STATE_GAPS[1], self.path.steps // 16))
 
     def add(self, judge: Judge, step: int, rate: float, needed: Mark | None) -> list[int]:
-        """Returns the names of those that make room for it, of which `needed` is none."""
+        """Mark the present state, and return the names of any to drop for it, never `needed`."""
         self._names += 1
         is_good = has_learned(judge) and not judge.course.has_big_logits
         loss, path = judge.course.recent_loss, replace(self.path)
@@ -62,7 +62,7 @@ class Marks:
         return [self.kept.pop(self._least_needed(needed)).name] if is_full else []
 
     def best_before(self, onset: int) -> Mark:
-        """The last with about the lowest loss, of those that had learned; or else the first."""
+        """The last state that had learned and has about the lowest loss, or else the first."""
         latest = onset - limit.SLOW_LEAP_STEPS  # damage is done before it shows
         earlier = [each for each in self.kept if each.step < latest and each.returns < 2]
         if not (learned := [each for each in earlier if each.has_learned]):

@@ -32,7 +32,7 @@ class Rates:
         self._climbed_back = -math.inf  # the last step at which it rose towards an old peak
 
     def add(self, step: int, rate: float | None, may_jump: bool = True) -> None:
-        """A rise is no jump if the steps before are not known, or a rate controller made it."""
+        """Take a step's rate. After unknown steps, or from a rate controller, a rise is no jump."""
         if rate is None:
             return
         if not may_jump:
@@ -125,7 +125,7 @@ class Rates:
         return f"{lower}, or {warm} {length:,} steps. {automatic} finds a warmup by itself."
 
     def stuck(self, step: int, setup: Setup, has_no_gain: bool) -> tuple[str, str] | None:
-        """The evidence and the remedy."""
+        """The evidence and the remedy, if the rate is stuck near zero."""
         if self.latest is None or step < limit.RATE_PATIENCE:
             return None
         peak = setup.scheduled_peak

@@ -48,7 +48,7 @@ class Reins:
         return rate > limit.WILD_JUMP * highest and is_vast and has_learned(judge)
 
     def cap(self, last: float, highest: float) -> float:
-        """Given the script's own rates from before a jump, returns the one that it is held at."""
+        """Hold a jump, given the script's own rates before it, and return the held rate."""
         rate = max(last, highest / limit.PEAK_CUT)  # a jump may follow a decay to nothing
         self.restraint.cap, self.highest = Ceiling(rate), highest
         return rate
@@ -58,10 +58,7 @@ class Reins:
         self.restraint.peak, self._harmful = Ceiling(peak), None
 
     def look_for_peak(self, harmful: float) -> None:
-        """Let the coming climb find its peak.
-
-        For a model that starts anew, its own scale tells most.
-        """
+        """Let the coming climb find its peak: of a fresh model, its own scale tells most."""
         self.lower(harmful)
         self._harmful, self._climbed = harmful, 0
 
@@ -69,12 +66,12 @@ class Reins:
         self._record.restraint, self._harmful, self.share = None, None, 1.0
 
     def resume(self, rate: float) -> None:
-        """The user may have lowered the rate too, which must not count twice."""
+        """Go on after a resume. If the user has lowered the rate too, that must not count twice."""
         if (peak := self.restraint.peak) and rate < peak.latest:
             peak.highest *= rate / peak.latest
 
     def follow_climb(self, judge: Judge, foothold: float | None, applied: float) -> bool:
-        """Returns whether the peak is being sought, from the foothold of the automatic warmup."""
+        """Move a peak that is being sought from the warmup's foothold; False if none is."""
         peak, harmful = self.restraint.peak, self._harmful
         if peak is None or harmful is None or foothold is None:
             return False
@@ -91,7 +88,7 @@ class Reins:
         return True
 
     def take(self, step: int, rate: float) -> float:
-        """Returns the share of it that the update may have."""
+        """Take the script's rate for an update, and return the share that the update may have."""
         self._recent.append(rate)
         restraint, share = self._record.restraint, 1.0
         if restraint and (cap := restraint.cap):

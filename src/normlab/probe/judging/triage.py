@@ -15,7 +15,7 @@ from normlab.core.readings import Advice, Rescue, WatchRecord
 from normlab.core.text import listing, rate_text, rounded
 from normlab.probe.judging import thresholds as limit
 from normlab.probe.judging.judge import Judge
-from normlab.probe.judging.marks import Mark, Marks, Path, has_learned
+from normlab.probe.judging.marks import Mark, Marks, UpdatePath, has_learned
 from normlab.probe.judging.restraint import Gradients, Reins
 from normlab.probe.judging.trouble import Trouble, hopeless, is_sound, trouble_of
 
@@ -35,6 +35,8 @@ class Turn(NamedTuple):
 
 @dataclass(frozen=True)
 class Order:
+    """What every rank is to do at one update."""
+
     share: float = 1.0  # of the script's rate, at most
     skips: bool = False
     keeps: int | None = None  # the name under which to keep the present state
@@ -68,6 +70,11 @@ class Triage:
     @property
     def has_hope(self) -> bool:
         return self.can_act and not self._is_spent and not self._is_hopeless
+
+    @property
+    def _rescues(self) -> list[Rescue]:
+        """The rescues of this phase."""
+        return self._record.rescues[self._first_rescue :]
 
     def order(self, judge: Judge, turn: Turn) -> Order:
         record, marks, reins = self._record, self._marks, self._reins
@@ -112,20 +119,54 @@ class Triage:
         return judge.rewound(mark.judge, step)
 
     def advice(self) -> Advice | None:
-        record, reins = self._record, self._reins
+        """What to put in the script, so that its next run needs no rescue."""
+        record, gradients, own_peak = self._record, self.gradients, self._reins.highest
         if record.advice and len(record.rescues) == self._rescues_before:
             return record.advice
-        is_rising = reins.highest_since >= record.steps - limit.JUMP_STEPS
-        path = self._marks.path if self._has_climbed else None
-        phase = replace(record, rescues=record.rescues[self._first_rescue :])
-        return advise(phase, path, reins.highest, is_rising, self.gradients)
+        rescues = [each for each in self._rescues if each.action != "give-up"]
+        if not rescues:
+            return None
+        rewinds = [each for each in rescues if each.action == "rewind"]
+        undone = listing([f"{(each.back_to or 0) + 1:,} to {each.step:,}" for each in rewinds])
+        undone = f" Steps {undone} were undone." * bool(undone)
+        if record.status in ("collapsed", "diverged", "failing"):
+            return Advice(text=f"The rescue has not saved this run: see its findings.{undone}")
+        todo, peak, warmup, cap = list[str](), None, None, None
+        if rewinds and self._has_climbed:
+            peak, warmup = _schedule(self._marks.path, record)
+            if self._reins.highest_since >= record.steps - limit.JUMP_STEPS:  # its peak is to come
+                cap, peak = peak, None
+                todo.append(
+                    f"keep the rate at or under {rate_text(cap)}, where it now goes on rising"
+                )
+            elif peak < 0.8 * own_peak:
+                todo.append(
+                    f"lower the peak rate from {rate_text(own_peak)} to {rate_text(peak)}, and any "
+                    "other group's by as much"
+                )
+            else:
+                peak = None
+            todo += [f"warm up linearly for {warmup:,} steps"] if warmup else []
+        if jumps := [each.held_at for each in rescues if each.held_at]:
+            cap = cap or peak or rounded(max(*jumps, own_peak), 2)
+            todo.append(f"mend what makes the rate jump, and keep it at or under {rate_text(cap)}")
+        if clip := gradients.clip:
+            todo.append(f"call clip_grad_norm_(model.parameters(), {clip:g}) before each update")
+        skips = gradients.has_bad_batches
+        drops_inputs = skips and gradients.has_spoiled_buffers
+        if drops_inputs:
+            todo.append("leave out a batch whose input is not finite, before the model sees it")
+        elif skips:
+            todo.append("skip an update whose gradient is not finite")
+        text = f"For a next run without a rescue: {'; '.join(todo)}." * bool(todo) + undone
+        return Advice(peak, warmup, cap, clip, skips, drops_inputs, text.strip()) if text else None
 
     def _note(self, turn: Turn, cause: str, action: Any, message: str, **more: Any) -> Rescue:
         fields: dict[str, Any] = {"back_to": None, "scale": rounded(self._reins.share, 3)} | more
         return Rescue(turn.step, cause, action, message=message, **fields)
 
     def _resume(self, judge: Judge, turn: Turn) -> Order | None:
-        """The record is found only after the first update, which may have had too high a rate."""
+        """Take up an earlier rescue. Its record is found only after an update at the full rate."""
         record, marks = self._record, self._marks
         self._rescues_before, marks.path.steps = len(record.rescues), record.resumes[-1]
         for mark in marks.kept:
@@ -169,7 +210,7 @@ class Triage:
         return True
 
     def _follow_climb(self, judge: Judge, turn: Turn) -> None:
-        """A rewind's scale is the one that its climb has come to."""
+        """Let a climb seek its peak, and record how far it has come as its rewind's scale."""
         self._reins.restraint.is_climbing, rescues = turn.is_warming, self._record.rescues
         if self._reins.follow_climb(judge, turn.foothold, turn.applied):
             index = max(n for n, each in enumerate(rescues) if each.action == "rewind")
@@ -180,17 +221,16 @@ class Triage:
     def _answer_trouble(self, judge: Judge, turn: Turn) -> Order | None:
         if self._is_spent:
             return None
-        rescues = self._record.rescues[self._first_rescue :]
-        tries = [each.cause for each in rescues if each.action == "rewind"]
+        tries = [each.cause for each in self._rescues if each.action == "rewind"]
         reason = hopeless(judge, tries)
         self._is_hopeless = reason is not None
         if reason:
             self._give_up(turn, *reason)
             if reason[0] == "labels-unrelated" and set(tries) == {"labels-unrelated"}:
                 self._reins.release()  # the rate was not to blame
-        trouble = None if reason else trouble_of(judge, self.gradients.skips, bool(tries))
-        trouble = trouble or (None if reason else self._runaway_rate(judge, turn))
-        if trouble is None:
+            return None
+        trouble = trouble_of(judge, self.gradients.skips, bool(tries))
+        if not (trouble := trouble or self._runaway_rate(judge, turn)):
             return None
         if trouble.cause == "weights":  # the script has loaded others, and may mean it
             is_stale = any(each.step < trouble.onset for each in self._marks.kept)
@@ -204,7 +244,7 @@ class Triage:
         return None
 
     def _runaway_rate(self, judge: Judge, turn: Turn) -> Trouble | None:
-        """A rate that creeps up does its harm too slowly for the loss to leap."""
+        """Find a rate that creeps up, which does its harm too slowly for the loss to leap."""
         if turn.is_planned or not (jump := self._jump) or not (mark := self._jump_mark(turn)):
             return None
         is_worse = judge.course.recent_loss > mark.loss + limit.LEAP / 2 * abs(mark.loss)
@@ -221,8 +261,7 @@ class Triage:
         jump = self._jump
         if jump is None or jump.mark.returns or jump.mark not in self._marks.kept:
             return None
-        is_recent = turn.step - jump.mark.step < 4 * limit.WINDOW
-        return jump.mark if is_recent else None
+        return jump.mark if turn.step - jump.mark.step < 4 * limit.WINDOW else None
 
     def _is_to_blame(self, jump: _HeldJump, turn: Turn, trouble: Trouble) -> bool:
         # A warm restart goes no higher than before, and is to blame only for a leap that follows.
@@ -261,7 +300,7 @@ class Triage:
         return Order(share, True, None, marks.drop_after(mark.step), mark.name, climbs)
 
     def _calm(self, judge: Judge, turn: Turn, trouble: Trouble, mark: Mark) -> str:
-        """Sets the peak for a new climb, and returns the words for that."""
+        """Set the peak for a new climb, and return the words for that."""
         climb = "climbs again with the automatic warmup"
         highest = self._marks.path.highest_rate or turn.rate
         if not mark.has_learned and not self._has_sought_peak:
@@ -278,49 +317,8 @@ class Triage:
         return f"{climb}, to a peak of {rate_text(peak)}"
 
 
-def advise(
-    record: WatchRecord, climb: Path | None, own_peak: float, is_rising: bool, gradients: Gradients
-) -> Advice | None:
-    """`climb` led to the final weights, if the rate had to climb. The peak is the script's own."""
-    rescues = [each for each in record.rescues if each.action != "give-up"]
-    if not rescues:
-        return None
-    rewinds = [each for each in rescues if each.action == "rewind"]
-    undone = listing([f"{(each.back_to or 0) + 1:,} to {each.step:,}" for each in rewinds])
-    undone = f" Steps {undone} were undone." * bool(undone)
-    if record.status in ("collapsed", "diverged", "failing"):
-        return Advice(text=f"The rescue has not saved this run: see its findings.{undone}")
-    todo, peak, warmup, cap = list[str](), None, None, None
-    if rewinds and climb:
-        peak, warmup = _schedule(climb, record)
-        if is_rising:  # so its peak is not known
-            cap, peak = peak, None
-            todo.append(f"keep the rate at or under {rate_text(cap)}, where it now goes on rising")
-        elif peak < 0.8 * own_peak:
-            todo.append(
-                f"lower the peak rate from {rate_text(own_peak)} to {rate_text(peak)}, and any "
-                "other group's by as much"
-            )
-        else:
-            peak = None
-        todo += [f"warm up linearly for {warmup:,} steps"] if warmup else []
-    if jumps := [each.held_at for each in rescues if each.held_at]:
-        cap = cap or peak or rounded(max(*jumps, own_peak), 2)
-        todo.append(f"mend what makes the rate jump, and keep it at or under {rate_text(cap)}")
-    if clip := gradients.clip:
-        todo.append(f"call clip_grad_norm_(model.parameters(), {clip:g}) before each update")
-    skips = gradients.has_bad_batches
-    drops_inputs = skips and gradients.has_spoiled_buffers
-    if drops_inputs:
-        todo.append("leave out a batch whose input is not finite, before the model sees it")
-    elif skips:
-        todo.append("skip an update whose gradient is not finite")
-    text = f"For a next run without a rescue: {'; '.join(todo)}." * bool(todo) + undone
-    return Advice(peak, warmup, cap, clip, skips, drops_inputs, text.strip()) if text else None
-
-
-def _schedule(climb: Path, record: WatchRecord) -> tuple[float, int]:
-    """A peak and a linear warmup that are nowhere much steeper than the climb was."""
+def _schedule(climb: UpdatePath, record: WatchRecord) -> tuple[float, int]:
+    """A peak and a linear warmup that are nowhere much steeper than the rescue's climb."""
     peak = climb.highest_rate
     if record.restraint and record.restraint.peak:
         peak = min(peak, record.restraint.peak.rate)

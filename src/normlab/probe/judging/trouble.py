@@ -48,7 +48,7 @@ def hopeless(judge: Judge, tries: Sequence[str]) -> tuple[Code, str] | None:
 
 
 def trouble_of(judge: Judge, skips: int, is_rescued: bool) -> Trouble | None:
-    """`skips` is how many updates in a row have been skipped."""
+    """The trouble that calls for a rescue, if any, after `skips` skipped updates in a row."""
     leap = judge.course.leap
     start = leap.onset if leap else judge.step
     if judge.standing("signal-lost"):
@@ -71,15 +71,13 @@ def trouble_of(judge: Judge, skips: int, is_rescued: bool) -> Trouble | None:
 
 
 def _stall(judge: Judge) -> Trouble | None:
-    """A run that is lost without any leap of its loss."""
+    """Find a run that is lost without any leap of its loss."""
     course, gain = judge.course, judge.gain
     gained_at, waited = course.gained_at, judge.step - judge.rates.warmed_since
     if gain and gained_at and gain.share < limit.GAINING / 2:
         text = f"The model had a gain from its input until step {gained_at:,}, and has lost it. "
-        is_lasting = judge.step - gained_at >= limit.WINDOW
-        return (
-            Trouble("loss-regressed", gained_at - limit.WINDOW, text=text) if is_lasting else None
-        )
+        trouble = Trouble("loss-regressed", gained_at - limit.WINDOW, text=text)
+        return trouble if judge.step - gained_at >= limit.WINDOW else None
     is_idle = gain and not gained_at and gain.share < limit.GAINING and course.has_floor
     is_rough = judge.largest_update > limit.ROUGH_UPDATE
     if is_idle and waited >= limit.STALLED_STEPS and (is_rough or course.has_big_logits):
