@@ -118,6 +118,54 @@ def test_updates_written_by_hand_are_judged(rate, status):
     assert "The rate is not measured: the weights are updated by hand." in result.notes
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_scripted_model_is_watched_and_rescued():
+    torch.manual_seed(0)
+    model = torch.jit.script(nn.Sequential(nn.Embedding(32, 16), nn.Linear(16, 32)))
+    with watch(rescue=True) as watcher:
+        train(model, [torch.optim.AdamW(model.parameters(), BAD_RATE)], 40)
+    result = watcher.result()
+    assert (result.steps, result.status) == (40, "learning") and "Rescue keeps" in result.notes[0]
+
+
+@pytest.mark.parametrize("change", ["freeze a layer", "freeze a block", "widen"])
+def test_weights_may_change_just_after_a_reading(change):
+    def updates(after_step):
+        model = fresh(depth=2)[0]
+        with watch() as watcher:
+            optimizers = [torch.optim.SGD(model.parameters(), 0.1)]
+            train(model, optimizers, 6, after_step=lambda n: n == 4 and after_step(model.blocks[0]))
+        return {each["step"]: each["update"] for each in watcher.result().readings}
+
+    def changed(block):
+        if change == "widen":
+            block.linear1, block.linear2 = nn.Linear(16, 24), nn.Linear(24, 16)
+        else:
+            (block if change == "freeze a block" else block.linear1).requires_grad_(False)
+
+    (first, second), found = updates(lambda _: None)[4], updates(changed)
+    assert found[4] == [None if change == "widen" else first, second] and found[6][1] > 0
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("sparse", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr])
+def test_a_graphs_edges_are_not_taken_for_its_examples(sparse):
+    class OnGraph(nn.Sequential):
+        def forward(self, edges, nodes):
+            return super().forward(edges @ nodes)
+
+    torch.manual_seed(0)
+    model = OnGraph(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
+    optimizer = torch.optim.AdamW(model.parameters())
+    warmup = normlab.AutoWarmup(optimizer, model, progress=False)
+    with watch() as watcher:
+        for _ in range(10):
+            model(sparse(torch.eye(8)), torch.randn(8, 4)).square().mean().backward()
+            optimizer.step(), optimizer.zero_grad()
+    assert warmup.fallback is None and watcher.result().signal > 0.1
+    assert "could not be measured" not in str(watcher.result().notes)
+
+
 def test_blocks_in_a_module_dict_are_found():
     class Titan(Model):
         def forward(self, tokens):

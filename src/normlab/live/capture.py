@@ -40,6 +40,10 @@ class Call:
     def examples(self) -> int:
         return examples_in([self.args, self.kwargs])
 
+    def has_nan(self) -> bool:
+        given = tensors_in([self.args, self.kwargs])
+        return any(each.isnan().any() for each in given if each.layout is torch.strided)
+
     def copied(self) -> Self:
         """A copy, safe from a loader that reuses its tensors and a model that edits its inputs."""
         given = self.args, self.kwargs
@@ -225,8 +229,7 @@ class Replay:
         enough = 2 if self._is_sharded else FEWEST_EXAMPLES
         if sum(each.examples for each in self.calls) >= enough:
             return
-        given = tensors_in([call.args, call.kwargs])
-        if self._is_sharded or not any(each.isnan().any() for each in given):
+        if self._is_sharded or not call.has_nan():
             self.calls.append(call.copied())
 
     def listen(self) -> list[Recorder]:
@@ -234,8 +237,7 @@ class Replay:
 
     def origin_of_nan(self, call: Call) -> str:
         """The first module whose output is not finite on this call."""
-        given = [*tensors_in([call.args, call.kwargs])]  # all but the first may be masks, with inf
-        if not _is_finite(given[:1]) or any(tensor.isnan().any() for tensor in given):
+        if not _is_finite([call.args, call.kwargs]) or call.has_nan():
             return "The model's input is already not finite."
         names = {module: name for name, module in self.side_pass.model.named_modules()}
         origins: list[str] = []

@@ -150,8 +150,11 @@ def written_by(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> l
     return [each for each in tree_leaves([*map(given.get, names)]) if isinstance(each, Tensor)]
 
 
-def own_weights(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
+def own_weight(module: nn.Module, key: str) -> Tensor | None:
+    try:  # a script module's table has no get()
+        return module._parameters[key]
+    except KeyError:
+        return None
 
 
 def saved_buffers(module: nn.Module) -> dict[str, Any]:

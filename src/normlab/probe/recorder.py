@@ -87,7 +87,8 @@ class Recorder:
     @_harmless
     def take_inputs(self, args: Any, kwargs: dict[str, Any]) -> None:
         """Take the inputs after the pass, since only then does a hook get the keyword arguments."""
-        first = next((each for each in tensors_in([args, kwargs]) if each.ndim), None)
+        dense = (each for each in tensors_in([args, kwargs]) if each.layout is torch.strided)
+        first = next((each for each in dense if each.ndim), None)  # a sparse one is a graph's edges
         with unobserved(self._device.type):
             if first is not None and first.numel() and is_plain(first) and not first.is_nested:
                 self.input = sample(self._arranged(local(first), is_input=True))

@@ -4,7 +4,7 @@ import itertools
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from normlab.probe.courier import Numbers
-from normlab.probe.internals import local, norms, own_weights, plain_name
+from normlab.probe.internals import local, norms, own_weight, plain_name
 
 _SAMPLED = 1021  # entries of each weight, about; a copy of them all could exhaust the memory
 _SAMPLED_ENTRIES = 1 << 14  # of a large gradient
@@ -32,7 +32,7 @@ class Place(NamedTuple):
     @property
     def weight(self) -> Tensor | None:
         owner = self.owner()
-        return None if owner is None else own_weights(owner).get(self.key)
+        return None if owner is None else own_weight(owner, self.key)
 
 
 def places(
@@ -117,20 +117,32 @@ class WeightChange:
     """Samples each block before an update, to give its change over its size afterwards."""
 
     def __init__(self, blocks: Sequence[nn.Module]) -> None:
-        self._before = [_sample(block) for block in blocks]
+        self._before = [_sample(_trained_matrices(block)) for block in blocks]
 
     def relative_sizes(self, blocks: Sequence[nn.Module]) -> list[Tensor]:
-        pairs = zip(map(_sample, blocks), self._before, strict=True)
-        return [(now - before).norm() / before.norm() for now, before in pairs]
+        """The script may have frozen or thawed weights since. After a reshape, the size is NaN."""
+        sizes = []
+        for block, (forms, before) in zip(blocks, self._before, strict=True):
+            same, now = _sample({n: w for n, w in block.named_parameters() if n in forms})
+            change = (now - before).norm() if same == forms else before.new_full((), math.nan)
+            sizes.append(change / before.norm())
+        return sizes
 
 
-def _sample(block: nn.Module) -> Tensor:
-    """The trainable matrices at one stride. Gains near 1 would outweigh them, and hardly move."""
-    trained = [local(weight).detach() for weight in block.parameters() if weight.requires_grad]
-    weights = [weight for weight in trained if weight.ndim > 1] or trained or [torch.zeros(1)]
-    stride = max(weight.numel() for weight in weights) // _SAMPLED | 1  # odd: not one column
-    sample = torch.cat([weight.reshape(-1)[::stride] for weight in weights])
-    return sample.abs() if sample.is_complex() else sample.float()
+def _trained_matrices(block: nn.Module) -> dict[str, Tensor]:
+    """The weights whose change counts. Gains near 1 would outweigh matrices, and hardly move."""
+    trained = {name: weight for name, weight in block.named_parameters() if weight.requires_grad}
+    return {name: weight for name, weight in trained.items() if weight.ndim > 1} or trained
+
+
+def _sample(weights: Mapping[str, Tensor]) -> tuple[dict[str, object], Tensor]:
+    """Each weight's shape and device, and the entries of them all at one stride."""
+    shards = {name: local(weight).detach() for name, weight in weights.items()}
+    tensors = [*shards.values()] or [torch.zeros(1)]
+    stride = max(each.numel() for each in tensors) // _SAMPLED | 1  # odd: not one column
+    sample = torch.cat([each.reshape(-1)[::stride] for each in tensors])
+    forms: dict[str, object] = {name: (each.shape, each.device) for name, each in shards.items()}
+    return forms, sample.abs() if sample.is_complex() else sample.float()
 
 
 class Unmoved:
