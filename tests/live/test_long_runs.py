@@ -1,6 +1,7 @@
 """What happens late in a run, across a resume, and in the places where people look."""
 
 import copy
+import functools
 import json
 import os
 import subprocess
@@ -228,13 +229,16 @@ def test_wandb_gets_the_measures_and_keeps_the_scripts_steps(tmp_path):
     assert "Logging to" not in done.stderr
 
 
-def test_the_next_fold_and_a_phase_with_a_frozen_body_are_no_fault():
+@pytest.mark.parametrize(
+    "kind", [torch.optim.AdamW, functools.partial(torch.optim.Adagrad, lr=0.05)]
+)
+def test_the_next_fold_and_a_phase_with_a_frozen_body_are_no_fault(kind):
     model, _ = build()
     start = copy.deepcopy(model.state_dict())
     with watch() as watcher:
         for _ in range(2):
             model.load_state_dict(start)
-            fit(model, torch.optim.AdamW(model.parameters()), range(120))
+            fit(model, kind(model.parameters()), range(120))
         model(torch.randn(2, 8)).square().mean().backward()  # leaves the body a gradient for good
         model[:2].requires_grad_(False)
         fit(model, torch.optim.AdamW(model[2].parameters()), range(40))

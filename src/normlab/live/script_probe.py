@@ -28,6 +28,7 @@ from normlab.probe.judging import thresholds as limit
 from normlab.probe.judging.judge import Judge
 from normlab.probe.judging.marks import has_learned
 from normlab.probe.judging.trouble import MENDABLE
+from normlab.probe.weights import has_stepped
 
 _SECONDS_BETWEEN_NEWS = 0.5
 _SHORTEST_RUN = 100  # steps; a smaller number is likelier a counter, or a sampler's
@@ -53,7 +54,7 @@ class ScriptProbe(Pilot):
 
     def before_step(self, optimizer: Optimizer, is_inner: bool) -> None:
         if not is_inner:
-            self._record.is_resumed |= not self._rates and bool(optimizer.state)
+            self._record.is_resumed |= not self._rates and has_stepped(optimizer)
             self._optimizers[id(optimizer)] = optimizer
         super().before_step(optimizer, is_inner)
 

@@ -36,6 +36,7 @@ from normlab.live.runs import Runs
 from normlab.probe import internals
 from normlab.probe.controller import as_list, inner_optimizer, once_gradients_are_in
 from normlab.probe.guard import Guard
+from normlab.probe.weights import has_stepped
 
 if TYPE_CHECKING:
     from normlab.reporting.watched import WatchResult
@@ -267,7 +268,7 @@ class Watcher:
         return pilot
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
-        self._had_state = bool(getattr(optimizer, "state", None))
+        self._had_state = has_stepped(optimizer)
         if not self._runs.is_helping:
             return None
         steer = functools.partial(self._steer, optimizer, internals.steps_under_way() > 1)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import Adagrad, Optimizer
 
 from normlab.probe.courier import Numbers
 from normlab.probe.internals import local, norms, own_weight, plain_name
@@ -94,6 +94,13 @@ def update_count(optimizer: Optimizer) -> Any:
     """An optimizer's own count of its updates, as Adam keeps one; None if it keeps none."""
     states = (each for each in optimizer.state.values() if isinstance(each, dict))
     return next((each["step"] for each in states if "step" in each), None)
+
+
+def has_stepped(optimizer: Optimizer) -> bool:
+    """True if an optimizer has a state from earlier updates. Adagrad makes its own beforehand."""
+    count = update_count(optimizer) if isinstance(optimizer, Adagrad) else None
+    is_on_host = isinstance(count, Tensor) and count.is_cpu
+    return bool(count if is_on_host else getattr(optimizer, "state", None))
 
 
 def joined_norm(parts: Sequence[tuple[float, bool]]) -> float | None:
