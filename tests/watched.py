@@ -70,7 +70,7 @@ def train(model, optimizers, steps, rows=8, passes=1, dtype=None, after_step=lam
 def fresh(lr=BAD_RATE, **options):
     torch.manual_seed(0)
     model = Model(**options)
-    return model, [torch.optim.AdamW(model.parameters(), lr, betas=(0.9, 0.95))]
+    return model, [torch.optim.AdamW(model.parameters(), lr, betas=(0.9, 0.95), foreach=True)]
 
 
 def are_identical(first, second):

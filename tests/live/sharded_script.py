@@ -1,4 +1,7 @@
-"""Trains under torchrun, and writes a digest of this rank's weights."""
+"""Trains under torchrun, and writes a digest of this rank's weights.
+
+Give it a kind of model and a number of steps. Without them it does all its jobs, each in a folder.
+"""
 
 import contextlib
 import hashlib
@@ -15,6 +18,8 @@ from torch.optim.optimizer import _global_optimizer_pre_hooks, register_optimize
 from watched import BAD_RATE, Model, leave_process_group, train
 
 import normlab
+
+KINDS = ["ddp", "fully_shard", "FullyShardedDataParallel"]
 
 
 def run(kind, steps, how):
@@ -33,7 +38,7 @@ def run(kind, steps, how):
         )
     torch.manual_seed(distributed.get_rank())
     optimizer = torch.optim.AdamW(model.parameters(), BAD_RATE, betas=(0.9, 0.95))
-    schedule = normlab.AutoWarmup(optimizer, model) if "auto" in sys.argv else None
+    schedule = normlab.AutoWarmup(optimizer, model) if how == "warmed" else None
     rates = []
     optimizer.register_step_pre_hook(lambda own, *_: rates.append(own.param_groups[0]["lr"]))
 
@@ -54,18 +59,23 @@ def run(kind, steps, how):
     Path(f"rank-{distributed.get_rank()}-{kind}-{how}").write_text(digest.hexdigest())
 
 
-distributed.init_process_group("gloo")
-for kind in sys.argv[1].split(","):
-    if "rescue" in sys.argv:
-        with normlab.watch(out=kind, rescue=True):
-            run(kind, int(sys.argv[2]), "rescued")
-        continue
-    run(kind, int(sys.argv[2]), "alone")
-    if "twice" in sys.argv:
+def twice():
+    for kind in KINDS:
+        run(kind, 34, "alone")
         with normlab.watch(out=kind):
-            run(kind, int(sys.argv[2]), "watched")
-if "rescue" in sys.argv:  # a watcher on rank 0 alone must not wait for the others
-    normlab.live.pilot._SECONDS_TO_MEET = 0.1
+            run(kind, 34, "watched")
+
+
+def warmed():
+    for kind in KINDS[:2]:
+        run(kind, 30, "warmed")
+
+
+def rescued():
+    for kind in KINDS:
+        with normlab.watch(out=kind, rescue=True):
+            run(kind, 130, "rescued")
+    normlab.live.pilot._SECONDS_TO_MEET = 0.1  # a watcher on rank 0 alone must not wait for others
     is_first = distributed.get_rank() == 0
     with normlab.watch(out=False, rescue=True) if is_first else contextlib.nullcontext():
         run("ddp", 3, "alone")
@@ -73,4 +83,17 @@ if "rescue" in sys.argv:  # a watcher on rank 0 alone must not wait for the othe
     uneven = nn.parallel.DistributedDataParallel(Model(depth=1))
     with normlab.watch(out=False, rescue=True), uneven.join():
         train(uneven, [torch.optim.AdamW(uneven.parameters())], 3 + 2 * distributed.get_rank())
+
+
+distributed.init_process_group("gloo")
+if sys.argv[1:]:
+    run(sys.argv[1], int(sys.argv[2]), "alone")
+else:
+    from communicating_models import communicating
+
+    for job in (twice, warmed, communicating, rescued):
+        Path(job.__name__).mkdir(exist_ok=True)
+        said = Path(job.__name__, "said").open("a")  # noqa: SIM115
+        with said, contextlib.redirect_stderr(said), contextlib.chdir(job.__name__):
+            job()
 leave_process_group()

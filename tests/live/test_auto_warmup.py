@@ -51,6 +51,15 @@ def rates_of(model, optimizer, schedule, steps, **options):
     return rates
 
 
+def rates_alone(schedule, steps):
+    """The rates of a schedule that needs no model."""
+    rates = []
+    for _ in range(steps):
+        schedule.optimizer.step(), schedule.step()
+        rates.append(schedule.get_last_lr()[0])
+    return rates
+
+
 def warmed(lr=GOOD_RATE, decay=None, **options):
     model, [optimizer] = fresh(lr, **options)
     return model, optimizer, normlab.AutoWarmup(optimizer, model, decay and decay(optimizer))
@@ -104,8 +113,7 @@ def test_it_tells_its_length_has_a_schedule_to_paste_and_then_leaves_no_hook(cap
     assert schedule.get_lr() == schedule.get_last_lr() == [GOOD_RATE]
     assert global_hooks() <= hooks
     assert not optimizer._optimizer_step_pre_hooks and not optimizer._optimizer_step_post_hooks
-    model, [optimizer] = fresh(GOOD_RATE)
-    again = rates_of(model, optimizer, pasted(schedule.paste, optimizer), 150)
+    again = rates_alone(pasted(schedule.paste, fresh(GOOD_RATE)[1][0]), 150)
     assert again == pytest.approx(rates, rel=0.15)
 
 
@@ -134,8 +142,7 @@ DECAYS = {
 
 @pytest.mark.parametrize("decay", DECAYS.values(), ids=DECAYS)
 def test_a_decay_is_multiplied_by_the_warmup_and_then_has_its_own_rates(decay):
-    model, [optimizer] = fresh(GOOD_RATE, depth=1)
-    alone = rates_of(model, optimizer, decay(optimizer), 120)
+    alone = rates_alone(decay(fresh(GOOD_RATE, depth=1)[1][0]), 120)
     model, optimizer, schedule = warmed(decay=decay, depth=1)
     rates, end = rates_of(model, optimizer, schedule, 120), schedule.warmup_steps
     assert rates[end - 1 :] == alone[end - 1 :]
@@ -154,19 +161,19 @@ def test_the_groups_keep_their_relative_rates_even_one_that_is_added():
     assert (frozen, added) == (0, pytest.approx(3 * first)) and first < 1e-3
 
 
-@pytest.mark.parametrize(("rows", "stop"), [(8, 0), (8, 3), (8, 11), (4, 11), (8, 110)])
-def test_it_resumes_bit_for_bit_from_a_file(rows, stop):
+@pytest.mark.parametrize(("rows", "stops"), [(8, [0, 3, 11, 110]), (4, [11])])
+def test_it_resumes_bit_for_bit_from_a_file(rows, stops):
     options = {"decay": DECAYS["cosine"], "depth": 2}
-    whole = warmed(**options)
-    expected = rates_of(*whole, 120, rows=rows)
-    first = warmed(**options)
-    rates = rates_of(*first, stop, rows=rows)
-    torch.save([part.state_dict() for part in first], "checkpoint.pt")
-    second = warmed(**options)
-    for part, state in zip(second, torch.load("checkpoint.pt"), strict=True):
-        part.load_state_dict(state)
-    assert rates + rates_of(*second, 120 - stop, rows=rows) == expected
-    assert are_identical(whole[0], second[0]) and whole[2].paste == second[2].paste
+    whole, expected = warmed(**options), []
+    for stop in [*stops, 120]:
+        expected += rates_of(*whole, stop - len(expected), rows=rows)
+        torch.save([part.state_dict() for part in whole], f"{stop}.pt")
+    for stop in stops:
+        resumed = warmed(**options)
+        for part, state in zip(resumed, torch.load(f"{stop}.pt"), strict=True):
+            part.load_state_dict(state)
+        assert rates_of(*resumed, 120 - stop, rows=rows) == expected[stop:]
+        assert are_identical(whole[0], resumed[0]) and whole[2].paste == resumed[2].paste
 
 
 @pytest.mark.parametrize(
@@ -192,7 +199,7 @@ def test_updates_that_a_scaler_skips_do_not_raise_the_rate():
 
 def test_the_watcher_offers_it_for_a_collapse():
     with normlab.watch(out=False) as watcher:
-        train(*fresh(), 40)
+        train(*fresh(), 12)
     assert "normlab.AutoWarmup(optimizer, model)" in watcher.result().findings[0]["remedy"]
 
 

@@ -51,7 +51,8 @@ def once_ended():
 
 def test_the_readmes_example_says_what_the_readme_quotes():
     done = watch("--stop", ROOT / "examples/collapse.py")
-    rescued = watch("--rescue", "--out", "out", ROOT / "examples/collapse.py", "--steps", 24)
+    flags = ["--rescue", "--rescue-memory", "1", "--out", "out"]
+    rescued = watch(*flags, ROOT / "examples/collapse.py", "--steps", 24)
     assert (done.returncode, rescued.returncode) == (1, 0)
     readme = " ".join((ROOT / "README.md").read_text("utf-8").split())
     _, finding, rescue, *_ = rescued.stderr.splitlines()
@@ -59,6 +60,8 @@ def test_the_readmes_example_says_what_the_readme_quotes():
     assert "post-norm" in cause and cause in readme and cause in done.stderr and plan in readme
     result = results("normlab-runs/watch-collapse")
     assert result["ending"] == "stopped" and result["steps"] <= 20
+    assert results()["rescues"][0]["back_to"] == 0 and "--rescue" in results()["command"]
+    assert "of a budget of 1.0 GB" in rescued.stderr
 
 
 def test_a_script_runs_as_under_python_with_its_arguments_streams_and_exit_code():
@@ -208,18 +211,15 @@ def test_hooks_streams_and_modules_of_the_scripts_own_work_as_under_python():
     assert results()["finding"].startswith("Crashed with ZeroDivisionError at train.py, line 17")
 
 
-def test_a_watched_process_loads_only_the_monitor_and_no_other_library():
+def test_a_watched_process_loads_no_other_library_and_stores_no_secret_of_its_command():
+    secrets = ["--hf-token=hf_SECRET", "--api_key", "sk-SECRET", "--db", "pg://u:SECRET@h/db"]
     listing = "import atexit\natexit.register(lambda: print(*sys.modules))\ntrain()"
-    script = saved(TINY + listing, "train.py")
-    alone, watched = run(sys.executable, script), watch(script)
+    script = saved(TINY + listing, "t.py")
+    alone, watched = run(sys.executable, script), watch(script, *secrets, "--lr", "3e-4")
     added = set(watched.stdout.split()) - set(alone.stdout.split()) - {"sitecustomize"}
     parts = {".".join(name.split(".")[:2]) for name in added if not name.startswith("torch.")}
     assert parts == {"normlab", "normlab.core", "normlab.probe", "normlab.live", "normlab.version"}
-
-
-def test_no_file_holds_a_secret_of_the_command_line():
-    secrets = ["--hf-token=hf_SECRET", "--api_key", "sk-SECRET", "--db", "pg://u:SECRET@h/db"]
-    assert watch(saved(TINY + "train()", "t.py"), *secrets, "--lr", "3e-4").returncode == 0
+    assert watched.returncode == 0
     assert not [p for p in Path().rglob("*") if p.is_file() and b"SECRET" in p.read_bytes()]
     assert results("normlab-runs/watch-t")["command"].endswith("--db HIDDEN --lr 3e-4")
 

@@ -9,6 +9,7 @@ import pytest
 from helpers import COMMAND, ROOT
 
 SCRIPT = ROOT / "tests/live/sharded_script.py"
+KINDS = ["ddp", "fully_shard", "FullyShardedDataParallel"]
 
 pytestmark = [
     pytest.mark.slow,
@@ -25,27 +26,43 @@ def free_port():
         return server.getsockname()[1]
 
 
-def run(command, variables):
+def run(command, variables, cwd=None):
     own = {"GLOO_SOCKET_IFNAME": LOOPBACK, "PYTHONPATH": str(ROOT / "tests")}
-    options = {"capture_output": True, "text": True, "timeout": 300}
+    options = {"capture_output": True, "text": True, "timeout": 900, "cwd": cwd}
     return subprocess.run([*map(str, command)], env=os.environ | own | variables, **options)
 
 
-def torchrun(*command):
+def torchrun(*command, cwd=None):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    return run([*launcher, *ADDRESSES, f"--master-port={free_port()}", *command], {})
+    return run([*launcher, *ADDRESSES, f"--master-port={free_port()}", *command], {}, cwd)
+
+
+@pytest.fixture(scope="module")
+def jobs(tmp_path_factory):
+    """The folder of the script's jobs. They share one launch, since that takes ten seconds."""
+    done = torchrun(SCRIPT, cwd=(folder := tmp_path_factory.mktemp("jobs")))
+    assert done.returncode == 0, done.stderr
+    return folder
+
+
+@pytest.fixture
+def enter_job(jobs, monkeypatch):
+    """Go to a job's folder, and return what its ranks said."""
+
+    def enter(name):
+        monkeypatch.chdir(jobs / name)
+        return Path("said").read_text()
+
+    return enter
 
 
 def digests(kind, how):
     return [Path(f"rank-{rank}-{kind}-{how}").read_text() for rank in (0, 1)]
 
 
-def test_rank_0_reports_the_collapse_and_every_ranks_weights_are_bit_for_bit():
-    kinds = ["ddp", "fully_shard", "FullyShardedDataParallel"]
-    done = torchrun(SCRIPT, ",".join(kinds), 34, "twice")
-    assert done.returncode == 0, done.stderr
-    assert done.stderr.count("no longer depends on the input") == len(kinds)
-    for kind in kinds:
+def test_rank_0_reports_the_collapse_and_every_ranks_weights_are_bit_for_bit(enter_job):
+    assert enter_job("twice").count("no longer depends on the input") == len(KINDS)
+    for kind in KINDS:
         assert digests(kind, "watched") == digests(kind, "alone")
         assert not Path(kind, "run-2").exists()
         result = json.loads(Path(kind, "results.json").read_text())
@@ -56,22 +73,19 @@ def test_rank_0_reports_the_collapse_and_every_ranks_weights_are_bit_for_bit():
         assert 2 < result["readings"][1]["loss"] < 4  # both passes of a step count
 
 
-def test_ranks_with_their_own_batches_agree_on_the_automatic_warmup():
-    trained = torchrun(SCRIPT, "ddp,fully_shard", 30, "auto")
-    assert trained.returncode == 0, trained.stderr
+def test_ranks_with_their_own_batches_agree_on_the_automatic_warmup(enter_job):
+    enter_job("warmed")
     for kind in ("ddp", "fully_shard"):
         first, second = (json.loads(Path(f"warmup-{kind}-{n}").read_text()) for n in (0, 1))
         fallback, [rate], _ = first
         assert first == second and fallback is None and 1e-4 < rate < 2.5e-2
 
 
-def test_every_rank_is_rescued_alike_also_from_a_nan_on_one_of_them():
-    kinds = ["ddp", "fully_shard", "FullyShardedDataParallel"]
-    done = torchrun(SCRIPT, ",".join(kinds), 130, "rescue")
-    assert done.returncode == 0, done.stderr
-    assert done.stderr.count("not every rank has a watcher") == done.stderr.count("join()") == 1
+def test_every_rank_is_rescued_alike_also_from_a_nan_on_one_of_them(enter_job):
+    said = enter_job("rescued")
+    assert said.count("not every rank has a watcher") == said.count("join()") == 1
     assert len(set(digests("ddp", "rescued"))) == 1
-    for kind in kinds:
+    for kind in KINDS:
         first, second = (json.loads(Path(f"rates-{n}-{kind}-rescued").read_text()) for n in (0, 1))
         result = json.loads(Path(kind, "results.json").read_text())
         rewind, skip = result["rescues"]
@@ -79,10 +93,9 @@ def test_every_rank_is_rescued_alike_also_from_a_nan_on_one_of_them():
         assert (rewind["back_to"], skip["step"], result["status"]) == (0, 61, "learning")
 
 
-def test_models_that_communicate_are_bit_for_bit_and_are_never_replayed():
-    done = torchrun(ROOT / "tests/live/communicating_script.py")
-    assert done.returncode == 0, done.stderr
-    assert done.stderr.count("is not replayed, since its forward pass communicates") == 3
+def test_models_that_communicate_are_bit_for_bit_and_are_never_replayed(enter_job):
+    said = enter_job("communicating")
+    assert said.count("is not replayed, since its forward pass communicates") == 3
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])

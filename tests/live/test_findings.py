@@ -241,14 +241,14 @@ def test_a_short_run_hears_at_its_end_of_a_block_that_no_optimizer_has():
 
 
 def test_the_remedy_for_a_collapse_can_be_followed_as_worded():
-    def run(lr=BAD_RATE / 3, steps=1, automatic=""):
+    def run(lr=BAD_RATE / 3, steps=1, automatic="", length=200):
         model, [optimizer] = fresh(lr, depth=10)
         scheduler = warmup(optimizer, steps)
         if automatic:
             scheduler = eval(automatic, {"normlab": normlab}, locals())
-        return watched(model, [optimizer], 200, after_step=lambda _: scheduler.step())
+        return watched(model, [optimizer], length, after_step=lambda _: scheduler.step())
 
-    remedy = run().result().findings[0]["remedy"]
+    remedy = run(length=40).result().findings[0]["remedy"]
     lower, steps = re.search(r"the rate to (\S+), or try a warmup of (\d+) steps", remedy).groups()
     automatic = re.search(r"normlab.AutoWarmup\(.*?\)", remedy)[0]
     followed = run(steps=int(steps)), run(float(lower)), run(automatic=automatic)

@@ -4,6 +4,7 @@ import copy
 import functools
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -128,6 +129,15 @@ def decay(step):
     return RATE * 0.995**step
 
 
+@pytest.fixture(scope="module")
+def first_half(tmp_path_factory):
+    """A watched run's folder, and its model and optimizer."""
+    folder, parts = tmp_path_factory.mktemp("first-half"), build()
+    with normlab.watch(out=folder):
+        fit(*parts, range(EVENT), decay)
+    return folder, parts
+
+
 @pytest.mark.parametrize(
     ("lost", "expected", "status"),
     [
@@ -137,11 +147,9 @@ def decay(step):
         ("schedule", ["schedule-restarted"], "learning"),
     ],
 )
-def test_a_resume_continues_its_record_and_names_what_it_lost(lost, expected, status):
-    parts = build()
-    with normlab.watch(out="out"):
-        fit(*parts, range(EVENT), decay)
-    resumed = build()
+def test_a_resume_continues_its_record_and_names_what_it_lost(first_half, lost, expected, status):
+    shutil.copytree(first_half[0], "out")
+    parts, resumed = copy.deepcopy(first_half[1]), build()
     for name, part, earlier in zip(["weights", "optimizer"], resumed, parts, strict=True):
         part.load_state_dict((part if name == lost else earlier).state_dict())
     with normlab.watch(out="out") as watcher:

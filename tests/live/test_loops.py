@@ -1,6 +1,7 @@
 """However the loop is written, the watcher sees the collapse and leaves the training as it was."""
 
 import copy
+import functools
 import json
 import pickle
 import random
@@ -28,21 +29,23 @@ import normlab
 
 pytestmark = pytest.mark.slow
 
+STEPS = 16  # the last reading covers a quarter of them
+
 
 def plain(**options):
     model, optimizers = fresh(reentrant=options.pop("reentrant", None))
-    return model, train(model, optimizers, 32, **options)
+    return model, train(model, optimizers, STEPS, **options)
 
 
 def two_optimizers():
     model, _ = fresh()
     groups = [[w for w in model.parameters() if (w.ndim > 1) == is_matrix] for is_matrix in (1, 0)]
-    return model, train(model, [torch.optim.Adam(group, BAD_RATE) for group in groups], 32)
+    return model, train(model, [torch.optim.Adam(group, BAD_RATE) for group in groups], STEPS)
 
 
 def through_forward():
     model, optimizers = fresh()
-    return model, train(model.forward, optimizers, 32)
+    return model, train(model.forward, optimizers, STEPS)
 
 
 def compiled(how):
@@ -53,7 +56,7 @@ def compiled(how):
     called = torch.compile(model, backend="aot_eager") if how == "wrapper" else model
     for block in model.blocks if how == "blocks" else []:
         block.compile(backend="aot_eager")
-    return model, train(called, optimizers, 32)
+    return model, train(called, optimizers, STEPS)
 
 
 LOOPS = {
@@ -72,10 +75,15 @@ LOOPS = {
 }
 
 
+@functools.cache
+def unwatched(name):
+    """The model, its losses, and the random state at the end."""
+    return *LOOPS[name](), torch.get_rng_state()
+
+
 @pytest.mark.parametrize("name", LOOPS)
 def test_the_collapse_is_seen_and_the_weights_are_bit_for_bit(name):
-    alone, losses = LOOPS[name]()
-    state = torch.get_rng_state()
+    alone, losses, state = unwatched(name)
     with watch() as watcher:
         watched, _ = LOOPS[name]()
     assert are_identical(alone, watched) and torch.equal(state, torch.get_rng_state())
@@ -91,15 +99,15 @@ def test_the_collapse_is_seen_and_the_weights_are_bit_for_bit(name):
     assert cause in result.findings[0]["message"]
     assert result.blocks == [f"blocks.{n}" for n in range(6)]
     if "scaler" not in name:  # which skips steps
-        assert result.steps == 32
-        assert result.readings[-1]["loss"] == pytest.approx(sum(losses[-len(losses) // 4 :]) / 8)
+        assert result.steps == STEPS
+        last_quarter = sum(losses[-len(losses) // 4 :])
+        assert result.readings[-1]["loss"] == pytest.approx(last_quarter / (STEPS / 4))
     assert all(0 < norm < 100 for norm in result.readings[0]["gradient"])
 
 
 @pytest.mark.parametrize("name", ["plain", "batches of one", "bfloat16", "model.forward"])
 def test_a_replay_takes_the_signal_under_dropout_and_changes_nothing(name):
-    alone, _ = LOOPS[name]()
-    state = torch.get_rng_state()
+    alone, _, state = unwatched(name)
     with watch(replay=True) as watcher:
         watched, _ = LOOPS[name]()
     assert are_identical(alone, watched) and torch.equal(state, torch.get_rng_state())

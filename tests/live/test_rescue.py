@@ -1,14 +1,13 @@
 import copy
 import json
 import math
-import subprocess
+import shutil
 from pathlib import Path
 
 import lightning
 import pytest
 import torch
 import transformers
-from helpers import COMMAND, ROOT, saved
 from torch import nn
 from watched import BAD_RATE, GOOD_RATE, Model, are_identical, batch, fresh, loss_of, train, watch
 
@@ -69,12 +68,18 @@ def test_a_collapse_is_undone_and_the_run_learns(options, capsys):
     assert "Runs like this rarely recover" not in said
 
 
-def test_the_script_that_follows_the_advice_needs_no_rescue():
-    model, [optimizer] = fresh()
-    with watch(rescue=True) as watcher:
-        loop(model, optimizer, 200, lambda _: 0.5)
-    advice = watcher.result().advice
-    assert advice["peak"] <= 0.5 * watcher.result().rescues[0]["scale"] * 1.01 < 0.05
+@pytest.fixture(scope="module")
+def rescued(tmp_path_factory):
+    """A run at far too high a rate: its result, folder and checkpoint, and its last rate."""
+    folder, (model, [optimizer]) = tmp_path_factory.mktemp("rescued"), fresh()
+    with normlab.watch(out=folder, rescue=True) as watcher:
+        last = loop(model, optimizer, 200, lambda _: 0.5)[-1]
+    return watcher.result(), folder, (model.state_dict(), optimizer.state_dict()), last
+
+
+def test_the_script_that_follows_the_advice_needs_no_rescue(rescued):
+    advice, rescues = rescued[0].advice, rescued[0].rescues
+    assert advice["peak"] <= 0.5 * rescues[0]["scale"] * 1.01 < 0.05
     assert f"from 0.5 to {normlab.core.text.rate_text(advice['peak'])}" in advice["text"]
     model, [optimizer] = fresh()
     with watch(rescue=True) as watcher:
@@ -384,12 +389,11 @@ def test_buffers_that_refuse_a_plain_write_are_put_back_too(memory):
 
 @pytest.mark.usefixtures("no_figure_files")
 @pytest.mark.parametrize("own_rate", [0.5, 0.05])
-def test_a_resume_keeps_the_lowered_peak_and_the_page_tells_all(own_rate):
-    model, [optimizer] = fresh()
-    with normlab.watch(out="out", rescue=True):
-        last = loop(model, optimizer, 200, lambda _: 0.5)[-1]
+def test_a_resume_keeps_the_lowered_peak_and_the_page_tells_all(rescued, own_rate):
+    _, folder, (weights, moments), last = rescued
+    shutil.copytree(folder, "out")
     again, [resumed] = fresh()
-    again.load_state_dict(model.state_dict()), resumed.load_state_dict(optimizer.state_dict())
+    again.load_state_dict(weights), resumed.load_state_dict(copy.deepcopy(moments))
     with normlab.watch(out="out", rescue=True) as watcher:
         applied = loop(again, resumed, 100, lambda _: own_rate)
     assert last < 0.05 and max(applied[2:]) == pytest.approx(last, rel=0.3)
@@ -473,16 +477,6 @@ def test_each_model_of_a_sweep_is_rescued_by_itself():
     first, second = (json.loads(Path(f"out/{n}/results.json").read_text()) for n in ("", "run-2"))
     assert (len(first["rescues"]), len(second["rescues"])) == (0, 1)
     assert not any("No rescue" in note for run in (first, second) for note in run["notes"])
-
-
-def test_the_command_rescues_an_unchanged_script(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
-    script = saved("from watched import *\ntrain(*fresh(), 30)", "train.py")
-    flags = ["--rescue", "--rescue-memory", "1", "--out", "out"]
-    done = subprocess.run([*COMMAND, "watch", *flags, script], capture_output=True, text=True)
-    assert done.returncode == 0 and "of a budget of 1.0 GB" in done.stderr
-    result = json.loads(Path("out/results.json").read_text())
-    assert result["rescues"][0]["back_to"] == 0 and "--rescue" in result["command"]
 
 
 @pytest.mark.parametrize("options", [{"rescue_memory": 1}, {"rescue": True, "rescue_memory": -1}])

@@ -1,7 +1,6 @@
 """Two ranks train models whose forward pass communicates: alone, watched, and with a replay."""
 
 import contextlib
-import datetime
 
 import torch
 from torch import distributed, nn
@@ -9,9 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.nn import functional as across
 from torch.distributed.tensor import Shard, parallel
-from watched import are_identical, leave_process_group, watch
-
-distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+from watched import are_identical, watch
 
 
 class Block(nn.Module):
@@ -60,13 +57,13 @@ def trained(kind, watcher):
     return model, losses
 
 
-for kind in ("all_reduce", "contrastive", "tensor and sequence parallel", "sharded scaler"):
-    alone, losses = trained(kind, contextlib.nullcontext())
-    for replay in (False, True):
-        watched, watched_losses = trained(kind, watcher := watch(replay=replay))
-        assert losses == watched_losses and are_identical(alone, watched), kind
-        if distributed.get_rank() == 0:
-            result = watcher.result()
-            assert result.findings == [] and result.signal > 0.1, (kind, result)
-            assert min(losses) * 0.99 < result.readings[-1]["loss"] < max(losses) * 1.01, kind
-leave_process_group()
+def communicating():
+    for kind in ("all_reduce", "contrastive", "tensor and sequence parallel", "sharded scaler"):
+        alone, losses = trained(kind, contextlib.nullcontext())
+        for replay in (False, True):
+            watched, watched_losses = trained(kind, watcher := watch(replay=replay))
+            assert losses == watched_losses and are_identical(alone, watched), kind
+            if distributed.get_rank() == 0:
+                result = watcher.result()
+                assert result.findings == [] and result.signal > 0.1, (kind, result)
+                assert min(losses) * 0.99 < result.readings[-1]["loss"] < max(losses) * 1.01, kind
