@@ -136,7 +136,7 @@ class WeightChange:
         return sizes
 
 
-def _trained_matrices(block: nn.Module) -> dict[str, Tensor]:
+def _trained_matrices(block: nn.Module) -> Mapping[str, Tensor]:
     """The weights whose change counts. Gains near 1 would outweigh matrices, and hardly move."""
     trained = {name: weight for name, weight in block.named_parameters() if weight.requires_grad}
     return {name: weight for name, weight in trained.items() if weight.ndim > 1} or trained
