@@ -4,6 +4,7 @@ Give it a kind of model and a number of steps. Without them it does all its jobs
 """
 
 import contextlib
+import datetime
 import hashlib
 import json
 import math
@@ -85,7 +86,7 @@ def rescued():
         train(uneven, [torch.optim.AdamW(uneven.parameters())], 3 + 2 * distributed.get_rank())
 
 
-distributed.init_process_group("gloo")
+distributed.init_process_group("gloo", timeout=datetime.timedelta(minutes=2))
 if sys.argv[1:]:
     run(sys.argv[1], int(sys.argv[2]), "alone")
 else:
