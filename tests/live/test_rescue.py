@@ -12,6 +12,7 @@ from torch import nn
 from watched import BAD_RATE, GOOD_RATE, Model, are_identical, batch, fresh, loss_of, train, watch
 
 import normlab
+from normlab.core.text import rate_text
 from normlab.live.states import States
 
 pytestmark = pytest.mark.slow
@@ -373,6 +374,22 @@ def test_a_model_that_has_changed_its_shape_is_not_restored_in_part(capsys):
         train(model, optimizers, 40)
     assert (watcher.status, actions(watcher)) == ("collapsed", [])
     assert "since late is new, or has another shape." in capsys.readouterr().err
+
+
+def test_a_rate_that_stays_lowered_without_a_rewind_is_told(capsys):
+    model, [optimizer] = small()
+
+    def rate(step):
+        if step == 102:
+            model.register_buffer("late", torch.zeros(3))
+        return RATE * 1.05 ** max(0, step - 100)
+
+    with watch(rescue=True):
+        applied = loop(model, optimizer, 220, rate)
+    assert applied[-1] == pytest.approx(RATE)
+    assert (
+        f"could not go back, and goes on at a rate of {rate_text(RATE)}" in capsys.readouterr().err
+    )
 
 
 @pytest.mark.parametrize("memory", [None, 0])

@@ -128,6 +128,17 @@ def test_a_scripted_model_is_watched_and_rescued():
     assert (result.steps, result.status) == (40, "learning") and "Rescue keeps" in result.notes[0]
 
 
+@pytest.mark.parametrize("option", ["rescue", "replay", "auto_warmup"])
+def test_a_lazy_layer_that_never_runs_is_passed_over(option):
+    model = fresh(depth=2)[0]
+    model.spare, model.blocks[0].spare = nn.LazyLinear(4), nn.LazyLinear(4)
+    with watch(**{option: True}) as watcher:
+        train(model, [torch.optim.SGD(model.parameters(), 0.1)], 40)
+    result = watcher.result()
+    assert "uninitialized" not in str(result.notes) and "could not" not in str(result.notes)
+    assert result.steps == 40 and result.findings == [] and result.readings[-1]["update"][0] > 0
+
+
 @pytest.mark.parametrize("change", ["freeze a layer", "freeze a block", "widen"])
 def test_weights_may_change_just_after_a_reading(change):
     def updates(after_step):

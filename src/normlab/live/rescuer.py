@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from normlab.core.errors import describe_exception
+from normlab.core.text import rate_text
 from normlab.live import ranks
 from normlab.live.run import Run
 from normlab.live.states import NotWholeError, States
@@ -118,6 +119,9 @@ class Rescuer:
             return order
         self._agree(0.0)
         if not self._states:
+            if order.share < 1:
+                left = rate_text(order.share * turn.rate)
+                self._run.warn(f"The run could not go back, and goes on at a rate of {left}.")
             return Order(order.share)
         self._run.monitor.take_rewind()
         if not ranks.rank():

@@ -18,7 +18,7 @@ from normlab.probe.guard import Guard
 from normlab.probe.judging.judge import Judge
 from normlab.probe.monitor import Monitor
 from normlab.probe.recorder import Recorder
-from normlab.probe.weights import weights_in
+from normlab.probe.weights import materialized, weights_in
 
 _STEPS_TO_TELL_GAPS = 8
 _DROPS_TO_EXAMINE = 16
@@ -43,7 +43,7 @@ class Run:
         self.replay = Replay(model, is_alone=True) if replays else None
         record.model, record.blocks = type(model).__name__, monitor.block_names
         record.name, record.stack_ends = record.name or record.model, monitor.stack_ends
-        record.parameters = sum(weight.numel() for weight in model.parameters())
+        record.parameters = sum(w.numel() for w in materialized(model.named_parameters()).values())
         self._strangers = weakref.WeakSet[Optimizer]()
         self._measured: set[str] = set()
         self._has_named_gaps, self._find_earlier = False, find_earlier

@@ -22,7 +22,7 @@ from normlab.probe.blocks import find_blocks
 from normlab.probe.gain import LossGraph, RowLayout, read_loss
 from normlab.probe.judging.thresholds import FEWEST_STEPS
 from normlab.probe.recorder import Recorder
-from normlab.probe.weights import weights_in
+from normlab.probe.weights import materialized, weights_in
 
 # Steps of another model in a row, after which it is taken for the next run.
 _TWIN_STEPS, _OTHER_STEPS = 4, 200
@@ -218,7 +218,8 @@ class Runs:
         owned = set(weights_in(*self._optimizers))
 
         def trained(module: nn.Module) -> int:
-            weights = (w for w in module.parameters() if w.requires_grad)
+            made = materialized(module.named_parameters()).values()
+            weights = (w for w in made if w.requires_grad)
             return sum(max(1, w.numel()) for w in weights if w in owned or not owned)
 
         known = [run.monitor.model for run in self._runs]

@@ -24,7 +24,7 @@ from normlab.core.text import bytes_text
 from normlab.probe import internals
 from normlab.probe.judging.thresholds import KEPT_STATES
 from normlab.probe.tensors import overwrite, tensors_in
-from normlab.probe.weights import checksum, weights_in
+from normlab.probe.weights import checksum, materialized, weights_in
 
 Key = tuple[Any, ...]
 _SHARE_OF_MEMORY, _SHARE_OF_DISK = 0.25, 0.5
@@ -185,9 +185,9 @@ class States:
 
     def _tensors(self) -> Iterator[tuple[Key, Tensor]]:
         """The tensors to keep, apart from those in an optimizer's state."""
-        model, seen = self._model() or nn.Module(), set[Tensor]()
-        for name, weight in model.named_parameters():
-            seen.add(weight)
+        model = self._model() or nn.Module()
+        seen = set[Tensor](model.parameters())
+        for name, weight in materialized(model.named_parameters()).items():
             yield ("weight", name), weight
         for prefix, module in model.named_modules():
             for name, buffer in internals.saved_buffers(module).items():

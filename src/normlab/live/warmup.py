@@ -172,5 +172,5 @@ class Gauge:
         """How many of the model's trained weights it holds."""
         self._modules = self._modules or set(self._model.modules())  # late, for one being unpickled
         own = (part for part in module.modules() if part in self._modules)
-        weights = (w for part in own for w in part.parameters(recurse=False))
-        return sum(max(1, w.numel()) for w in weights if w.requires_grad)
+        trained = (w for part in own for w in part.parameters(recurse=False) if w.requires_grad)
+        return sum(1 if nn.parameter.is_lazy(w) else max(1, w.numel()) for w in trained)

@@ -45,9 +45,14 @@ def places(
     found: dict[Tensor, Place] = {}
     for module, prefix in names.items():
         owner, block = weakref.ref(module), numbers.get(module, -1)
-        for key, weight in module.named_parameters(recurse=False):
+        for key, weight in materialized(module.named_parameters(recurse=False)).items():
             found.setdefault(weight, Place(owner, key, prefix + key, block, weight.ndim > 1))
     return list(found.values())
+
+
+def materialized(named: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    """The weights by name, without those of a lazy layer that has not run."""
+    return {name: weight for name, weight in named if not nn.parameter.is_lazy(weight)}
 
 
 class Sampled(NamedTuple):
@@ -138,7 +143,8 @@ class WeightChange:
 
 def _trained_matrices(block: nn.Module) -> Mapping[str, Tensor]:
     """The weights whose change counts. Gains near 1 would outweigh matrices, and hardly move."""
-    trained = {name: weight for name, weight in block.named_parameters() if weight.requires_grad}
+    weights = materialized(block.named_parameters())
+    trained = {name: weight for name, weight in weights.items() if weight.requires_grad}
     return {name: weight for name, weight in trained.items() if weight.ndim > 1} or trained
 
 
