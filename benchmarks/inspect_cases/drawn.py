@@ -94,11 +94,39 @@ UNET = {
     "cross_attention_dim": 32,
     "transformer_num_layers": 2,
 }
+RECBOLE = {
+    "USER_ID_FIELD": "user",
+    "ITEM_ID_FIELD": "item",
+    "LIST_SUFFIX": "_list",
+    "ITEM_LIST_LENGTH_FIELD": "length",
+    "NEG_PREFIX": "negative_",
+    "MAX_ITEM_LIST_LENGTH": 12,
+    "device": "cpu",
+    "n_layers": 2,
+    "n_heads": 2,
+    "hidden_size": 32,
+    "inner_size": 64,
+    "hidden_dropout_prob": 0.1,
+    "attn_dropout_prob": 0.1,
+    "hidden_act": "gelu",
+    "layer_norm_eps": 1e-12,
+    "initializer_range": 0.02,
+    "loss_type": "CE",
+}
 
 
-def draw(package):
-    names = sorted(CANDIDATES[package].split())
-    return random.Random(f"drawn/{package}").sample(names, len(names))
+def draw(candidates, seed, gone):
+    """A lot of 40: round after round, the next name of each package's shuffled list not `gone`."""
+    turns = []
+    for package, listed in candidates.items():
+        names = sorted(listed.split())
+        shuffled = random.Random(f"{seed}/{package}").sample(names, len(names))
+        turns += enumerate(full for name in shuffled if (full := f"{package}/{name}") not in gone)
+    return {name for _, name in sorted(turns)[:40]}
+
+
+def names_of(*lots):
+    return {each.name for cases in lots for each in cases}
 
 
 def leaf(path, stubs=()):
@@ -205,26 +233,7 @@ def recbole(path, **extra):
             field2type=dict.fromkeys(genres, resolve_name("recbole.utils:FeatureType.TOKEN")),
             get_item_feature=lambda: SimpleNamespace(to=lambda device: genres),
         )
-        config = {
-            "USER_ID_FIELD": "user",
-            "ITEM_ID_FIELD": "item",
-            "LIST_SUFFIX": "_list",
-            "ITEM_LIST_LENGTH_FIELD": "length",
-            "NEG_PREFIX": "negative_",
-            "MAX_ITEM_LIST_LENGTH": 12,
-            "device": "cpu",
-            "n_layers": 2,
-            "n_heads": 2,
-            "hidden_size": 32,
-            "inner_size": 64,
-            "hidden_dropout_prob": 0.1,
-            "attn_dropout_prob": 0.1,
-            "hidden_act": "gelu",
-            "layer_norm_eps": 1e-12,
-            "initializer_range": 0.02,
-            "loss_type": "CE",
-        }
-        return network(config | extra, dataset)
+        return network(RECBOLE | extra, dataset)
 
     return build
 

@@ -27,6 +27,7 @@ from inspect_cases.drawn import (
     CANDIDATES,
     CLONED,
     PICTURES,
+    RECBOLE,
     SIGNALS,
     SPEECH,
     UNET,
@@ -34,6 +35,7 @@ from inspect_cases.drawn import (
     draw,
     histories,
     leaf,
+    names_of,
     neuralforecast,
     torchtune,
     utterances,
@@ -54,6 +56,7 @@ from inspect_cases.unseen import (
 )
 
 PASSED_OVER = {"espnet/longformer", "monai/transchex", "pypots/moment"}
+GONE = PASSED_OVER | names_of(EARLIER)
 
 DECODER = {**SPEECH, "vocab_size": 50, "encoder_output_size": 32}
 STREAMING = {
@@ -65,17 +68,6 @@ STREAMING = {
     "look_ahead": 2,
 }
 TORCHAO = ["torchao", "torchao.dtypes", "torchao.dtypes.nf4tensor"]
-
-
-def lot():
-    """The names that the rule picks."""
-    gone = PASSED_OVER | {earlier.name for earlier in EARLIER}
-    names, spares = [], []
-    for package in sorted(CANDIDATES):
-        left = [full for name in draw(package) if (full := f"{package}/{name}") not in gone]
-        names += left[:4]
-        spares += left[4:5]
-    return (names + spares)[:40]
 
 
 def biot():
@@ -171,27 +163,8 @@ def recbole(path, unused="", **extra):
             inter_feat={"item": torch.arange(50)},
             get_item_feature=dict,
         )
-        config = {
-            "USER_ID_FIELD": "user",
-            "ITEM_ID_FIELD": "item",
-            "LIST_SUFFIX": "_list",
-            "ITEM_LIST_LENGTH_FIELD": "length",
-            "NEG_PREFIX": "negative_",
-            "MAX_ITEM_LIST_LENGTH": 12,
-            "device": "cpu",
-            "n_layers": 2,
-            "n_heads": 2,
-            "hidden_size": 32,
-            "inner_size": 64,
-            "hidden_dropout_prob": 0.1,
-            "attn_dropout_prob": 0.1,
-            "hidden_act": "gelu",
-            "layer_norm_eps": 1e-12,
-            "initializer_range": 0.02,
-            "loss_type": "CE",
-        }
         with contextlib.redirect_stdout(io.StringIO()):
-            return network(config | dict.fromkeys(unused.split()) | extra, dataset)
+            return network(RECBOLE | dict.fromkeys(unused.split()) | extra, dataset)
 
     return build
 
@@ -698,4 +671,4 @@ CASES = [
     case("vit_pytorch/vit_nd_pope", vit_nd("vit_nd_pope"), IMAGES, "pre", 3),
 ]
 
-assert sorted(each.name for each in CASES) == sorted(lot())
+assert sorted(each.name for each in CASES) == sorted(draw(CANDIDATES, "drawn", GONE))

@@ -17,8 +17,8 @@ from types import SimpleNamespace
 import torch
 from torch import nn
 
-from inspect_cases import fourth_lot, third_lot
-from inspect_cases.drawn import FLOW, PICTURES, grid, leaf, utterances
+from inspect_cases import fourth_lot
+from inspect_cases.drawn import FLOW, PICTURES, draw, grid, leaf, names_of, utterances
 from inspect_cases.drawn_next import vit_nd
 from inspect_cases.fourth_lot import DECODER, acoustics, other_tsai, vit
 from inspect_cases.others_fitted import HEADS, VIT, dit, model, noise, noised
@@ -27,7 +27,6 @@ from inspect_cases.third_lot import (
     CHANNELS,
     COLUMNS,
     FRAMES,
-    draw,
     funasr,
     mmpretrain,
     photographs,
@@ -39,6 +38,8 @@ from inspect_cases.third_lot import (
 )
 from inspect_cases.unseen import DOUBLE, IMAGES, MIXES, NO_FINAL, case
 
+GONE = fourth_lot.GONE | names_of(fourth_lot.CASES)
+
 VIDEO = {**HEADS, "out_channels": 4, "time_embed_dim": 16, "text_embed_dim": 32}
 PATCHES = {
     "arch": {"embed_dims": 32, "num_layers": 3, "num_heads": 2, "feedforward_channels": 64},
@@ -47,17 +48,6 @@ PATCHES = {
 }
 GROUPS = {"img_size": 8, "embed_dim": 32, "depths": [2, 2], "window_size": 4}
 TABLE = {"classes": dict.fromkeys("abcde", range(50)), "cont_names": list("wxyz"), "n_heads": 2}
-
-
-def lot():
-    """The names that the rule picks."""
-    gone = third_lot.PASSED_OVER | fourth_lot.PASSED_OVER
-    gone |= {earlier.name for earlier in third_lot.CASES + fourth_lot.CASES}
-    turns = []
-    for package in CANDIDATES:
-        left = [full for name in draw(package) if (full := f"{package}/{name}") not in gone]
-        turns += enumerate(left)
-    return [name for _, name in sorted(turns)[:40]]
 
 
 def proteins():
@@ -641,4 +631,4 @@ CASES = [
     ),
 ]
 
-assert sorted(each.name for each in CASES) == sorted(lot())
+assert sorted(each.name for each in CASES) == sorted(draw(CANDIDATES, "third_lot", GONE))

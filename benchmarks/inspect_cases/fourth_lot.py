@@ -16,7 +16,7 @@ from pkgutil import resolve_name
 import torch
 from torch import nn
 
-from inspect_cases.drawn import CLONED, FLOW, PICTURES, grid, leaf, utterances
+from inspect_cases.drawn import CLONED, FLOW, PICTURES, draw, grid, leaf, names_of, utterances
 from inspect_cases.others_fitted import HEADS, VIT, dit, model, noise, noised, tokens
 from inspect_cases.third_lot import (
     CANDIDATES,
@@ -25,7 +25,6 @@ from inspect_cases.third_lot import (
     FRAMES,
     batch,
     darts,
-    draw,
     forecaster,
     funasr,
     mmpretrain,
@@ -41,6 +40,7 @@ from inspect_cases.third_lot import PASSED_OVER as PASSED_OVER_EARLIER
 from inspect_cases.unseen import DOUBLE, IMAGES, MIXES, NO_FINAL, SPEECH, case, speechbrain
 
 PASSED_OVER = {"darts/tirex2", "funasr/whisper_lid"}
+GONE = PASSED_OVER | PASSED_OVER_EARLIER | names_of(EARLIER)
 
 FROM_NORMALIZED = "skip-from-normalized"
 
@@ -53,17 +53,6 @@ DECODER = {
     "att_layer_num": 2,
     "kernel_size": 5,
 }
-
-
-def lot():
-    """The names that the rule picks."""
-    gone = PASSED_OVER | PASSED_OVER_EARLIER | {earlier.name for earlier in EARLIER}
-    names, spares = [], []
-    for package in sorted(CANDIDATES):
-        left = [full for name in draw(package) if (full := f"{package}/{name}") not in gone]
-        names += left[:4]
-        spares += left[4:5]
-    return (names + spares)[:40]
 
 
 def tsmixer():
@@ -709,4 +698,4 @@ CASES = [
     ),
 ]
 
-assert sorted(each.name for each in CASES) == sorted(lot())
+assert sorted(each.name for each in CASES) == sorted(draw(CANDIDATES, "third_lot", GONE))

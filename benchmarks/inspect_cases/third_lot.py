@@ -21,7 +21,6 @@ pip install --no-deps addict==2.4.0 mmcv-lite==2.2.0 mmengine==0.10.7 narwhals==
 pip install --no-deps termcolor==3.4.0
 """
 
-import random
 import sys
 import typing
 from dataclasses import replace
@@ -32,7 +31,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from inspect_cases.drawn import CLONED, PICTURES, histories, leaf, utterances
+from inspect_cases.drawn import CLONED, PICTURES, draw, histories, leaf, utterances
 from inspect_cases.others_fitted import HEADS, VIT, WIDTHS, dit, model, noise, noised, tokens
 from inspect_cases.unseen import (
     DOUBLE,
@@ -92,20 +91,6 @@ MIXING = {
 }
 FRAMES = {"input_size": 16, "output_size": 32, "attention_heads": 2, "num_blocks": 2}
 CHANNELS = noise(2, 3, 24)
-
-
-def draw(package):
-    names = sorted(CANDIDATES[package].split())
-    return random.Random(f"third_lot/{package}").sample(names, len(names))
-
-
-def lot():
-    """The names that the rule picks."""
-    names = []
-    for package in CANDIDATES:
-        drawn = [f"{package}/{name}" for name in draw(package)]
-        names += [name for name in drawn if name not in PASSED_OVER][:4]
-    return names
 
 
 def stand_in(name, **contents):
@@ -958,4 +943,4 @@ CASES = [
     ),
 ]
 
-assert sorted(each.name for each in CASES) == sorted(lot())
+assert sorted(each.name for each in CASES) == sorted(draw(CANDIDATES, "third_lot", PASSED_OVER))
