@@ -29,7 +29,6 @@ from normlab.inspection.layers import has_cosine_scores, is_attention, qk_norms,
 _MOST_STREAMS = 8
 _POOLS = (Role.LAYER, Role.REDUCTION)
 _SUMS = ("add", "index_add", "scatter_add")
-_RECURRENT = (nn.RNNBase, nn.RNNCellBase)  # their sums run along time, and are no skips
 _PARTLY = "only part of the branch passes the norm at"
 FEED_FORWARD = ("MLP", "MoE")
 
@@ -71,8 +70,7 @@ def find_joins(nodes: Sequence[Node]) -> list[Join]:
     absorbed: set[Node] = set()
     sums = {}
     for node in reversed(nodes):
-        is_recurrent = any(issubclass(scope.kind, _RECURRENT) for scope in node.scopes[-1:])
-        if node not in absorbed and _addends(node) and not is_recurrent:
+        if node not in absorbed and _addends(node) and not _is_recurrent(node):
             terms = list(_terms(node, absorbed))
             if not any(_is_scores(term.node) for term in terms):
                 sums[node] = terms
@@ -122,6 +120,11 @@ def mixed_streams(node: Node) -> Node | None:
     width = streams.shape[2 if streams is right else 1]
     copies, mixes = left.shape[2], node.size // node.shape[0] // width
     return streams if streams.live and max(copies, mixes) <= _MOST_STREAMS < width else None
+
+
+def _is_recurrent(node: Node) -> bool:
+    """True inside torch's recurrent layers, whose sums run along time and are no skips."""
+    return bool(node.scopes) and issubclass(node.scopes[-1].kind, nn.RNNBase | nn.RNNCellBase)
 
 
 def _is_scores(node: Node) -> bool:

@@ -339,7 +339,9 @@ def feature_axes(unit: Unit, stream: Node) -> list[int]:
         widths = {layers[-1].shape[1]}
     # An MLP across tokens, as in MLP-Mixer, tells the length instead.
     elif layers and (unit.kind not in ("MLP", "Linear") or layers[-1].shape[-1] == shape[-1]):
-        widths = {layers[-1].shape[-1], *shape[-1:] * (unit.kind == "Mixer")}  # it may be either
+        widths = {layers[-1].shape[-1]}
+        if unit.kind == "Mixer":  # its last layer may run across the tokens too
+            widths.add(shape[-1])
     else:
         widths = {shape[-1], shape[1]} if len(shape) == 4 else {shape[-1]}
     axes = [axis for axis, length in enumerate(stream.shape) if length in widths]

@@ -20,6 +20,7 @@ from normlab.core.spec import ModelSpec
 from normlab.core.store.files import replacing
 from normlab.model.init import build_model
 from normlab.model.placements.built_in import BUILT_IN
+from normlab.probe.tensors import overwrite
 from normlab.train.data.corpus import Corpus
 from normlab.train.optimizer import Optimizer
 from normlab.train.text_problems import likeliest_tokens
@@ -55,12 +56,10 @@ def load_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer) -> Any:
         raise DamagedFileError(f"{path} is damaged") from error
     if outline["layout"] != optimizer.layout:
         raise DamagedFileError(f"{path} was saved on another kind of device")
-    with torch.no_grad():
-        for name, tensor in _model_state(model).items():
-            saved = tensors.get(f"model/{name}", tensor).to(tensor)
-            # A cache may have grown, and a constant made by expand() cannot be written to.
-            if saved.shape == tensor.shape and not torch.equal(saved, tensor):
-                tensor.copy_(saved)
+    for name, tensor in _model_state(model).items():
+        saved = tensors.get(f"model/{name}")
+        if saved is not None and saved.shape == tensor.shape:  # a cache may have grown
+            overwrite(tensor.detach(), saved)
     optimizer.restore(_filled(outline["optimizer"], tensors))
     return outline["history"]
 

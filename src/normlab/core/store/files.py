@@ -69,9 +69,8 @@ def read_document(path: Path) -> Any:
     """The content of a stored document. Raises FileNotFoundError if there is none."""
     try:
         document = json.loads(path.read_bytes())
-        if (version := document["format"]) == FORMAT and digest(document["content"]) == document[
-            "sha256"
-        ]:
+        version = document["format"]
+        if version == FORMAT and digest(document["content"]) == document["sha256"]:
             return document["content"]
     except FileNotFoundError:
         raise
